@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxgemm LANGUAGES CXX)
+
+set(JAXGEMM_NVCC "" CACHE FILEPATH "An nvcc 13 to use instead of the one from PyPI")
+set(JAXGEMM_CUTLASS "" CACHE PATH "A CUTLASS checkout to use instead of the one from PyPI")
+set(JAXGEMM_FAMILIES "" CACHE STRING "The GEMM families to build, separated by ';' (default: all)")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+
+function(find_in_python part variable)
+  execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/find_toolchain.py ${part}
+                  OUTPUT_VARIABLE location COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${location} PARENT_SCOPE)
+endfunction()
+
+find_in_python(xla XLA_INCLUDE)
+if(NOT JAXGEMM_CUTLASS)
+  find_in_python(cutlass JAXGEMM_CUTLASS)
+endif()
+if(JAXGEMM_NVCC)
+  set(CMAKE_CUDA_COMPILER ${JAXGEMM_NVCC})
+else()
+  # The wheels have lib/ where nvcc and find_package(CUDAToolkit) expect lib64/.
+  find_in_python(cuda CUDA_ROOT)
+  set(CMAKE_CUDA_COMPILER ${CUDA_ROOT}/bin/nvcc)
+  set(CMAKE_CUDA_FLAGS_INIT "-L\"${CUDA_ROOT}/lib\"")
+  link_directories(${CUDA_ROOT}/lib)
+endif()
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+enable_language(CUDA)
+
+# One source file for each family of the kernel table: CUTLASS's headers take longer to parse than
+# a kernel takes to compile.
+set(KERNEL_TABLE ${PROJECT_SOURCE_DIR}/jaxgemm/_cuda/kernels.csv)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${KERNEL_TABLE})
+file(STRINGS ${KERNEL_TABLE} rows REGEX "^sm90_")
+foreach(row IN LISTS rows)
+  string(REGEX MATCH "^([^,]+),([^,]+),(.+)$" _ ${row})
+  list(APPEND families ${CMAKE_MATCH_2})
+  string(APPEND entries_${CMAKE_MATCH_2} "JAXGEMM_KERNEL(\"${CMAKE_MATCH_1}\", ${CMAKE_MATCH_3})\n")
+endforeach()
+list(REMOVE_DUPLICATES families)
+foreach(FAMILY IN LISTS families)
+  if(NOT JAXGEMM_FAMILIES OR FAMILY IN_LIST JAXGEMM_FAMILIES)
+    set(ENTRIES ${entries_${FAMILY}})
+    configure_file(csrc/sm90/family.cu.in sm90_${FAMILY}.cu @ONLY)
+    list(APPEND generated ${PROJECT_BINARY_DIR}/sm90_${FAMILY}.cu)
+  endif()
+endforeach()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cc csrc/*.cu)
+add_library(jaxgemm MODULE ${generated} ${sources})
+target_include_directories(jaxgemm PRIVATE csrc)
+target_include_directories(jaxgemm SYSTEM PRIVATE ${XLA_INCLUDE} ${JAXGEMM_CUTLASS}/include
+                           ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_features(jaxgemm PRIVATE cxx_std_17 cuda_std_17)
+target_compile_definitions(jaxgemm PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
+target_compile_options(jaxgemm PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+# The static CUDA runtime stays private, so it cannot clash with the one JAX has loaded.
+target_link_options(jaxgemm PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:--no-undefined")
+set_target_properties(jaxgemm PROPERTIES CUDA_RUNTIME_LIBRARY Static CXX_VISIBILITY_PRESET hidden
+                      CUDA_VISIBILITY_PRESET hidden)
+install(TARGETS jaxgemm LIBRARY DESTINATION jaxgemm)

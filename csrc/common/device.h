@@ -1,0 +1,54 @@
+// The current GPU, and loading kernels onto it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "common/error.h"
+
+namespace jaxgemm {
+
+inline int current_device() {
+  int device = 0;
+  check_cuda(cudaGetDevice(&device), "finding the current GPU");
+  return device;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, current_device()), "querying the GPU");
+  return value;
+}
+
+inline int sm_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+// Loads a kernel and sets its shared-memory limit, once for each device, and returns it. Threads
+// that race here both do the same harmless work.
+template <auto kKernel>
+auto load_kernel(int shared_bytes = 0) {
+  static std::atomic<uint64_t> loaded_devices{0};
+  const int device = current_device();
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if (loaded_devices.load(std::memory_order_acquire) & bit) return kKernel;
+
+  const int major = device_attribute(cudaDevAttrComputeCapabilityMajor);
+  const int minor = device_attribute(cudaDevAttrComputeCapabilityMinor);
+  require(major == 9, "this function was compiled for a Hopper GPU (sm_90), but GPU ", device,
+          " is sm_", major, minor, ": compile or export it again on this GPU");
+  check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel),
+                                  cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+             "loading a kernel");
+  loaded_devices.fetch_or(bit, std::memory_order_release);
+  return kKernel;
+}
+
+template <class... Parameters>
+void launch_kernel(void (*kernel)(Parameters...), dim3 grid, int threads, cudaStream_t stream,
+                   Parameters... arguments) {
+  void* addresses[] = {&arguments...};
+  check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, dim3(threads), addresses,
+                              0, stream),
+             "launching a kernel");
+}
+
+}  // namespace jaxgemm

@@ -1,0 +1,70 @@
+// The product that every GEMM kernel computes, and the registry of those kernels.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string_view>
+
+#include "common/matrix.h"
+
+namespace jaxgemm {
+
+// Block FP8 has one scale for this many elements of K.
+constexpr int kScaleBlock = 128;
+
+// Limits a product to some rows of its result, chosen on the device. The rest is left as it is.
+struct RowMask {
+  static constexpr int kRowsPerWord = 32;
+
+  uint32_t* any = nullptr;    // Zero if no row is selected.
+  uint32_t* words = nullptr;  // One bit a row. Each batch member starts a new word.
+  int words_per_member = 0;
+
+  JAXGEMM_HOST_DEVICE explicit operator bool() const { return any != nullptr; }
+
+  JAXGEMM_HOST_DEVICE uint32_t& word(int member, int row) const {
+    return words[int64_t{member} * words_per_member + row / kRowsPerWord];
+  }
+};
+
+// out[m, n] = a_factors[m] * b_factors[n] * sum_k (a[m, k] * its scale) * (b[n, k] * its scale)
+//
+// The operands may be larger than the result needs: padding along K must be zero.
+struct GemmProblem {
+  Matrix a, b, out;
+  Matrix a_scales, b_scales;    // Optional: one column for each kScaleBlock of K.
+  int b_scale_rows = 1;         // Rows of b that share a scale: 1 or kScaleBlock.
+  Matrix a_factors, b_factors;  // Optional: one float32 a row, or one a matrix.
+  RowMask row_mask;             // Optional.
+
+  int m() const { return out.rows; }
+  int n() const { return out.cols; }
+  int k() const { return a.cols < b.cols ? a.cols : b.cols; }
+};
+
+// How a kernel's tiles are spread over the GPU. The cost model in Python chooses it.
+struct Schedule {
+  int cluster_m = 1;      // 2: two blocks, one above the other, share their loads of B.
+  int cluster_n = 1;      // 2: two blocks side by side share their loads of A.
+  int splits = 1;         // Blocks that share a tile, each summing a part of K.
+  int band = 1;           // Rows of clusters walked together, for reuse in L2.
+  int store_slots = 1;    // Result chunks a warp can have on their way out at once.
+  int blocks_per_sm = 1;  // Blocks that share an SM's shared memory.
+};
+
+struct GemmKernel {
+  std::string_view name;
+  // Throws unless the kernel can run this problem. Touches no GPU.
+  void (*check)(const GemmProblem&, const Schedule&);
+  // Loads the kernel on the current device.
+  void (*load)();
+  void (*launch)(const GemmProblem&, const Schedule&, cudaStream_t);
+};
+
+bool register_gemm_kernel(const GemmKernel& kernel);
+const GemmKernel& find_gemm_kernel(std::string_view name);
+
+// Throws unless the shapes and types agree with each other, whatever the kernel.
+void check_problem(const GemmProblem& problem);
+
+}  // namespace jaxgemm

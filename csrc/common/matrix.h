@@ -1,0 +1,70 @@
+// A strided view of device memory: what the FFI layer hands to every launcher.
+#pragma once
+
+#include <cstdint>
+#include <ostream>
+
+#include "common/arithmetic.h"
+
+namespace jaxgemm {
+
+enum class DType { kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kE8M0 };
+
+constexpr int bit_width(DType dtype) {
+  switch (dtype) {
+    case DType::kF32:
+      return 32;
+    case DType::kBF16:
+    case DType::kF16:
+      return 16;
+    case DType::kE2M1:
+      return 4;
+    default:
+      return 8;
+  }
+}
+
+constexpr bool is_half(DType dtype) { return bit_width(dtype) == 16; }
+constexpr bool is_wide(DType dtype) { return bit_width(dtype) >= 16; }
+constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
+
+inline std::ostream& operator<<(std::ostream& out, DType dtype) {
+  constexpr const char* kNames[] = {"f32", "bf16", "f16", "e4m3", "e5m2", "e2m1", "e8m0"};
+  return out << kNames[static_cast<int>(dtype)];
+}
+
+// Two batch levels, so that an operand can be shared along one and vary along the other.
+struct BatchIndex {
+  int outer, inner;
+};
+
+// Strides count elements. An axis of size 1 has stride 0, which broadcasts it.
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int outer = 1, inner = 1, rows = 1, cols = 1;
+  int64_t outer_stride = 0, inner_stride = 0, row_stride = 0, col_stride = 0;
+
+  JAXGEMM_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  JAXGEMM_HOST_DEVICE int64_t offset(BatchIndex batch, int row = 0, int col = 0) const {
+    return batch.outer * outer_stride + batch.inner * inner_stride + row * row_stride +
+           col * col_stride;
+  }
+
+  template <class T>
+  JAXGEMM_HOST_DEVICE T* at(BatchIndex batch, int row = 0, int col = 0) const {
+    return static_cast<T*>(data) + offset(batch, row, col);
+  }
+
+  int64_t batch_size() const { return int64_t{outer} * inner; }
+  int64_t total_rows() const { return batch_size() * rows; }
+  bool row_major() const { return col_stride == 1; }
+};
+
+inline std::ostream& operator<<(std::ostream& out, const Matrix& m) {
+  return out << m.dtype << "[" << m.outer << "," << m.inner << "," << m.rows << "," << m.cols
+             << "]";
+}
+
+}  // namespace jaxgemm

@@ -1,0 +1,46 @@
+// Conversions to and from the block-scaled formats.
+#include "quantize/quantize.h"
+
+#include "ffi/call.h"
+
+namespace jaxgemm {
+namespace {
+
+Conversion read_conversion(const Call& call) {
+  return {call.matrix("dense"),       call.matrix("values"),
+          call.matrix("scales"),      call.optional_matrix("tensor_scale"),
+          call.integer("block_rows"), call.integer("block_cols")};
+}
+
+QuantizeProblem read_quantize(const Call& call) {
+  const QuantizeProblem problem{read_conversion(call), call.optional_matrix("tensor_amax"),
+                                call.text("scale_rounding") == "up"};
+  check_quantize(problem);
+  return problem;
+}
+
+Conversion read_dequantize(const Call& call) {
+  const Conversion conversion = read_conversion(call);
+  check_conversion(conversion);
+  return conversion;
+}
+
+void prepare_quantize(const Call& call) { load_quantize(read_quantize(call)); }
+
+void run_quantize(const Call& call) {
+  const QuantizeProblem problem = read_quantize(call);
+  launch_quantize(problem, call.stream());
+}
+
+void prepare_dequantize(const Call& call) { load_dequantize(read_dequantize(call).dense); }
+
+void run_dequantize(const Call& call) {
+  const Conversion conversion = read_dequantize(call);
+  launch_dequantize(conversion, call.stream());
+}
+
+}  // namespace
+}  // namespace jaxgemm
+
+JAXGEMM_HANDLER(jaxgemm_quantize_v1, jaxgemm::prepare_quantize, jaxgemm::run_quantize);
+JAXGEMM_HANDLER(jaxgemm_dequantize_v1, jaxgemm::prepare_dequantize, jaxgemm::run_dequantize);

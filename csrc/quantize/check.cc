@@ -1,0 +1,62 @@
+#include "common/error.h"
+#include "quantize/quantize.h"
+
+namespace jaxgemm {
+namespace {
+
+bool has_shape(const Matrix& m, const Matrix& batch, int rows, int cols) {
+  return m.outer == batch.outer && m.inner == batch.inner && m.rows == rows && m.cols == cols;
+}
+
+bool is_nvfp4(const Conversion& c) {
+  return c.values.dtype == DType::kE2M1 && c.scales.dtype == DType::kE4M3 && c.block_cols == 16;
+}
+
+bool is_mx(const Conversion& c) {
+  return (is_fp8(c.values.dtype) || c.values.dtype == DType::kE2M1) &&
+         c.scales.dtype == DType::kE8M0 && c.block_cols == 32;
+}
+
+bool is_block_fp8(const Conversion& c) {
+  const DType scales = c.scales.dtype;
+  return c.values.dtype == DType::kE4M3 && c.block_cols == 128 &&
+         (scales == DType::kF32 || scales == DType::kBF16 || scales == DType::kE8M0);
+}
+
+}  // namespace
+
+void check_conversion(const Conversion& c) {
+  const Matrix &dense = c.dense, &values = c.values;
+  require(((is_nvfp4(c) || is_mx(c)) && c.block_rows == 1) ||
+              (is_block_fp8(c) && (c.block_rows == 1 || c.block_rows == 128)),
+          "no format has ", values.dtype, " values with ", c.scales.dtype, " scales in blocks of ",
+          c.block_rows, "x", c.block_cols);
+  require(is_wide(dense.dtype) && has_shape(dense, values, values.rows, values.cols),
+          "the dense matrix ", dense, " must be f32, bf16 or f16 in the shape of the values ",
+          values);
+  require(values.row_major() && values.cols % kRunLength == 0, "the values ", values,
+          " need contiguous rows, padded to a multiple of ", kRunLength);
+  require(dense.row_major() || (dense.row_stride == 1 && dense.rows % kTransposedRowMultiple == 0),
+          "the transposed matrix ", dense, " needs contiguous columns, padded to a multiple of ",
+          kTransposedRowMultiple);
+  require(has_shape(c.scales, values, ceil_div(values.rows, c.block_rows),
+                    ceil_div(values.cols, c.block_cols)),
+          "the scales ", c.scales, " do not fit the values ", values, " in blocks of ",
+          c.block_rows, "x", c.block_cols);
+  const Matrix& tensor = c.tensor_scale;
+  require(!tensor || (tensor.dtype == DType::kF32 && (has_shape(tensor, values, 1, 1) ||
+                                                      has_shape(tensor, values, values.rows, 1))),
+          "the tensor scale ", tensor, " must be one f32 for each matrix or row of ", values);
+}
+
+void check_quantize(const QuantizeProblem& p) {
+  const Conversion& c = p.conversion;
+  check_conversion(c);
+  require(!is_block_fp8(c) || c.scales.dtype == DType::kF32,
+          "block FP8 is quantized with f32 scales, not ", c.scales.dtype);
+  require(!is_nvfp4(c) || (c.tensor_scale && p.tensor_amax && p.tensor_amax.dtype == DType::kF32 &&
+                           has_shape(p.tensor_amax, c.values, c.tensor_scale.rows, 1)),
+          "NVFP4 needs a tensor scale, and an f32 tensor amax of the same shape");
+}
+
+}  // namespace jaxgemm

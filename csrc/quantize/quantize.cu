@@ -1,0 +1,124 @@
+// Dense -> block-scaled, in one pass over the input.
+#include <cutlass/functional.h>
+
+#include "common/device.h"
+#include "quantize/dense_tile.cuh"
+#include "quantize/scale_rules.cuh"
+
+namespace jaxgemm {
+namespace {
+
+// Magnitudes are compared as integers, which puts NaN above everything.
+template <int kLanes>
+JAXGEMM_DEVICE float max_across_lanes(float amax) {
+  uint32_t bits = __float_as_uint(amax);
+#pragma unroll
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) {
+    bits = max(bits, __shfl_xor_sync(kAllLanes, bits, lanes));
+  }
+  return __uint_as_float(bits);
+}
+
+template <int kRows>
+JAXGEMM_DEVICE void max_across_tile(float (&amaxes)[kRows]) {
+  __shared__ uint32_t warp_bits[kTileThreads / 32];
+  uint32_t bits = 0;
+#pragma unroll
+  for (float amax : amaxes) bits = max(bits, __float_as_uint(amax));
+  bits = __reduce_max_sync(kAllLanes, bits);
+  if (threadIdx.x % 32 == 0) warp_bits[threadIdx.x / 32] = bits;
+  __syncthreads();
+#pragma unroll
+  for (uint32_t other : warp_bits) bits = max(bits, other);
+#pragma unroll
+  for (float& amax : amaxes) amax = __uint_as_float(bits);
+}
+
+template <class Rule, DType kDense, bool kTransposed>
+__global__ void __launch_bounds__(kTileThreads, kDense == DType::kBF16 ? 3 : 2)
+    quantize_kernel(const __grid_constant__ QuantizeProblem problem, const TileGrid grid) {
+  using Codec = Element<Rule::kElement>;
+  using Source = Patch<kDense, kTransposed, kRunLength>;
+  const Conversion& c = problem.conversion;
+  Source patch(grid.tile(blockIdx.x));
+  patch.load(c.dense);
+
+  float amaxes[Source::kRows];
+#pragma unroll
+  for (int r = 0; r < Source::kRows; ++r) {
+    float amax = 0;
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) {
+      amax = cutlass::maximum_with_nan_propagation<float>{}(amax, fabsf(patch.get(r, i)));
+    }
+    amaxes[r] = max_across_lanes<Rule::kBlockCols / kRunLength>(amax);
+  }
+  const bool square_blocks = Rule::kBlockCols == kTileSize && c.block_rows == kTileSize;
+  if (square_blocks) max_across_tile(amaxes);
+
+#pragma unroll
+  for (int r = 0; r < Source::kRows; ++r) {
+    if (!patch.holds_row(c.values, r)) break;
+    const int row = patch.row + r;
+    const Rule rule(problem, amaxes[r], patch.batch, row);
+
+    Vector<Rule::kElement, kRunLength> codes;
+#pragma unroll
+    for (int word = 0; word < codes.kWords; ++word) {
+      float scaled[Codec::kPerWord];
+#pragma unroll
+      for (int i = 0; i < Codec::kPerWord; ++i) {
+        scaled[i] = rule.apply(patch.get(r, word * Codec::kPerWord + i));
+      }
+      codes.words[word] = is_finite(amaxes[r]) ? Codec::encode_word(scaled) : 0;
+    }
+    codes.store(c.values, c.values.offset(patch.batch, row, patch.col));
+
+    if (patch.col % Rule::kBlockCols == 0 && (!square_blocks || row % kTileSize == 0)) {
+      *c.scales.at<decltype(Rule::scale)>(patch.batch, square_blocks ? row / kTileSize : row,
+                                          patch.col / Rule::kBlockCols) = rule.scale;
+    }
+    if constexpr (std::is_same_v<Rule, Nvfp4Rule>) {
+      if (patch.col == 0 && row < c.tensor_scale.rows) {
+        *c.tensor_scale.at<float>(patch.batch, row) =
+            Rule::tensor_scale(problem.tensor_amax, patch.batch, row);
+      }
+    }
+  }
+}
+
+using Kernel = void (*)(QuantizeProblem, TileGrid);
+
+template <class Rule>
+Kernel loaded_kernel(const Matrix& dense) {
+  Kernel kernel;
+  with_dense_layout(dense, [&](auto type, auto transposed) {
+    kernel = load_kernel<quantize_kernel<Rule, type.value, transposed.value>>();
+  });
+  return kernel;
+}
+
+Kernel loaded_kernel(const Conversion& c) {
+  if (c.block_cols == BlockFp8Rule::kBlockCols) return loaded_kernel<BlockFp8Rule>(c.dense);
+  if (c.block_cols == Nvfp4Rule::kBlockCols) return loaded_kernel<Nvfp4Rule>(c.dense);
+  switch (c.values.dtype) {
+    case DType::kE4M3:
+      return loaded_kernel<MxRule<DType::kE4M3>>(c.dense);
+    case DType::kE5M2:
+      return loaded_kernel<MxRule<DType::kE5M2>>(c.dense);
+    default:
+      return loaded_kernel<MxRule<DType::kE2M1>>(c.dense);
+  }
+}
+
+}  // namespace
+
+void load_quantize(const QuantizeProblem& problem) { loaded_kernel(problem.conversion); }
+
+void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream) {
+  const TileGrid grid(problem.conversion.dense);
+  launch_kernel(loaded_kernel(problem.conversion), grid.count(), kTileThreads, stream, problem,
+                grid);
+}
+
+}  // namespace jaxgemm

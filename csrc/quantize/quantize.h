@@ -1,0 +1,44 @@
+// Conversions between dense matrices and the block-scaled formats.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/matrix.h"
+
+namespace jaxgemm {
+
+// Rows of `values` are read and written in runs of this many elements.
+constexpr int kRunLength = 16;
+// And a dense matrix with contiguous columns, in groups of this many rows.
+constexpr int kTransposedRowMultiple = 8;
+
+// A dense matrix and its block-scaled form. Blocks lie along the columns. `values` and `scales`
+// have contiguous rows; `dense` may be transposed.
+struct Conversion {
+  Matrix dense, values, scales;
+  Matrix tensor_scale;  // NVFP4 only: one float32 a matrix, or one a row.
+  int block_rows = 1, block_cols = 32;
+};
+
+struct QuantizeProblem {
+  Conversion conversion;
+  Matrix tensor_amax;  // NVFP4 only: what the tensor scale derives from, in the same shape.
+  bool round_scales_up = false;
+};
+
+void check_conversion(const Conversion& conversion);
+void check_quantize(const QuantizeProblem& problem);
+
+void load_quantize(const QuantizeProblem& problem);
+void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
+
+void load_dequantize(const Matrix& dense);
+void launch_dequantize(const Conversion& conversion, cudaStream_t stream);
+
+// Decodes both operands of a product to row-major bf16 in one launch, unless the word at
+// `condition` is zero when the kernel starts.
+void load_dequantize_pair();
+void launch_dequantize_pair(const Conversion& a, const Conversion& b, const uint32_t* condition,
+                            cudaStream_t stream);
+
+}  // namespace jaxgemm

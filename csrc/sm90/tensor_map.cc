@@ -1,0 +1,69 @@
+#include "sm90/tensor_map.h"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+
+#include "common/error.h"
+#include "sm90/tile_shape.h"
+
+namespace jaxgemm::sm90 {
+namespace {
+
+constexpr int64_t kTmaAlignment = 16;
+
+// Looked up through the runtime, so that the library loads on machines with no libcuda.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                              cudaEnableDefault),
+             "finding the driver's TMA encoder");
+  require(function != nullptr, "the driver has no TMA encoder: install NVIDIA driver 580 or later");
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+CUtensorMapDataType type_of_size(int bytes) {
+  return bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+         : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                      : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+}
+
+}  // namespace
+
+bool tma_can_address(const Matrix& m) {
+  const auto aligned = [&](int64_t elements) {
+    return elements * bit_width(m.dtype) % (8 * kTmaAlignment) == 0;
+  };
+  const bool lines_aligned = m.row_major()
+                                 ? aligned(m.cols) && aligned(m.row_stride)
+                                 : m.row_stride == 1 && aligned(m.rows) && aligned(m.col_stride);
+  return lines_aligned && aligned(m.inner_stride) && aligned(m.outer_stride) &&
+         reinterpret_cast<uintptr_t>(m.data) % kTmaAlignment == 0;
+}
+
+CUtensorMap make_tensor_map(const Matrix& m, int lines) {
+  static const auto encode = find_encoder();
+  const int bytes = bit_width(m.dtype) / 8;
+  // An axis of size 1 is never stepped along, but its stride must still be a valid one.
+  const auto stride = [&](int64_t elements) {
+    return static_cast<cuuint64_t>(std::max(elements * bytes, kTmaAlignment));
+  };
+  const cuuint64_t sizes[] = {cuuint64_t(m.row_major() ? m.cols : m.rows),
+                              cuuint64_t(m.row_major() ? m.rows : m.cols), cuuint64_t(m.inner),
+                              cuuint64_t(m.outer)};
+  const cuuint64_t strides[] = {stride(m.row_major() ? m.row_stride : m.col_stride),
+                                stride(m.inner_stride), stride(m.outer_stride)};
+  const cuuint32_t box[] = {cuuint32_t(kLineBytes / bytes), cuuint32_t(lines), 1, 1};
+  const cuuint32_t unit_steps[] = {1, 1, 1, 1};
+
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, type_of_size(bytes), 4, m.data, sizes, strides, box, unit_steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(status == CUDA_SUCCESS, "the driver refused a TMA descriptor for ", m, " (error ", status,
+          ")");
+  return map;
+}
+
+}  // namespace jaxgemm::sm90

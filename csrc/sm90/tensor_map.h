@@ -1,0 +1,17 @@
+// TMA descriptors for batches of matrices.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/matrix.h"
+
+namespace jaxgemm::sm90 {
+
+// TMA needs one contiguous axis, and every other stride a multiple of 16 bytes.
+bool tma_can_address(const Matrix& matrix);
+
+// Describes `matrix` with axes (contiguous, other, inner batch, outer batch). A copy moves `lines`
+// swizzled lines of 128 bytes. Loads out of range give zeros; stores out of range are dropped.
+CUtensorMap make_tensor_map(const Matrix& matrix, int lines);
+
+}  // namespace jaxgemm::sm90

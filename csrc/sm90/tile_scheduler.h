@@ -1,0 +1,72 @@
+// Which tile a block computes next. Plain C++, so that host tests can walk it.
+#pragma once
+
+#include <algorithm>
+
+#include "common/matrix.h"
+
+namespace jaxgemm::sm90 {
+
+struct TileOrigin {
+  int member;  // Position in the flattened batch.
+  BatchIndex batch;
+  int row, col;
+};
+
+// Numbers the tiles of a batch of results, where a tile is what one cluster computes.
+//
+// Tiles go down a band of `band` tile rows before they move right, so that those in flight
+// together form a compact rectangle and share their operands in L2. Every other band runs right to
+// left, and so starts on the columns of B that the last one left in L2.
+class TileScheduler {
+ public:
+  TileScheduler() = default;
+
+  TileScheduler(const Matrix& out, int tile_rows, int tile_cols, int band)
+      : tile_rows_(tile_rows), tile_cols_(tile_cols), across_(ceil_div(out.cols, tile_cols)) {
+    const int down = ceil_div(out.rows, tile_rows);
+    band = std::min(band, down);
+    count_ = static_cast<int>(count(out, tile_rows, tile_cols));
+    full_bands_ = down / band;
+    inner_batch_ = Divisor(out.inner);
+    tiles_per_member_ = Divisor(down * across_);
+    tiles_per_band_ = Divisor(band * across_);
+    band_height_ = Divisor(band);
+    last_band_height_ = Divisor(std::max(down % band, 1));
+  }
+
+  static int64_t count(const Matrix& out, int tile_rows, int tile_cols) {
+    return out.batch_size() * ceil_div(out.rows, tile_rows) * ceil_div(out.cols, tile_cols);
+  }
+
+  JAXGEMM_HOST_DEVICE int count() const { return count_; }
+  JAXGEMM_HOST_DEVICE int tile_rows() const { return tile_rows_; }
+
+  JAXGEMM_HOST_DEVICE TileOrigin origin(int index) const {
+    const auto [member, in_member] = tiles_per_member_.divide(index);
+    const auto [outer, inner] = inner_batch_.divide(member);
+    const auto [band, in_band] = tiles_per_band_.divide(in_member);
+    const auto [step, down] =
+        band < full_bands_ ? band_height_.divide(in_band) : last_band_height_.divide(in_band);
+    const int across = band % 2 == 0 ? step : across_ - 1 - step;
+    return {member,
+            {outer, inner},
+            (band * band_height_.value() + down) * tile_rows_,
+            across * tile_cols_};
+  }
+
+ private:
+  int tile_rows_ = 0, tile_cols_ = 0, across_ = 0, count_ = 0, full_bands_ = 0;
+  Divisor inner_batch_, tiles_per_member_, tiles_per_band_, band_height_, last_band_height_;
+};
+
+// The steps of K that one of `splits` blocks sums. No part is empty while splits <= steps.
+struct StepRange {
+  int begin, end;
+};
+
+JAXGEMM_HOST_DEVICE StepRange split_steps(int steps, const Divisor& splits, int split) {
+  return {splits.divide(steps * split).quotient, splits.divide(steps * (split + 1)).quotient};
+}
+
+}  // namespace jaxgemm::sm90

@@ -1,0 +1,66 @@
+// Warpgroup matrix instructions on operands in swizzled shared memory.
+#pragma once
+
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "sm90/tile_shape.h"
+
+namespace jaxgemm::sm90 {
+
+namespace gmma = cute::SM90::GMMA;
+
+// Where wgmma finds one step of an operand.
+template <class Element, bool kMnMajor = false>
+class OperandTile {
+ public:
+  using Type = Element;
+  static constexpr auto kMajor = kMnMajor ? gmma::Major::MN : gmma::Major::K;
+
+  // `address` is a stage's, in descriptor units; `row` is a multiple of 64 (of 8, if K-major).
+  JAXGEMM_DEVICE OperandTile(uint32_t address, int row)
+      : low_(address + row * kLineUnits + (kSlabStride << 16)) {}
+
+  JAXGEMM_DEVICE uint64_t descriptor(int mma) const {
+    return uint64_t{kHigh} << 32 | (low_ + mma * kMmaStride);
+  }
+
+ private:
+  static constexpr uint32_t kLineUnits = kLineBytes / kDescriptorUnit;
+  static constexpr uint32_t kSlabUnits = kSlabBytes / kDescriptorUnit;
+  static constexpr uint32_t kSlabStride = kMnMajor ? kSlabUnits : 0;
+  static constexpr uint32_t kMmaStride = (kMnMajor ? kSlabUnits : kLineUnits) / kMmasPerStep;
+  static constexpr uint32_t kSwizzle128 = 1u << 30;
+  static constexpr uint32_t kHigh = kSwizzle128 | 8 * kLineUnits;
+
+  uint32_t low_;
+};
+
+// Keeps the compiler from moving uses of `sums` across the start or the end of a wgmma.
+template <int kCount>
+JAXGEMM_DEVICE void pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+}
+
+template <class Instruction, size_t... kIndex>
+JAXGEMM_DEVICE void issue_mma(uint64_t a, uint64_t b, float* sums, bool accumulate,
+                              std::index_sequence<kIndex...>) {
+  Instruction::fma(a, b, sums[kIndex]..., gmma::ScaleOut(accumulate));
+}
+
+// Starts sums (+)= a * b for one step of K. The width of the product follows from `sums`.
+template <class A, class B, int kCount>
+JAXGEMM_DEVICE void issue_step(const A& a, const B& b, float (&sums)[kCount], bool accumulate) {
+  constexpr int kDepth = kLineBytes / kMmasPerStep / sizeof(typename A::Type);
+  using Shape = cute::Shape<cute::Int<kMmaRows>, cute::Int<2 * kCount>, cute::Int<kDepth>>;
+  using Instruction = decltype(gmma::ss_op_selector<typename A::Type, typename B::Type, float,
+                                                    Shape, A::kMajor, B::kMajor>());
+#pragma unroll
+  for (int mma = 0; mma < kMmasPerStep; ++mma) {
+    issue_mma<Instruction>(a.descriptor(mma), b.descriptor(mma), sums, accumulate || mma > 0,
+                           std::make_index_sequence<kCount>{});
+  }
+}
+
+}  // namespace jaxgemm::sm90
