@@ -1,0 +1,55 @@
+"""A product's axes, as einsum has them: each axis has a label, and equal labels line up."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Labels = tuple[int, ...]
+DimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
+
+
+class Axes(NamedTuple):
+    """Each label is in two or three of the fields, once in each. Those not in `out` are summed."""
+
+    lhs: Labels
+    rhs: Labels
+    out: Labels
+
+    @property
+    def summed(self) -> Labels:
+        return tuple(label for label in self.lhs if label not in self.out)
+
+    @property
+    def shared(self) -> Labels:
+        return tuple(label for label in self.out if label in self.lhs and label in self.rhs)
+
+    def swapped(self) -> "Axes":
+        return Axes(self.rhs, self.lhs, self.out)
+
+    def unused_label(self) -> int:
+        return max(self.lhs + self.rhs, default=-1) + 1
+
+    def sizes(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> dict[int, int]:
+        return dict(zip(self.lhs + self.rhs, (*lhs_shape, *rhs_shape), strict=True))
+
+    def out_shape(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> tuple[int, ...]:
+        sizes = self.sizes(lhs_shape, rhs_shape)
+        return tuple(sizes[label] for label in self.out)
+
+    def dimension_numbers(self) -> DimensionNumbers:
+        return (
+            (positions(self.summed, self.lhs), positions(self.summed, self.rhs)),
+            (positions(self.shared, self.lhs), positions(self.shared, self.rhs)),
+        )
+
+
+def positions(labels: Sequence[int], within: Sequence[int]) -> tuple[int, ...]:
+    return tuple(within.index(label) for label in labels)
+
+
+def dot_general_order(lhs: Labels, rhs: Labels, shared: Labels) -> Labels:
+    """The labels of `lax.dot_general`'s result."""
+    return shared + tuple(label for label in lhs + rhs if (label in lhs) != (label in rhs))
+
+
+def swap_last_two(labels: Labels) -> Labels:
+    return labels[:-2] + labels[-2:][::-1]

@@ -1,0 +1,94 @@
+"""Quantize and dequantize as custom calls."""
+
+import math
+
+import jax
+import numpy as np
+
+from jaxgemm._axes import swap_last_two
+from jaxgemm._blocks import Blocks
+from jaxgemm._cuda import library
+from jaxgemm._cuda.call import COLUMN_MAJOR, ROW_MAJOR, Buffer, call, pad_to_multiples
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._formats import F32, Format
+from jaxgemm._portable.dequantize import dequantize as portable_dequantize
+from jaxgemm._portable.quantize import finite_amax
+from jaxgemm._portable.quantize import quantize as portable_quantize
+
+# The kernels move whole vectors: see csrc/quantize/quantize.h. Padding to a run adds no block.
+RUN_LENGTH = 16
+_TRANSPOSED_ROW_MULTIPLE = 8
+
+
+def quantize(x: jax.Array, *, gpu: Gpu, format: Format, rounding: str, transposed: bool) -> Blocks:
+    if x.size == 0:
+        return portable_quantize(x, format=format, rounding=rounding, transposed=transposed)
+    *batch, rows, cols = swap_last_two(x.shape) if transposed else x.shape
+    multiples = (RUN_LENGTH, _TRANSPOSED_ROW_MULTIPLE) if transposed else (RUN_LENGTH,)
+    padded = pad_to_multiples(x, *multiples)
+    fold = _folds(format, transposed) and (rows == 1 or not format.has_tensor_scale)
+    dense = Buffer(_as_matrices(padded, fold), COLUMN_MAJOR if transposed else ROW_MAJOR)
+    shape = tuple(dense.size(axis) for axis in ROW_MAJOR)
+
+    arguments = {"dense": dense}
+    results = {
+        "values": Buffer(jax.ShapeDtypeStruct(shape, format.element)),
+        "scales": Buffer(jax.ShapeDtypeStruct(format.scales_shape(shape), format.scale_dtypes[0])),
+    }
+    if format.has_tensor_scale:
+        arguments["tensor_amax"] = Buffer(_as_matrices(finite_amax(x)[..., None, None], fold))
+        results["tensor_scale"] = arguments["tensor_amax"].like(F32)
+    out = call(
+        library.QUANTIZE, arguments, results, _blocking(format) | {"scale_rounding": rounding}
+    )
+
+    def restored(matrices: jax.Array, rows: int, cols: int) -> jax.Array:
+        return matrices.reshape(*batch, -1, matrices.shape[-1])[..., :rows, :cols]
+
+    return Blocks(
+        restored(out["values"], rows, cols),
+        restored(out["scales"], *format.scales_shape((rows, cols))),
+        out["tensor_scale"].reshape(batch) if format.has_tensor_scale else None,
+        format,
+    )
+
+
+def dequantize(blocks: Blocks, *, gpu: Gpu, dtype: np.dtype, transposed: bool) -> jax.Array:
+    if math.prod(blocks.shape) == 0:
+        return portable_dequantize(blocks, dtype=dtype, transposed=transposed)
+    if blocks.ndim == 1:
+        row = jax.tree.map(lambda leaf: leaf[None], blocks)
+        return dequantize(row, gpu=gpu, dtype=dtype, transposed=False)[0]
+    format, (*batch, rows, cols) = blocks.format, blocks.shape
+    row_multiple = _TRANSPOSED_ROW_MULTIPLE if transposed else 1
+    leaves = {
+        "values": pad_to_multiples(blocks.values, row_multiple, RUN_LENGTH),
+        "scales": pad_to_multiples(blocks.scales, row_multiple if format.block_rows == 1 else 1, 1),
+    }
+    fold = _folds(format, transposed)
+    if blocks.tensor_scale is not None:
+        tensor_scale = blocks.broadcastable_tensor_scale()
+        per_row = tensor_scale.shape[-2] == rows
+        leaves["tensor_scale"] = pad_to_multiples(tensor_scale, row_multiple if per_row else 1, 1)
+        fold = fold and per_row
+    arguments = {name: Buffer(_as_matrices(leaf, fold)) for name, leaf in leaves.items()}
+
+    layout = COLUMN_MAJOR if transposed else ROW_MAJOR
+    shape = [arguments["values"].size(axis) for axis in layout]
+    result = {"dense": Buffer(jax.ShapeDtypeStruct(shape, dtype), layout)}
+    dense = call(library.DEQUANTIZE, arguments, result, _blocking(format))["dense"]
+    dense = dense.reshape(*batch, -1, shape[-1])
+    return dense[..., :cols, :rows] if transposed else dense[..., :cols]
+
+
+def _folds(format: Format, transposed: bool) -> bool:
+    """Whether a batch can be one tall matrix, so that short members still fill the tiles."""
+    return format.block_rows == 1 and not transposed
+
+
+def _as_matrices(x: jax.Array, fold: bool) -> jax.Array:
+    return x.reshape(1, 1, -1, x.shape[-1]) if fold else x.reshape(1, -1, *x.shape[-2:])
+
+
+def _blocking(format: Format) -> dict[str, int | str]:
+    return {"block_rows": format.block_rows, "block_cols": format.block_cols}

@@ -1,0 +1,82 @@
+"""The GPU that a function is being lowered for."""
+
+import dataclasses
+import functools
+import importlib
+import warnings
+from typing import Any
+
+import jax
+
+from jaxgemm._cuda import library
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    name: str
+    compute_capability: tuple[int, int]
+    sm_count: int
+    memory_bandwidth: float  # Bytes a second, by the data sheet.
+    l2_bytes: int
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.compute_capability[0] == 9
+
+
+H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3.35e12, 50 * 2**20)
+
+
+def lowering_target() -> Gpu:
+    """This process's GPU, with the kernels registered. With none, as when exporting, an H100."""
+    gpu = local_gpu()
+    if gpu is None:
+        return H100
+    if gpu.has_kernels:
+        library.register()
+    else:
+        major, minor = gpu.compute_capability
+        warnings.warn(
+            f"jaxgemm has kernels only for Hopper (sm_90). On this {gpu.name} (sm_{major}{minor}) "
+            "it runs XLA's own operations.",
+            stacklevel=1,
+        )
+    return gpu
+
+
+@functools.cache
+def local_gpu() -> Gpu | None:
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+    major, minor = map(int, device.compute_capability.split("."))
+    if major != 9:
+        return Gpu(device.device_kind, (major, minor), 0, 0, 0)
+    return Gpu(device.device_kind, (major, minor), *_query_driver(device.local_hardware_id))
+
+
+def _query_driver(ordinal: int) -> tuple[int, float, int]:
+    try:
+        driver = importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise RuntimeError(
+            "jaxgemm needs cuda-python to query the GPU. Install it with jaxgemm's `cuda` extra, "
+            "or with `pip install cuda-python`."
+        ) from None
+
+    def checked(result: tuple[Any, Any]) -> Any:
+        status, value = result
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"jaxgemm could not query GPU {ordinal}: {status.name}.")
+        return value
+
+    handle = checked(driver.cuDeviceGet(ordinal))
+
+    def attribute(name: str) -> int:
+        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return checked(driver.cuDeviceGetAttribute(key, handle))
+
+    transfers_a_second = 2e3 * attribute("MEMORY_CLOCK_RATE")  # In kHz, at double data rate.
+    bandwidth = transfers_a_second * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    return attribute("MULTIPROCESSOR_COUNT"), bandwidth, attribute("L2_CACHE_SIZE")

@@ -1,0 +1,174 @@
+"""Fits a product with any axes to the kernels' five: two batch levels, M, N and K.
+
+Neighbouring axes merge for free, and the kernels take any strides as long as a matrix axis is the
+contiguous one. Where that is not enough, the plan transposes the fewest bytes it can.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+from jax import lax
+
+from jaxgemm._axes import Axes, Labels, positions
+from jaxgemm._cuda.call import Buffer
+
+# The roles of each tensor's axes: batch levels i and j, then its rows and its columns.
+_ROLES = {"lhs": "ijmk", "rhs": "ijnk", "out": "ijmn"}
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """How one tensor's axes become a buffer's four."""
+
+    labels: Labels
+    groups: tuple[Labels, ...]  # The labels that merge into each of the four.
+    layout: str
+
+    @property
+    def _order(self) -> Labels:
+        merged = tuple(itertools.chain(*self.groups))
+        return tuple(label for label in self.labels if label not in merged) + merged
+
+    def shape(self, sizes: Mapping[int, int]) -> tuple[int, ...]:
+        return tuple(math.prod(sizes[label] for label in group) for group in self.groups)
+
+    def to_buffer(self, x: jax.Array) -> Buffer:
+        """Also takes the tensor's scales, whose axes are the same but shorter."""
+        sizes = dict(zip(self.labels, x.shape, strict=True))
+        if _long(self._order, sizes) != _long(self.labels, sizes):
+            x = lax.transpose(x, positions(self._order, self.labels))
+        return Buffer(x.reshape(self.shape(sizes)), self.layout)
+
+    def from_buffer(self, x: jax.Array, sizes: Mapping[int, int]) -> jax.Array:
+        order = self._order
+        if _long(order, sizes) == _long(self.labels, sizes):
+            order = self.labels
+        x = x.reshape([sizes[label] for label in order])
+        return lax.transpose(x, positions(self.labels, order))
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    lhs: View
+    rhs: View
+    out: View
+
+
+def wants_swap(axes: Axes, sizes: Mapping[int, int]) -> bool:
+    """The result's contiguous axis must be N, and so belong to the second operand."""
+    out = _long(axes.out, sizes)
+    return bool(out) and out[-1] not in axes.rhs
+
+
+def plan_layout(
+    axes: Axes, sizes: Mapping[int, int], *, k_major: bool = False, column: int | None = None
+) -> Plan:
+    """Plans the buffers of a product with no empty axis.
+
+    Args:
+        k_major: Both operands must have K contiguous.
+        column: N must be exactly this label of rhs.
+    """
+    tensors = {name: _long(labels, sizes) for name, labels in axes._asdict().items()}
+
+    def copied_elements(kept: Sequence[str]) -> int:
+        copied = (labels for name, labels in tensors.items() if name not in kept)
+        return sum(math.prod(sizes[label] for label in labels) for labels in copied)
+
+    subsets = (kept for count in (3, 2, 1, 0) for kept in itertools.combinations(tensors, count))
+    for kept in sorted(subsets, key=copied_elements):
+        roles = _assign_roles(tensors, kept, sizes, column)
+        if roles is None:
+            continue
+        orders = {
+            name: _order_of_roles(name, tensors[name], roles, name in kept) for name in tensors
+        }
+        contiguous = {"lhs": "k" if k_major else "mk", "rhs": "k" if k_major else "nk", "out": "n"}
+        if all(orders[name][-1] in contiguous[name] for name in tensors):
+            return Plan(
+                *(
+                    _view(name, labels, orders[name], roles)
+                    for name, labels in axes._asdict().items()
+                )
+            )
+    raise AssertionError("copying all three tensors always works")
+
+
+def _long(labels: Sequence[int], sizes: Mapping[int, int]) -> Labels:
+    """Axes of size 1 can go anywhere, so plans leave them out."""
+    return tuple(label for label in labels if sizes[label] != 1)
+
+
+def _merge(tensors: Mapping[str, Labels], kept: Sequence[str], column: int | None) -> list[Labels]:
+    """Groups the labels that act alike, and follow each other in every tensor that stays put."""
+
+    def follows(first: int, second: int) -> bool:
+        return (
+            column not in (first, second)
+            and all((first in labels) == (second in labels) for labels in tensors.values())
+            and all(
+                tensors[name].index(second) == tensors[name].index(first) + 1
+                for name in kept
+                if first in tensors[name]
+            )
+        )
+
+    groups: list[Labels] = []
+    for label in dict.fromkeys(itertools.chain(*(tensors[name] for name in (*kept, *tensors)))):
+        at = next((i for i, group in enumerate(groups) if follows(group[-1], label)), None)
+        if at is None:
+            groups.append((label,))
+        else:
+            groups[at] += (label,)
+    return groups
+
+
+def _assign_roles(
+    tensors: Mapping[str, Labels], kept: Sequence[str], sizes: Mapping[int, int], column: int | None
+) -> dict[str, Labels] | None:
+    groups = _merge(tensors, kept, column)
+
+    def missing_from(name: str) -> list[Labels]:
+        return [group for group in groups if group[0] not in tensors[name]]
+
+    def best(candidates: list[Labels]) -> Labels:
+        # One that is contiguous somewhere cannot be a batch level. Failing that, the longest.
+        ends = [tensors[name][-1] for name in kept if tensors[name]]
+        return max(
+            candidates,
+            key=lambda group: (group[-1] in ends, math.prod(sizes[label] for label in group)),
+            default=(),
+        )
+
+    summed = missing_from("out")
+    roles = {
+        "m": best(missing_from("rhs")),
+        "n": best(missing_from("lhs")) if column is None else _long([column], sizes),
+        "k": best(summed),
+    }
+    batch = [group for group in groups if group not in roles.values()]
+    if len(summed) > 1 or len(batch) > 2:
+        return None
+    roles["i"], roles["j"] = [(), (), *batch][-2:]
+    return roles
+
+
+def _order_of_roles(name: str, labels: Labels, roles: Mapping[str, Labels], kept: bool) -> str:
+    if not kept:
+        return _ROLES[name]
+
+    def position(role: str) -> int:
+        if roles[role] and roles[role][0] in labels:
+            return labels.index(roles[role][0])
+        # A result with one column has that axis last, as the kernels want.
+        return len(labels) if (name, role) == ("out", "n") else -1
+
+    return "".join(sorted(_ROLES[name], key=position))
+
+
+def _view(name: str, labels: Labels, order: str, roles: Mapping[str, Labels]) -> View:
+    groups = tuple(tuple(label for label in roles[role] if label in labels) for role in order)
+    return View(labels, groups, order.translate(str.maketrans(_ROLES[name], "ijrc")))

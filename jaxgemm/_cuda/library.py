@@ -1,0 +1,67 @@
+"""Finding, loading and registering the compiled kernels."""
+
+import ctypes
+import functools
+import os
+from importlib import metadata
+from pathlib import Path
+
+import jax
+
+# Exported functions store these names, so each keeps its meaning in every later release.
+GEMM = "jaxgemm_gemm_v1"
+MX_GEMM = "jaxgemm_mx_gemm_v1"
+QUANTIZE = "jaxgemm_quantize_v1"
+DEQUANTIZE = "jaxgemm_dequantize_v1"
+TARGETS = (GEMM, MX_GEMM, QUANTIZE, DEQUANTIZE)
+
+_FILE_NAME = "libjaxgemm.so"
+_REINSTALL = "Reinstall jaxgemm on Linux with JAXGEMM_KERNELS unset, which compiles it"
+
+
+class LibraryError(RuntimeError):
+    pass
+
+
+def find() -> Path:
+    if named := os.environ.get("JAXGEMM_LIBRARY"):
+        if not Path(named).is_file():
+            raise LibraryError(
+                f"JAXGEMM_LIBRARY names {named}, which is not a file. Point it at a built "
+                f"{_FILE_NAME}, or unset it."
+            )
+        return Path(named).resolve()
+    # In a checkout the package is the source folder, and the library is where pip put it.
+    places = [Path(__file__).parents[1] / _FILE_NAME] + [
+        Path(str(installed.locate_file(f"jaxgemm/{_FILE_NAME}")))
+        for installed in metadata.distributions(name="jaxgemm")
+    ]
+    for path in places:
+        if path.is_file():
+            return path
+    raise LibraryError(
+        f"This installation of jaxgemm has no CUDA library. {_REINSTALL}, or set JAXGEMM_LIBRARY "
+        f"to a built {_FILE_NAME}."
+    )
+
+
+def load() -> ctypes.CDLL:
+    path = find()
+    try:
+        library = ctypes.CDLL(str(path))
+        for target in TARGETS:
+            getattr(library, target)
+    except (OSError, AttributeError) as error:
+        raise LibraryError(f"jaxgemm cannot use {path}: {error}. {_REINSTALL}.") from error
+    return library
+
+
+@functools.cache
+def register() -> None:
+    library = load()
+    for target in TARGETS:
+        stages = {
+            "initialize": jax.ffi.pycapsule(getattr(library, f"{target}_load")),
+            "execute": jax.ffi.pycapsule(getattr(library, target)),
+        }
+        jax.ffi.register_ffi_target(target, stages, platform="CUDA")

@@ -1,0 +1,1 @@
+"""The primitives in plain JAX, for every device that has no kernels."""

@@ -1,0 +1,37 @@
+"""Block-scaled -> dense."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm._blocks import Blocks
+from jaxgemm._formats import E8M0_CODES, F32
+from jaxgemm._portable.float_bits import E8M0_NAN, NAN, from_bits, times_power_of_two, to_bits
+
+
+def dequantize(blocks: Blocks, *, dtype: np.dtype, transposed: bool) -> jax.Array:
+    blocks = blocks.with_row_scales()
+    scales = jnp.repeat(blocks.scales, blocks.format.block_cols, axis=-1)[..., : blocks.shape[-1]]
+    # Without the barrier, XLA may drop a rounding to the narrow type that comes just before.
+    values = lax.optimization_barrier(blocks.values).astype(F32)
+    if scales.dtype == E8M0_CODES:
+        dense = _times_e8m0(values, scales)
+    else:
+        dense = values * scales.astype(F32)
+    if blocks.tensor_scale is not None:
+        # And without this one, it may multiply the two scales first, which rounds differently.
+        dense = lax.optimization_barrier(dense) * blocks.broadcastable_tensor_scale()
+    dense = dense.astype(dtype)
+    return dense.mT if transposed else dense
+
+
+def scales_as_float32(scales: jax.Array) -> jax.Array:
+    if scales.dtype == E8M0_CODES:
+        return _times_e8m0(jnp.ones(scales.shape, F32), scales)
+    return scales.astype(F32)
+
+
+def _times_e8m0(values: jax.Array, codes: jax.Array) -> jax.Array:
+    scaled = times_power_of_two(to_bits(values), codes.astype(jnp.int32) - 127)
+    return from_bits(jnp.where(codes == E8M0_NAN, NAN, scaled))

@@ -1,0 +1,1 @@
+"""The JAX primitives: their types, batching and differentiation."""

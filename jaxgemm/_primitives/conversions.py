@@ -1,0 +1,89 @@
+"""The quantize and dequantize primitives. Both take arrays with at least two axes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jaxgemm._axes import swap_last_two
+from jaxgemm._blocks import Blocks
+from jaxgemm._cuda import conversions as cuda
+from jaxgemm._formats import F32, Format
+from jaxgemm._portable.dequantize import dequantize as portable_dequantize
+from jaxgemm._portable.quantize import quantize as portable_quantize
+from jaxgemm._primitives.define import Operation, explicit_spec
+
+
+def quantize(x: jax.Array, format: Format, rounding: str, transposed: bool) -> Blocks:
+    """Quantizes `x`, or `x.mT` if `transposed`."""
+
+    def result_specs() -> Blocks | None:
+        spec = _oriented(explicit_spec(x), transposed)
+        if not any(spec):
+            return None
+        mesh = jax.typeof(x).sharding.mesh
+        counts = format.scales_shape(_oriented(x.shape, transposed))
+        scales = (
+            a if n % _shards(mesh, a) == 0 else None for a, n in zip(spec, counts, strict=True)
+        )
+        tensor = PartitionSpec(*spec[:-2]) if format.has_tensor_scale else None
+        return Blocks(PartitionSpec(*spec), PartitionSpec(*scales), tensor, format)
+
+    return _quantize(
+        x, result_specs=result_specs, format=format, rounding=rounding, transposed=transposed
+    )
+
+
+def dequantize(blocks: Blocks, dtype: np.dtype, transposed: bool) -> jax.Array:
+    """Decodes `blocks`, and swaps the last two axes if `transposed`."""
+
+    def result_specs() -> PartitionSpec | None:
+        if not any(any(explicit_spec(leaf)) for leaf in jax.tree.leaves(blocks)):
+            return None
+        return PartitionSpec(*_oriented(explicit_spec(blocks.values), transposed))
+
+    return _dequantize(blocks, result_specs=result_specs, dtype=dtype, transposed=transposed)
+
+
+def _oriented(per_axis: tuple[Any, ...], transposed: bool) -> tuple[Any, ...]:
+    return swap_last_two(per_axis) if transposed else per_axis
+
+
+def _shards(mesh: Any, axes: Any) -> int:
+    names = axes if isinstance(axes, tuple) else (axes,)
+    return math.prod(mesh.shape[name] for name in names if name is not None)
+
+
+def _quantized_type(x: Any, *, format: Format, rounding: str, transposed: bool) -> Blocks:
+    shape = _oriented(x.shape, transposed)
+    return Blocks(
+        jax.ShapeDtypeStruct(shape, format.element),
+        jax.ShapeDtypeStruct(format.scales_shape(shape), format.scale_dtypes[0]),
+        jax.ShapeDtypeStruct(shape[:-2], F32) if format.has_tensor_scale else None,
+        format,
+    )
+
+
+def _dequantized_type(blocks: Blocks, *, dtype: np.dtype, transposed: bool) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(_oriented(blocks.shape, transposed), dtype)
+
+
+def _batch_in_front(function: Callable[..., Any]) -> Callable[..., Any]:
+    def rule(
+        to_front: Callable[..., Any], operands: list[Any], dims: list[Any], **params: Any
+    ) -> Any:
+        return function(to_front(operands[0], dims[0]), **params)
+
+    return rule
+
+
+_quantize = Operation("quantize", _quantized_type, portable_quantize, cuda.quantize)
+_quantize.define_batching(_batch_in_front(quantize))
+_quantize.forbid_differentiation("through `quantize`")
+
+_dequantize = Operation("dequantize", _dequantized_type, portable_dequantize, cuda.dequantize)
+_dequantize.define_batching(_batch_in_front(dequantize))
+_dequantize.forbid_differentiation("with respect to a ScaledArray")

@@ -1,0 +1,178 @@
+"""What every primitive shares: pytree operands, eager calls, meshes, and the two lowerings."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxgemm._cuda import device
+
+NOT_DIFFERENTIABLE = (
+    "Quantized values have no useful derivative. To hold them fixed, wrap them in "
+    "`jax.lax.stop_gradient`, or differentiate only with respect to dense operands. Training "
+    "through quantization is the job of `quantized_dot_general`, which this release does not have."
+)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Structure:
+    """How a primitive's flat arguments form its operands."""
+
+    tree: Any
+
+    def __repr__(self) -> str:
+        return "+".join(str(getattr(x, "format", "dense")) for x in self.of(range(self.size)))
+
+    @property
+    def size(self) -> int:
+        return self.tree.num_leaves
+
+    def of(self, leaves: Any) -> list[Any]:
+        return self.tree.unflatten(list(leaves))
+
+
+class Operation:
+    """A primitive whose operands and result are arrays or Blocks.
+
+    Each function takes the operands, then the parameters by keyword. `result_type` returns the
+    result with a ShapeDtypeStruct for each leaf. `cuda` also takes `gpu`, and runs on GPUs that
+    have kernels; `portable` runs everywhere else.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        result_type: Callable[..., Any],
+        portable: Callable[..., Any],
+        cuda: Callable[..., Any],
+    ) -> None:
+        self._result_type, self._portable, self._cuda = result_type, portable, cuda
+        self.primitive = Primitive(f"jaxgemm_{name}")
+        self.primitive.multiple_results = True
+        self.primitive.def_impl(self._run_eagerly)
+        self.primitive.def_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(self.primitive, self._lower_portably)
+        mlir.register_lowering(self.primitive, self._lower_for_cuda, platform="cuda")
+
+    def __call__(self, *operands: Any, result_specs: Callable[[], Any], **params: Any) -> Any:
+        """Binds the primitive. `result_specs` gives the result's Explicit sharding, or None."""
+        leaves, tree = jax.tree.flatten(list(operands))
+        bind = functools.partial(self.primitive.bind, structure=Structure(tree), **params)
+        leaves = _varying_alike(leaves)
+        specs = result_specs()
+        if specs is None:
+            results = bind(*leaves)
+        else:
+            # XLA places the operation itself, and the result then takes the type it should have.
+            mesh = _mesh_of([jax.typeof(leaf) for leaf in leaves])
+            with jax.sharding.use_abstract_mesh(mesh):
+                placed = jax.sharding.auto_axes(
+                    bind, axes=mesh.explicit_axes, out_sharding=jax.tree.leaves(specs)
+                )
+                results = jax.jit(placed)(*leaves)
+        result_tree = jax.tree.structure(self._result_type(*operands, **params))
+        return jax.tree.unflatten(result_tree, results)
+
+    def define_batching(self, rule: Callable[..., Any]) -> None:
+        """`rule(to_front, operands, dims, **params)` returns the result, batched along axis 0.
+
+        `dims` has the operands' structure, and `to_front(operand, dims)` batches all its leaves.
+        """
+
+        def batcher(
+            axis: Any, leaves: Any, dims: Any, *, structure: Structure, **params: Any
+        ) -> tuple[list[Any], list[int | None]]:
+            if all(dim is None for dim in dims):
+                results = self.primitive.bind(*leaves, structure=structure, **params)
+                return results, [None] * len(results)
+
+            def leaf_to_front(leaf: jax.Array, dim: int | None) -> jax.Array:
+                return batching.bdim_at_front(
+                    leaf, dim, axis.size, mesh_axis=axis.explicit_mesh_axis
+                )
+
+            to_front = functools.partial(jax.tree.map, leaf_to_front)
+            results = jax.tree.leaves(
+                rule(to_front, structure.of(leaves), structure.of(dims), **params)
+            )
+            return results, [0] * len(results)
+
+        batching.fancy_primitive_batchers[self.primitive] = batcher
+
+    def forbid_differentiation(self, what: str) -> None:
+        def refuse(*args: Any, **params: Any) -> Any:
+            raise TypeError(f"Cannot differentiate {what}. {NOT_DIFFERENTIABLE}")
+
+        ad.primitive_jvps[self.primitive] = refuse
+
+    def _run_eagerly(self, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
+        with jax.disable_jit(False):
+            return _jitted(self.primitive, **params)(*leaves)
+
+    def _abstract_eval(self, *avals: Any, structure: Structure, **params: Any) -> list[Any]:
+        results = self._result_type(*structure.of(avals), **params)
+        return [
+            jax.core.ShapedArray(
+                result.shape,
+                result.dtype,
+                sharding=NamedSharding(_mesh_of(avals), PartitionSpec()),
+                manual_axis_type=avals[0].manual_axis_type,
+            )
+            for result in jax.tree.leaves(results)
+        ]
+
+    def _lower_portably(self, context: Any, *args: Any, **params: Any) -> Any:
+        return _lowering(self._portable)(context, *args, **params)
+
+    def _lower_for_cuda(self, context: Any, *args: Any, **params: Any) -> Any:
+        gpu = device.lowering_target()
+        if not gpu.has_kernels:
+            return self._lower_portably(context, *args, **params)
+        return _lowering(functools.partial(self._cuda, gpu=gpu))(context, *args, **params)
+
+
+def explicit_spec(x: Any) -> tuple[Any, ...]:
+    """The Explicit mesh axes that each axis of `x` is split over."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def _mesh_of(avals: Sequence[Any]) -> Any:
+    meshes = [aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty]
+    current = jax.sharding.get_abstract_mesh()
+    return meshes[0] if meshes and current.empty else current
+
+
+def _varying_alike(leaves: list[Any]) -> list[Any]:
+    """Inside `shard_map`, marks every leaf as varying wherever one does.
+
+    The transpose of that mark is the sum that a replicated weight's gradient needs.
+    """
+    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
+    union = frozenset().union(*varying)
+    return [
+        leaf if own == union else lax.pcast(leaf, tuple(sorted(union - own, key=str)), to="varying")
+        for leaf, own in zip(leaves, varying, strict=True)
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(primitive: Primitive, **params: Any) -> Callable[..., list[jax.Array]]:
+    def run(*leaves: jax.Array) -> list[jax.Array]:
+        return primitive.bind(*leaves, **params)
+
+    run.__name__ = primitive.name
+    return jax.jit(run)
+
+
+def _lowering(function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_leaves(*leaves: jax.Array, structure: Structure, **params: Any) -> list[jax.Array]:
+        return jax.tree.leaves(function(*structure.of(leaves), **params))
+
+    return mlir.lower_fun(on_leaves, multiple_results=True)

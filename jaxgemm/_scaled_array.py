@@ -1,0 +1,200 @@
+"""The public block-scaled array."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgemm._blocks import Blocks, Leaf, array_module
+from jaxgemm._formats import E8M0, E8M0_CODES, F32, Format, find_format
+from jaxgemm._indexing import index_blocks
+
+_LEAF_NAMES = ("values", "scales", "tensor_scale")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class ScaledArray:
+    """Narrow values, with a scale for each block of them. `quantize` makes one from an array.
+
+    The blocked axis is stored last. `.mT` is a view that moves no data, so a weight stored
+    `[N, K]` is used as `matmul(x, w.mT)`. Axes before the last two are batch axes of every leaf.
+
+    Args:
+        values: `[..., rows, cols]`, or one row, in the format's element type. Not padded.
+        scales: One for each block; ragged blocks count. E8M0 scales may be given as uint8 codes.
+        format: "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "fp8_1x128" or "fp8_128x128".
+        tensor_scale: For "nvfp4": a float32 factor for each matrix, or for each row.
+    """
+
+    __slots__ = ("_blocks", "_transposed")
+    __array_ufunc__ = None  # So that `ndarray @ self` comes to __rmatmul__.
+
+    def __init__(
+        self, values: Leaf, scales: Leaf, format: str, tensor_scale: Leaf | None = None
+    ) -> None:
+        for name, leaf in (("values", values), ("scales", scales)):
+            if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+                raise TypeError(f"`{name}` must be an array, not {type(leaf).__name__}.")
+        if scales.dtype == E8M0:
+            scales = _view(scales, E8M0_CODES)
+        if isinstance(tensor_scale, int | float):
+            tensor_scale = np.float32(tensor_scale)
+        if tensor_scale is not None and tensor_scale.shape == () and values.ndim > 2:
+            tensor_scale = array_module(tensor_scale).broadcast_to(tensor_scale, values.shape[:-2])
+        self._blocks = Blocks(values, scales, tensor_scale, find_format(format))
+        self._transposed = False
+        self._checked_blocks()
+
+    @classmethod
+    def _wrap(cls, blocks: Blocks, transposed: bool = False) -> "ScaledArray":
+        array = object.__new__(cls)
+        array._blocks, array._transposed = blocks, transposed
+        return array
+
+    def _checked_blocks(self) -> Blocks:
+        """Checked at each use, because `vmap` and `tree.map` rebuild the array from any leaves."""
+        _check_dtypes(self._blocks)
+        _check_shapes(self._blocks)
+        if self._transposed and self.ndim < 2:
+            raise ValueError(
+                "A transposed ScaledArray was mapped over one of its last two axes. `vmap` and "
+                "`scan` slice the stored order, so map over the rows of its `.mT` instead."
+            )
+        return self._blocks
+
+    @property
+    def values(self) -> Leaf:
+        """The narrow elements, in the stored order."""
+        return self._blocks.values
+
+    @property
+    def scales(self) -> Leaf:
+        """The block scales, in the stored order."""
+        scales = self._blocks.scales
+        return _view(scales, E8M0) if getattr(scales, "dtype", None) == E8M0_CODES else scales
+
+    @property
+    def tensor_scale(self) -> Leaf | None:
+        return self._blocks.tensor_scale
+
+    @property
+    def format(self) -> str:
+        return self._blocks.format.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self._blocks.shape
+        return shape[:-2] + shape[-2:][::-1] if self._transposed else shape
+
+    @property
+    def ndim(self) -> int:
+        return self._blocks.ndim
+
+    @property
+    def nbytes(self) -> int:
+        """The size on a device, where FP4 packs two values into a byte."""
+        return sum(
+            math.ceil(math.prod(leaf.shape) * jax.dtypes.itemsize_bits(leaf.dtype) / 8)
+            for leaf in jax.tree.leaves(self)
+        )
+
+    @property
+    def mT(self) -> "ScaledArray":
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"`.mT` needs at least two axes, but the shape is {self.shape}.")
+        return self._wrap(self._blocks, not self._transposed)
+
+    def __getitem__(self, index: Any) -> "ScaledArray":
+        """Indexes as NumPy does. An index that would cut a block's start off raises."""
+        return self._wrap(*index_blocks(self._checked_blocks(), self._transposed, index))
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        from jaxgemm._products import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        from jaxgemm._products import matmul
+
+        return matmul(other, self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raise TypeError("A ScaledArray does not convert implicitly: call `jaxgemm.dequantize`.")
+
+    def __repr__(self) -> str:
+        contents = f"shape={self.shape}" if hasattr(self.values, "shape") else repr(self.values)
+        return f"ScaledArray({self.format!r}, {contents}){'.mT' if self._transposed else ''}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only public names and leaves, so that a pickle outlives this module's layout.
+        keyed_leaves, static = self.tree_flatten_with_keys()
+        return ScaledArray.tree_unflatten, (static, [leaf for _, leaf in keyed_leaves])
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Leaf]], tuple[str, bool]]:
+        # The orientation is in the key paths: checkpoints keep those, but not the static data.
+        prefix = "transposed_" if self._transposed else ""
+        leaves = [
+            (jax.tree_util.GetAttrKey(prefix + name), getattr(self._blocks, name))
+            for name in _LEAF_NAMES
+        ]
+        return leaves, (self.format, self._transposed)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[str, bool], leaves: Iterable[Leaf]) -> "ScaledArray":
+        values, scales, tensor_scale = leaves
+        format, transposed = static
+        return cls._wrap(Blocks(values, scales, tensor_scale, find_format(format)), transposed)
+
+
+ScaledArray.__module__ = "jaxgemm"
+
+
+def _view(leaf: Leaf, dtype: np.dtype) -> Leaf:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.update(dtype=dtype)
+    if array_module(leaf) is np:
+        return leaf.view(dtype)
+    return jax.lax.bitcast_convert_type(jnp.asarray(leaf), dtype)
+
+
+def _scale_dtype_names(format: Format) -> str:
+    return " or ".join(str(E8M0 if d == E8M0_CODES else d) for d in format.scale_dtypes)
+
+
+def _check_dtypes(blocks: Blocks) -> None:
+    format, tensor_scale = blocks.format, blocks.tensor_scale
+    if blocks.values.dtype != format.element:
+        raise TypeError(
+            f"{format} has {format.element} values, but these are {blocks.values.dtype}. "
+            "Use `jaxgemm.quantize` to convert a dense array."
+        )
+    if blocks.scales.dtype not in format.scale_dtypes:
+        raise TypeError(
+            f"{format} has {_scale_dtype_names(format)} scales, but these are "
+            f"{blocks.scales.dtype}. Convert them, or name the format they belong to."
+        )
+    if tensor_scale is not None and not format.has_tensor_scale:
+        raise ValueError(f"{format} has no tensor scale; only nvfp4 has. Pass `tensor_scale=None`.")
+    if tensor_scale is not None and tensor_scale.dtype != F32:
+        raise TypeError(f"The tensor scale must be float32, but is {tensor_scale.dtype}.")
+
+
+def _check_shapes(blocks: Blocks) -> None:
+    format, shape, tensor_scale = blocks.format, blocks.shape, blocks.tensor_scale
+    if not shape:
+        raise ValueError("A ScaledArray needs at least one axis, but its values are a scalar.")
+    if tuple(blocks.scales.shape) != format.scales_shape(shape):
+        raise ValueError(
+            f"{format} values of shape {shape} need scales of shape {format.scales_shape(shape)}, "
+            f"one for each {format.block_rows}x{format.block_cols} block, but the scales have "
+            f"shape {tuple(blocks.scales.shape)}. The blocked axis is stored last."
+        )
+    if tensor_scale is not None and tuple(tensor_scale.shape) not in (shape[:-2], shape[:-1]):
+        raise ValueError(
+            f"Values of shape {shape} need a tensor scale of shape {shape[:-2]} (one a matrix) or "
+            f"{shape[:-1]} (one a row), but it has shape {tuple(tensor_scale.shape)}."
+        )
