@@ -1,0 +1,88 @@
+import functools
+import os
+
+# Before JAX starts: CPU devices to shard over, and a GPU that several workers can share.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+
+import jax
+import numpy as np
+import pytest
+
+from jaxgemm._cuda import conversions, device, gemm, library
+from jaxgemm._primitives import conversions as conversion_primitives
+from jaxgemm._primitives import product as product_primitive
+from tests import emulator, handlers
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail tests that would need a GPU")
+    parser.addoption(
+        "--require-library", action="store_true", help="fail tests that would need the library"
+    )
+
+
+@functools.cache
+def has_gpu():
+    gpu = device.local_gpu()
+    return gpu is not None and gpu.has_kernels
+
+
+@functools.cache
+def has_library():
+    try:
+        library.find()
+    except library.LibraryError:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    for need, present in (("gpu", has_gpu), ("library", has_library)):
+        if item.get_closest_marker(need) and not present():
+            stop = pytest.fail if item.config.getoption(f"--require-{need}") else pytest.skip
+            stop("needs a Hopper GPU" if need == "gpu" else "needs the compiled library")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = ["kernels"] if has_gpu() else ["portable", "emulated"]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Runs a test on the GPU. Without one, on the portable lowering and then on the CUDA lowering.
+
+    There an emulator stands in for the kernels, and the real handlers check each call's arguments.
+    """
+    if request.param != "emulated":
+        yield request.param
+        return
+    calls = []
+
+    def call(*arguments):
+        calls.append(handlers.describe(*arguments))
+        return emulator.call(*arguments)
+
+    monkeypatch.setattr(gemm, "call", call)
+    monkeypatch.setattr(conversions, "call", call)
+    for operation in (
+        product_primitive._product,
+        conversion_primitives._quantize,
+        conversion_primitives._dequantize,
+    ):
+        lowering = functools.partial(operation._cuda, gpu=device.H100)
+        monkeypatch.setattr(operation, "_portable", lowering)
+    jax.clear_caches()
+    yield request.param
+    jax.clear_caches()
+    if has_library():
+        for described in calls:
+            assert handlers.ACCEPTED in handlers.verdict(*described)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

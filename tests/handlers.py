@@ -1,0 +1,43 @@
+"""Runs the real FFI handlers on the CPU. They check a call in full before they ask for a stream."""
+
+import functools
+
+import jax
+import numpy as np
+
+from jaxgemm._cuda import library
+from jaxgemm._cuda.call import Buffer, call
+
+ACCEPTED = "the call is valid, but not on a CUDA stream"
+
+
+@functools.cache
+def _register():
+    loaded = library.load()
+    for target in library.TARGETS:
+        capsule = jax.ffi.pycapsule(getattr(loaded, target))
+        jax.ffi.register_ffi_target(f"{target}_on_cpu", capsule, platform="cpu")
+
+
+def buffer(shape, dtype, layout="ijrc"):
+    return Buffer(jax.ShapeDtypeStruct(shape, dtype), layout)
+
+
+def describe(target, arguments, results, attributes):
+    types = {name: buffer(x.array.shape, x.array.dtype, x.layout) for name, x in arguments.items()}
+    return target, types, results, attributes
+
+
+def verdict(target, arguments, results, attributes):
+    """The error that the handler returns."""
+    cpu = jax.devices("cpu")[0]
+    _register()
+    zeros = {
+        name: Buffer(jax.device_put(np.zeros(x.array.shape, x.array.dtype), cpu), x.layout)
+        for name, x in arguments.items()
+    }
+    try:
+        jax.block_until_ready(call(f"{target}_on_cpu", zeros, results, attributes))
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        return str(error)
+    raise AssertionError("a handler cannot succeed without a GPU")

@@ -1,0 +1,125 @@
+"""What the CUDA lowering launches. None of it needs a GPU."""
+
+import functools
+
+import jax
+import pytest
+
+import jaxgemm
+from jaxgemm._cuda import device
+from tests.reference import BF16, F32, FORMATS, cuda_text, custom_calls, data_movement
+
+
+def array(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def scaled(format, *shape):
+    return jax.eval_shape(lambda x: jaxgemm.quantize(x, format), array(*shape))
+
+
+def times_transposed(a, b, **options):
+    return jaxgemm.einsum("mk,nk->mn", a, b, **options)
+
+
+def assert_only_launches(calls, function, *args):
+    text = cuda_text(function, *args)
+    assert custom_calls(text) == calls
+    assert data_movement(text) == []
+    return text
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "a_layout", "b_layout"),
+    [
+        ("mk,nk->mn", "ijrc", "ijrc"),
+        ("mk,kn->mn", "ijrc", "ijcr"),
+        ("km,nk->mn", "ijcr", "ijrc"),
+        ("km,kn->mn", "ijcr", "ijcr"),
+        ("mk,kn->nm", "ijcr", "ijrc"),
+        ("bmhk,bnhk->bhmn", "irjc", "irjc"),
+        ("bhmk,bkhn->bmhn", "ijrc", "icjr"),
+    ],
+)
+def test_layouts_need_no_copy(subscripts, a_layout, b_layout):
+    sizes = {"b": 2, "h": 3, "m": 64, "n": 32, "k": 16}
+    a, b = (array(*map(sizes.get, term)) for term in subscripts.split("->")[0].split(","))
+    text = assert_only_launches(["gemm"], functools.partial(jaxgemm.einsum, subscripts), a, b)
+    assert f"a:{a_layout},b:{b_layout}" in text
+
+
+@pytest.mark.parametrize(
+    ("in_axes", "a", "b"),
+    [
+        ([(0, None)], array(3, 64, 16), array(16, 32)),
+        ([(None, 0)], array(64, 16), array(3, 16, 32)),
+        ([(1, 1)], array(64, 3, 16), array(16, 3, 32)),
+        ([(0, 0), (0, None)], array(2, 3, 64, 16), array(3, 16, 32)),
+        ([(0, None), (None, 0)], array(3, 64, 16), array(2, 16, 32)),
+        ([(0, None), (0, 0), (0, 0)], array(2, 3, 4, 64, 16), array(2, 3, 16, 32)),
+    ],
+)
+def test_vmap_is_one_launch_with_no_copy(in_axes, a, b):
+    function = functools.reduce(jax.vmap, in_axes, jaxgemm.matmul)
+    assert_only_launches(["gemm"], function, a, b)
+
+
+@pytest.mark.parametrize("result", [BF16, F32])
+def test_gradients_are_two_launches(result):
+    def pullback(x, w, y):
+        product = functools.partial(jaxgemm.matmul, preferred_element_type=result)
+        return jax.vjp(product, x, w)[1](y)
+
+    arguments = array(4, 64, 16), array(16, 32), array(4, 64, 32, dtype=result)
+    assert_only_launches(["gemm", "gemm"], pullback, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("formats", "precision", "calls", "family"),
+    [
+        (("fp8_1x128", "fp8_128x128"), None, ["gemm"], "fp8_block"),
+        (("fp8_1x128", "fp8_1x128"), None, ["gemm"], "fp8_rows"),
+        (("fp8_1x128", "fp8_128x128"), "highest", ["gemm"], "bf16_rows"),
+        (("mxfp8", "mxfp4"), None, ["mx_gemm"], "fp8"),
+        (("mxfp8_e5m2", "mxfp8"), None, ["mx_gemm"], "fp8"),
+        (("mxfp8", "mxfp8"), "highest", ["dequantize", "dequantize", "gemm"], "half"),
+        (("mxfp8", "fp8_128x128"), None, ["dequantize", "dequantize", "gemm"], "half"),
+    ],
+)
+def test_routes(formats, precision, calls, family):
+    function = jax.vmap(functools.partial(times_transposed, precision=precision), (0, None))
+    a, b = scaled(formats[0], 3, 512, 256), scaled(formats[1], 576, 256)
+    assert f' kernel = "sm90_{family}_' in assert_only_launches(calls, function, a, b)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_conversions_need_no_transpose(format, axis):
+    def round_trip(x):
+        return jaxgemm.dequantize(jaxgemm.quantize(x, format, axis=axis), BF16)
+
+    text = cuda_text(jax.vmap(round_trip), array(3, 256, 384))
+    assert custom_calls(text) == ["quantize", "dequantize"]
+    assert not {"transpose", "pad"} & set(data_movement(text))
+
+
+def test_only_the_misaligned_operand_is_padded():
+    assert data_movement(cuda_text(jaxgemm.matmul, array(63, 17), array(17, 32))) == ["pad"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "complex64"])
+def test_other_types_go_to_xla(dtype):
+    text = cuda_text(jaxgemm.matmul, array(8, 8, dtype=dtype), array(8, 8, dtype=dtype))
+    assert (custom_calls(text), data_movement(text)) == ([], ["dot_general"])
+
+
+def test_a_forced_kernel_is_used():
+    forced = functools.partial(jaxgemm.matmul, kernel="sm90_half_128x192")
+    assert 'kernel = "sm90_half_128x192"' in cuda_text(forced, array(8, 8), array(8, 8))
+
+
+def test_other_gpus_get_xla_and_a_warning(monkeypatch):
+    monkeypatch.setattr(device, "local_gpu", lambda: device.Gpu("A100", (8, 0), 0, 0, 0))
+    with pytest.warns(UserWarning, match="A100.*XLA"):
+        text = cuda_text(lambda a: jaxgemm.matmul(a, a), array(8, 8))
+    assert custom_calls(text) == []

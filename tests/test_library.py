@@ -1,0 +1,128 @@
+"""The compiled library, as far as a machine with no GPU can take it."""
+
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from jaxgemm._cuda import cost_model, device, library
+from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._formats import BF16, E2M1, E4M3, F16, F32
+from tests.handlers import ACCEPTED, buffer, verdict
+
+SCHEDULE = dataclasses.asdict(cost_model.Choice("sm90_half_128x128", 1, 1, 1, 1, 1, 1))
+DENSE = {"a": buffer((1, 2, 64, 256), BF16), "b": buffer((1, 1, 32, 256), BF16)}
+BLOCK_FP8 = {
+    "a": buffer((1, 2, 64, 256), E4M3),
+    "a_scales": buffer((1, 2, 64, 2), F32),
+    "b": buffer((1, 1, 32, 256), E4M3),
+    "b_scales": buffer((1, 1, 1, 2), F32),
+}
+OUT = {"out": buffer((1, 2, 64, 32), F32)}
+FP8_KERNEL = {"kernel": "sm90_fp8_block_128x128", "b_scale_rows": 128}
+
+
+@pytest.mark.library
+def test_exports_its_handlers_and_needs_no_cuda_installation():
+    loaded = library.load()
+    assert all(
+        hasattr(loaded, target + stage) for target in library.TARGETS for stage in ("", "_load")
+    )
+    assert not hasattr(loaded, "cudaMalloc")
+    linked = subprocess.check_output(["ldd", library.find()], text=True)
+    assert "libcuda" not in linked
+
+
+@pytest.mark.library
+@pytest.mark.parametrize("kernel", kernel_table().values(), ids=lambda kernel: kernel.name)
+def test_accepts_every_schedule_that_the_cost_model_offers(kernel):
+    dtype = E4M3 if kernel.family.startswith("fp8") else BF16
+    arguments = {"a": buffer((1, 1, 300, 1024), dtype), "b": buffer((1, 1, 300, 1024), dtype)}
+    if kernel.family not in ("half", "fp8"):
+        arguments["b_scales"] = buffer((1, 1, 3, 8), F32)
+    problem = cost_model.Problem((kernel.family,), 1, 300, 300, 1024, 1, 1, dtype.itemsize, 4)
+    choices = [c for c in cost_model.candidates(problem, device.H100) if c.kernel == kernel.name]
+    assert choices
+    for choice in choices:
+        attributes = dataclasses.asdict(choice) | {"b_scale_rows": 128}
+        out = {"out": buffer((1, 1, 300, 300), F32)}
+        assert ACCEPTED in verdict(library.GEMM, arguments, out, attributes)
+
+
+@pytest.mark.library
+@pytest.mark.parametrize(
+    ("arguments", "attributes", "message"),
+    [
+        (DENSE, {}, ACCEPTED),
+        (BLOCK_FP8, FP8_KERNEL, ACCEPTED),
+        (DENSE, {"kernel": "sm90_retired"}, "no kernel 'sm90_retired'"),
+        (DENSE, {"splits": "two"}, "'splits' is missing or has the wrong type"),
+        (DENSE, {"splits": 5}, "split 1 to 4 ways here, not 5"),
+        (DENSE, {"cluster_m": 2, "cluster_n": 2}, "not 2x2"),
+        (DENSE, {"blocks_per_sm": 2}, "1 to 1 blocks"),
+        (DENSE, {"store_slots": 0}, "store slots, not 0"),
+        (DENSE, FP8_KERNEL, "K-major FP8 operands, not bf16[1,2,64,256]"),
+        ({"a": DENSE["a"]}, {}, "lacks the buffer 'b'"),
+        (DENSE | {"b": buffer((32, 256), BF16)}, {}, "4 dimensions, not 2"),
+        (DENSE | {"b": buffer((1, 1, 32, 256), BF16, "ijrr")}, {}, "but is 'ijrr'"),
+        (DENSE | {"b": buffer((1, 1, 32, 256), F16)}, {}, "two bf16 or two f16"),
+        (DENSE | {"b": buffer((1, 1, 32, 256), np.int32)}, {}, "no kernel takes 'b'"),
+        (DENSE | {"b": buffer((1, 1, 31, 256), BF16)}, {}, "too few rows"),
+        (DENSE | {"b": buffer((1, 3, 32, 256), BF16)}, {}, "does not broadcast"),
+        (DENSE | {"b": buffer((1, 1, 32, 257), BF16)}, {}, "multiple of 16 bytes"),
+        (DENSE | {"b_factors": buffer((1, 1, 31, 1), F32)}, {}, "1 or 32 rows"),
+        (BLOCK_FP8 | {"a_scales": buffer((1, 2, 64, 1), F32)}, FP8_KERNEL, "64 rows and 2 columns"),
+    ],
+)
+def test_gemm_checks_its_arguments(arguments, attributes, message):
+    assert message in verdict(library.GEMM, arguments, OUT, SCHEDULE | attributes)
+
+
+@pytest.mark.library
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, ACCEPTED),
+        ({"scales": buffer((1, 1, 4, 1), np.uint8)}, "do not fit the values"),
+        ({"scales": buffer((1, 1, 4, 2), F32)}, "no format has e2m1 values with f32 scales"),
+        ({"values": buffer((1, 1, 5, 64), E2M1)}, "in the shape of the values"),
+    ],
+)
+def test_conversions_check_their_arguments(changes, message):
+    dense = {"dense": buffer((1, 1, 4, 64), BF16)}
+    blocks = {
+        "values": buffer((1, 1, 4, 64), E2M1),
+        "scales": buffer((1, 1, 4, 2), np.uint8),
+    } | changes
+    attributes = {"block_rows": 1, "block_cols": 32, "scale_rounding": "up"}
+    assert message in verdict(library.QUANTIZE, dense, blocks, attributes)
+    assert message in verdict(library.DEQUANTIZE, blocks, dense, attributes)
+
+
+def test_a_bad_library_gives_the_fix(tmp_path, monkeypatch):
+    path = tmp_path / "libjaxgemm.so"
+    monkeypatch.setenv("JAXGEMM_LIBRARY", str(path))
+    with pytest.raises(RuntimeError, match=r"not a file.*unset it"):
+        library.load()
+    path.write_text("not a library")
+    with pytest.raises(RuntimeError, match=r"cannot use.*Reinstall"):
+        library.load()
+
+
+def test_importing_loads_nothing():
+    # Starting a backend would make the update fail.
+    program = """
+import sys, jax, jaxgemm
+jax.config.update("jax_num_cpu_devices", 3)
+assert not {"flax", "cuda.bindings"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_python_dash_m():
+    output = subprocess.check_output([sys.executable, "-m", "jaxgemm"], text=True)
+    topics = [line.split()[0] for line in output.splitlines()]
+    assert topics == ["jaxgemm", "jax", "python", "gpu", "library", "product"]
+    assert output.endswith(": ok\n")
