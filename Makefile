@@ -1,0 +1,72 @@
+# `make demo` and `make test` set up all that they need, inside this folder.
+#
+#   KERNELS=1 or 0   compile the CUDA kernels, or not (default: if there is an NVIDIA driver)
+#   FAMILIES=half    compile only these GEMM families, separated by ';'
+#   ARGS=...         more arguments for pytest or the benchmarks
+
+PYTHON ?= python3
+VENV ?= .venv
+DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
+KERNELS ?= $(DRIVER)
+
+ifeq ($(DRIVER),1)
+EXTRAS := test,cuda
+else
+EXTRAS := test
+endif
+ENVIRONMENT := $(VENV)/installed-$(DRIVER)
+# Apart from VENV, because the build needs the oldest jaxlib and VENV may have any.
+TOOLCHAIN := build/toolchain
+TOOLCHAIN_PACKAGES := import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["tool"]["scikit-build"]["build"]["requires"])
+
+.PHONY: demo test benchmark lint kernels clean
+
+demo: $(ENVIRONMENT) kernels
+	$(VENV)/bin/python examples/quickstart.py
+
+test: $(ENVIRONMENT) kernels
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 \
+		$(if $(filter 1,$(KERNELS)),--require-library) $(ARGS)
+
+benchmark: $(ENVIRONMENT) kernels
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(VENV)/bin/pip install --quiet -r .ci/linters.txt
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu' \
+		| xargs $(VENV)/bin/clang-format --dry-run --Werror
+
+ifeq ($(KERNELS),1)
+kernels: export PATH := $(CURDIR)/$(TOOLCHAIN)/bin:$(PATH)
+kernels: $(TOOLCHAIN)/installed
+	@echo "== CUDA kernels: compiling what is out of date (a few minutes the first time)"
+	@$(TOOLCHAIN)/bin/cmake -S . -B build/kernels -G Ninja --log-level=WARNING \
+		-DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(CURDIR)/$(TOOLCHAIN)/bin/python" \
+		-DJAXGEMM_FAMILIES="$(FAMILIES)"
+	@$(TOOLCHAIN)/bin/cmake --build build/kernels
+	@$(TOOLCHAIN)/bin/cmake --install build/kernels --prefix .
+	@echo "== CUDA kernels: compiled, in jaxgemm/libjaxgemm.so"
+else
+kernels:
+	@echo "== CUDA kernels: not compiled. They are with an NVIDIA driver, or with KERNELS=1."
+endif
+
+$(ENVIRONMENT): pyproject.toml
+	@echo "== Installing jaxgemm[$(EXTRAS)] into $(VENV)"
+	$(PYTHON) -m venv $(VENV)
+	JAXGEMM_KERNELS=0 $(VENV)/bin/pip install --editable ".[$(EXTRAS)]"
+	@touch $@
+
+$(TOOLCHAIN)/installed: pyproject.toml
+	@echo "== Installing nvcc and CUTLASS into build/toolchain"
+	$(PYTHON) -m venv $(TOOLCHAIN)
+	set -f; $(TOOLCHAIN)/bin/pip install "cmake>=3.26" ninja \
+		$$($(TOOLCHAIN)/bin/python -c '$(TOOLCHAIN_PACKAGES)')
+	@touch $@
+
+clean:
+	rm -rf build $(VENV) jaxgemm/libjaxgemm.so

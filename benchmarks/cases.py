@@ -1,0 +1,89 @@
+"""The benchmark cases. Sizes are batch, M, N, K; a goal is a speed-up over the named peers."""
+
+from typing import NamedTuple
+
+
+class Case(NamedTuple):
+    kind: str  # A dtype or a format.
+    sizes: tuple[int, int, int, int]
+    goal: float | None = None
+    label: str = ""
+
+
+DENSE = [
+    Case("bfloat16", (1, 4096, 4096, 4096), 0.95),
+    Case("bfloat16", (1, 8192, 8192, 8192), 0.95),
+    Case("bfloat16", (1, 4096, 14336, 4096), 0.95),
+    Case("bfloat16", (64, 1024, 1024, 128), 0.95),
+    Case("bfloat16", (32, 2048, 128, 2048), 0.95),
+    Case("bfloat16", (2048, 64, 64, 64), 0.95),
+    Case("bfloat16", (1, 16, 8192, 8192), 0.95),
+    Case("bfloat16", (1, 2047, 3001, 1023), 2.3),
+    Case("float16", (16, 1024, 1024, 1024), 0.95),
+]
+
+BLOCK_FP8 = [
+    Case("block FP8", (1, 4096, 7168, 16384), 1.11),
+    Case("block FP8", (1, 4096, 4096, 7168), 1.11),
+    Case("block FP8", (1, 4096, 2112, 7168), 1.18),
+    Case("block FP8", (1, 4096, 24576, 1536), 1.11),
+    Case("block FP8", (1, 128, 7168, 16384), 1.10),
+    Case("block FP8", (1, 16, 4096, 7168), 1.15),
+    Case("block FP8", (16, 2048, 2048, 2048), 1.20),
+]
+
+MODEL_LAYERS = [
+    Case("block FP8", (1, m, n, k), label=label)
+    for label, m, n, k in (
+        ("Llama-3-8B qkv", 1, 6144, 4096),
+        ("Llama-3-8B gate+up", 32, 28672, 4096),
+        ("Llama-3-8B down", 512, 4096, 14336),
+        ("Llama-3-8B out", 16384, 4096, 4096),
+        ("Llama-3-8B head", 8, 128256, 4096),
+        ("Llama-3-70B qkv", 2048, 10240, 8192),
+        ("Llama-3-70B down", 64, 8192, 28672),
+        ("Llama-3-70B out", 256, 8192, 8192),
+        ("DeepSeek-V3 q down", 1024, 1536, 7168),
+        ("DeepSeek-V3 kv down", 8192, 576, 7168),
+        ("DeepSeek-V3 kv up", 2048, 32768, 512),
+        ("DeepSeek-V3 expert down", 384, 7168, 2048),
+        ("DeepSeek-V3 dense down", 4, 7168, 18432),
+        ("Qwen3-32B gate+up", 1024, 51200, 5120),
+        ("Qwen3-32B down", 3000, 5120, 25600),
+        ("Qwen3-32B out", 96, 5120, 8192),
+        ("Qwen2.5-7B qkv", 8192, 4608, 3584),
+        ("Qwen2.5-7B down", 192, 3584, 18944),
+        ("Gemma-2-9B up", 768, 14336, 3584),
+        ("Qwen3-30B-A3B expert up", 16384, 1536, 2048),
+    )
+]
+
+MICROSCALING = [
+    Case(format, (1, size, size, size), goal)
+    for format, size, goal in (
+        ("mxfp8", 4096, 1.5),
+        ("mxfp8", 8192, 1.5),
+        ("mxfp4", 4096, 1.7),
+        ("mxfp4", 8192, 1.7),
+        ("nvfp4", 4096, 1.05),
+        ("nvfp4", 8192, 1.0),
+    )
+]
+
+QUANTIZED_WEIGHTS = [
+    Case("mxfp8", (1, 16, 8192, 8192), 1.8),
+    Case("mxfp4", (1, 1, 8192, 8192), 2.6),
+    Case("mxfp4", (1, 16, 8192, 8192), 2.7),
+    Case("nvfp4", (1, 16, 28672, 8192), 3.0),
+    Case("mxfp4", (1, 128, 8192, 8192), 1.5),
+    Case("mxfp4", (1, 4096, 8192, 8192), 0.9),
+]
+
+# A matrix M x K. The goals are 0.85 and 0.75 of a copy's time.
+QUANTIZE = [
+    Case("mxfp8", (1, 8192, 1, 8192), 1 / 0.85),
+    Case("mxfp4", (1, 8192, 1, 8192), 1 / 0.75),
+    Case("nvfp4", (1, 8192, 1, 8192)),
+    Case("fp8_1x128", (1, 8192, 1, 8192)),
+    Case("mxfp8", (1, 8192, 1, 8192), label="axis=-2"),
+]

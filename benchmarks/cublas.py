@@ -1,0 +1,57 @@
+"""cuBLAS and cuBLASLt, through PyTorch. They get the same numbers, in the layouts they prefer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxgemm
+
+try:
+    import torch
+except ImportError:
+    torch = None
+
+
+def available() -> bool:
+    return torch is not None and torch.cuda.is_available()
+
+
+def to_torch(x: jax.Array) -> Any:
+    if x.dtype == jnp.float8_e4m3fn:
+        return to_torch(x.view(jnp.uint8)).view(torch.float8_e4m3fn)
+    return torch.from_dlpack(x.block_until_ready())
+
+
+def to_jax(x: Any) -> jax.Array:
+    return jnp.from_dlpack(torch.stack(x) if isinstance(x, list) else x)
+
+
+def _finished(function: Callable[[], Any]) -> Any:
+    out = function()
+    torch.cuda.synchronize()
+    return out
+
+
+def bmm(a: jax.Array, b: jax.Array) -> Callable[[], Any]:
+    return functools.partial(_finished, functools.partial(torch.bmm, to_torch(a), to_torch(b)))
+
+
+def block_fp8(a: jaxgemm.ScaledArray, b: jaxgemm.ScaledArray) -> Callable[[], Any]:
+    """`a @ b.mT`, one member at a time. M is padded to a multiple of 4, as cuBLASLt demands."""
+    rows, blocks = a.scales.shape[-2:]
+    pad_rows = ((0, 0), (0, -rows % 4), (0, 0))
+    a_values = to_torch(jnp.pad(a.values, pad_rows))
+    a_scales = to_torch(jnp.pad(a.scales, pad_rows).mT).mT
+    b_values = to_torch(b.values)
+    b_scales = to_torch(jnp.pad(b.scales, ((0, 0), (0, 0), (0, -blocks % 4))))[..., :blocks]
+
+    def multiply() -> list[Any]:
+        return [
+            torch._scaled_mm(x, w.t(), x_scales, w_scales.t(), out_dtype=torch.bfloat16)[:rows]
+            for x, w, x_scales, w_scales in zip(a_values, b_values, a_scales, b_scales, strict=True)
+        ]
+
+    return functools.partial(_finished, multiply)

@@ -1,0 +1,99 @@
+"""GPU-busy time of whole calls, from CUPTI through JAX's profiler, each on a cold L2 cache."""
+
+import functools
+import statistics
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+REPEATS = 12
+_FLUSH_BYTES = 256 * 2**20
+
+
+class Activity(NamedTuple):
+    start: float  # In nanoseconds.
+    end: float
+    name: str
+    is_flush: bool
+
+
+class Timing(NamedTuple):
+    microseconds: float
+    kernels: list[tuple[str, float]]  # What one call launched, with each one's microseconds.
+
+
+@jax.jit
+def flush_l2(filler: jax.Array) -> jax.Array:
+    # Reading leaves the cache clean. Writing would charge the next call for the write-back.
+    return filler.sum()
+
+
+@functools.cache
+def _filler() -> jax.Array:
+    return jnp.ones(_FLUSH_BYTES // 4, jnp.float32)
+
+
+def time_in_turns(calls: Sequence[Callable[[], object]], repeats: int = REPEATS) -> list[Timing]:
+    """The median of each call. A call must return only once the GPU has finished its work."""
+    for call in calls:
+        call()
+    flush_l2(_filler()).block_until_ready()
+
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for call in [*calls] * repeats:
+                flush_l2(_filler()).block_until_ready()
+                call()
+        (trace,) = Path(folder).rglob("*.xplane.pb")
+        runs = split_at_flushes(_gpu_activities(trace))
+    if len(runs) != len(calls) * repeats:
+        raise RuntimeError(f"The profile shows {len(runs)} calls, not {len(calls) * repeats}.")
+
+    def summarise(own: list[list[Activity]]) -> Timing:
+        typical = sorted(own, key=busy_microseconds)[len(own) // 2]
+        kernels = [(activity.name, (activity.end - activity.start) / 1e3) for activity in typical]
+        return Timing(statistics.median(map(busy_microseconds, own)), kernels)
+
+    return [summarise(runs[index :: len(calls)]) for index in range(len(calls))]
+
+
+def _gpu_activities(trace: Path) -> list[Activity]:
+    profile = jax.profiler.ProfileData.from_file(str(trace))
+    return [
+        Activity(
+            event.start_ns,
+            event.start_ns + event.duration_ns,
+            event.name,
+            flush_l2.__name__ in str(dict(event.stats).get("hlo_module")),
+        )
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    ]
+
+
+def split_at_flushes(activities: Iterable[Activity]) -> list[list[Activity]]:
+    runs: list[list[Activity]] = [[]]
+    for activity in sorted(activities):
+        if not activity.is_flush:
+            runs[-1].append(activity)
+        elif runs[-1]:
+            runs.append([])
+    return [run for run in runs if run]
+
+
+def busy_microseconds(run: list[Activity]) -> float:
+    """The time in which anything ran: gaps do not count, and overlaps count once."""
+    busy, reached = 0.0, float("-inf")
+    for activity in run:
+        busy += max(activity.end - max(activity.start, reached), 0)
+        reached = max(reached, activity.end)
+    return busy / 1e3
