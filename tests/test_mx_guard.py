@@ -188,12 +188,13 @@ def test_the_guard_decides_anew_in_a_cuda_graph(rng):
         assert relative_error(product(a, b), to_float64(a) @ to_float64(b).T) < FP8_SUM
 
 
-@pytest.mark.gpu
-def test_logging_routes(rng, monkeypatch, capsys):
+def test_logging_routes(backend, rng, monkeypatch, capsys):
     monkeypatch.setenv("JAXGEMM_LOG_ROUTES", "1")
     jax.jit(lambda a, b: a @ b.mT)(*quantized("mxfp8", *wild_row(rng, *normal_pair(rng))))
     jax.effects_barrier()
-    assert f"MX product 1x{M}x{N}x{K}: 199 rows fast, 1 rows exact" in capsys.readouterr().err
+    line = f"jaxgemm: MX product 1x{M}x{N}x{K}: {{}} rows fast, {{}} rows exact\n"
+    expected = {"kernels": line.format(M - 1, 1), "emulated": line.format(M, 0), "portable": ""}
+    assert capsys.readouterr().err == expected[backend]
 
 
 def test_the_host_is_never_asked():

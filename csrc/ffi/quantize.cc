@@ -12,30 +12,20 @@ Conversion read_conversion(const Call& call) {
           call.integer("block_rows"), call.integer("block_cols")};
 }
 
-QuantizeProblem read_quantize(const Call& call) {
+void prepare_quantize(const Call& call) { load_quantize(read_conversion(call)); }
+
+void run_quantize(const Call& call) {
   const QuantizeProblem problem{read_conversion(call), call.optional_matrix("tensor_amax"),
                                 call.text("scale_rounding") == "up"};
   check_quantize(problem);
-  return problem;
-}
-
-Conversion read_dequantize(const Call& call) {
-  const Conversion conversion = read_conversion(call);
-  check_conversion(conversion);
-  return conversion;
-}
-
-void prepare_quantize(const Call& call) { load_quantize(read_quantize(call)); }
-
-void run_quantize(const Call& call) {
-  const QuantizeProblem problem = read_quantize(call);
   launch_quantize(problem, call.stream());
 }
 
-void prepare_dequantize(const Call& call) { load_dequantize(read_dequantize(call).dense); }
+void prepare_dequantize(const Call& call) { load_dequantize(read_conversion(call)); }
 
 void run_dequantize(const Call& call) {
-  const Conversion conversion = read_dequantize(call);
+  const Conversion conversion = read_conversion(call);
+  check_conversion(conversion);
   launch_dequantize(conversion, call.stream());
 }
 

@@ -131,7 +131,7 @@ auto loaded_kernel(const Matrix& dense) {
 
 }  // namespace
 
-void load_dequantize(const Matrix& dense) { loaded_kernel(dense); }
+void load_dequantize(const Conversion& conversion) { loaded_kernel(conversion.dense); }
 
 void launch_dequantize(const Conversion& conversion, cudaStream_t stream) {
   const Job job = make_job(conversion);

@@ -113,7 +113,7 @@ Kernel loaded_kernel(const Conversion& c) {
 
 }  // namespace
 
-void load_quantize(const QuantizeProblem& problem) { loaded_kernel(problem.conversion); }
+void load_quantize(const Conversion& conversion) { loaded_kernel(conversion); }
 
 void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream) {
   const TileGrid grid(problem.conversion.dense);

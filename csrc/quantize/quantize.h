@@ -29,10 +29,10 @@ struct QuantizeProblem {
 void check_conversion(const Conversion& conversion);
 void check_quantize(const QuantizeProblem& problem);
 
-void load_quantize(const QuantizeProblem& problem);
+void load_quantize(const Conversion& conversion);
 void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
 
-void load_dequantize(const Matrix& dense);
+void load_dequantize(const Conversion& conversion);
 void launch_dequantize(const Conversion& conversion, cudaStream_t stream);
 
 // Decodes both operands of a product to row-major bf16 in one launch, unless the word at
