@@ -1,5 +1,6 @@
 """The public products."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._axes import Axes, DimensionNumbers, Labels, swap_last_two
 from jaxgemm._blocks import Operand
-from jaxgemm._precision import resolve_precision
+from jaxgemm._precision import Precision, resolve_precision
 from jaxgemm._primitives.product import product
 from jaxgemm._promotion import Factor, ResultRule, lax_result_type, promote
 from jaxgemm._quantize import dequantize
@@ -40,7 +41,8 @@ def matmul(
     """
     a, b = _as_factor(a), _as_factor(b)
     axes = matmul_axes(a.shape, b.shape)
-    return _multiply(a, b, axes, precision, preferred_element_type, out_sharding, kernel=kernel)
+    options = resolve_precision(precision), preferred_element_type, out_sharding, kernel
+    return _multiply(a, b, axes, *options, jnp.result_type)
 
 
 def dot_general(
@@ -58,7 +60,8 @@ def dot_general(
     """
     a, b = _as_factor(lhs), _as_factor(rhs)
     axes = dot_general_axes(dimension_numbers, a.shape, b.shape)
-    return _multiply(a, b, axes, precision, preferred_element_type, out_sharding, lax_result_type)
+    options = resolve_precision(precision), preferred_element_type, out_sharding, None
+    return _multiply(a, b, axes, *options, lax_result_type)
 
 
 def einsum(
@@ -73,7 +76,8 @@ def einsum(
     """`jnp.einsum` for two operands, either of which may be a ScaledArray. See `matmul`."""
     a, b = _as_factor(a), _as_factor(b)
     axes = einsum_axes(subscripts, a.shape, b.shape)
-    return _multiply(a, b, axes, precision, preferred_element_type, out_sharding)
+    options = resolve_precision(precision), preferred_element_type, out_sharding, None
+    return _multiply(a, b, axes, *options, jnp.result_type)
 
 
 def _as_factor(x: Any) -> Factor:
@@ -85,18 +89,20 @@ def _as_factor(x: Any) -> Factor:
             f"An operand must be an array or a ScaledArray, not {type(x).__name__}. "
             "Convert it with `jnp.asarray`."
         )
-    return jnp.asarray(x)
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
+# Jitted, so that an eager call is one dispatch.
+@functools.partial(jax.jit, static_argnums=range(2, 8), inline=True)
 def _multiply(
     a: Factor,
     b: Factor,
     axes: Axes,
-    precision: Any,
+    precision: Precision,
     preferred: DTypeLike | None,
     out_sharding: Any,
-    result_rule: ResultRule = jnp.result_type,
-    kernel: str | None = None,
+    kernel: str | None,
+    result_rule: ResultRule,
 ) -> jax.Array:
     a, b, dtype = promote(a, b, preferred, result_rule)
     a, lhs = _without_private_axes(a, axes.lhs, axes.rhs + axes.out, dtype)
@@ -108,7 +114,7 @@ def _multiply(
         b_stored,
         Axes(lhs, rhs, axes.out),
         dtype=dtype,
-        precision=resolve_precision(precision),
+        precision=precision,
         kernel=kernel,
         out_sharding=out_sharding,
     )

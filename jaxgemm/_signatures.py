@@ -1,5 +1,6 @@
 """Turns each way of writing a product into labelled axes, checking the shapes on the way."""
 
+import functools
 import operator
 import re
 from typing import Any
@@ -9,6 +10,7 @@ from jaxgemm._axes import Axes, DimensionNumbers, Labels, dot_general_order
 Shape = tuple[int, ...]
 
 
+@functools.lru_cache(maxsize=1024)
 def matmul_axes(a: Shape, b: Shape) -> Axes:
     if not a or not b:
         raise ValueError(

@@ -85,7 +85,7 @@ def bound_for(a, b, precision=None):
         return TF32
     if len(formats) == 2 and (all(block_fp8) or all(x in MX_FORMATS for x in formats)):
         return FP8_SUM
-    return ROUNDED_TO_BF16 if any(block_fp8) and F16 not in (a, b) else EXACT
+    return ROUNDED_TO_BF16 if any(block_fp8) else EXACT
 
 
 def same_bits(actual, expected):

@@ -100,7 +100,9 @@ def test_result_follows_the_dense_operand(backend, rng, format, dense, result):
 
 def test_f16_meets_scales_beyond_its_range(backend, rng):
     w = jaxgemm.quantize(normal(rng, (24, 64), F32) * 1e12, "mxfp8")
-    check(normal(rng, (8, 64), F16), w.mT, EXACT)
+    x = normal(rng, (8, 64), F16)
+    check(x, w.mT, EXACT)
+    check(w, x.mT, EXACT)
 
 
 @pytest.mark.parametrize("scale_dtype", [BF16, jnp.float8_e8m0fnu])

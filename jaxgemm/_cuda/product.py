@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,6 +34,9 @@ def product(
 ) -> jax.Array:
     if math.prod(lhs.shape) * math.prod(rhs.shape) == 0:
         return jnp.zeros(axes.out_shape(lhs.shape, rhs.shape), dtype)
+    if isinstance(lhs, Blocks) != isinstance(rhs, Blocks) and F16 in _dense_dtypes(lhs, rhs):
+        multiply = functools.partial(product, gpu=gpu, precision=precision, kernel=kernel)
+        return _in_two_bf16_parts(multiply, lhs, rhs, axes).astype(dtype)
     operands = [(lhs, axes.lhs), (rhs, axes.rhs)]
     request = Request(gpu, axes.out, dtype if dtype in (BF16, F16) else F32, kernel)
     out = _on_kernels(operands, axes.summed, request, is_highest(precision))
@@ -42,8 +46,7 @@ def product(
     if kernel is not None:
         kinds = " x ".join(str(x.format if isinstance(x, Blocks) else x.dtype) for x in (lhs, rhs))
         raise ValueError(f"Kernel {kernel!r} cannot run this {kinds} product. Pass `kernel=None`.")
-    dense = [x.dtype for x in (lhs, rhs) if not isinstance(x, Blocks)]
-    if all(x in (BF16, F16) for x in dense) and len(dense) < 2 and not _exact_in_tf32(lhs, rhs):
+    if _dense_dtypes(lhs, rhs) <= {BF16}:  # These routes promise more than TF32 gives.
         precision = lax.Precision.HIGHEST
     a, b = (_decoded(x, F32, gpu) for x in (lhs, rhs))
     return dense_product(a, b, axes, dtype, precision)
@@ -57,13 +60,26 @@ def check_forced_kernel(lhs: Operand, rhs: Operand, **params: Any) -> None:
     jax.eval_shape(functools.partial(product, gpu=H100, **params), *types)
 
 
+def _in_two_bf16_parts(
+    multiply: Callable[..., jax.Array], lhs: Any, rhs: Any, axes: Axes
+) -> jax.Array:
+    """f16 x scaled. Scales overflow f16, but an f16 number is exactly the sum of two bf16 ones."""
+    if isinstance(lhs, Blocks):
+        lhs, rhs, axes = rhs, lhs, axes.swapped()
+    x = lhs.astype(F32)
+    high = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+    parts = jnp.stack([high, jnp.where(jnp.isfinite(x), x - high, 0)]).astype(BF16)
+    part = axes.unused_label()
+    stacked = Axes((part, *axes.lhs), axes.rhs, (part, *axes.out))
+    return multiply(parts, rhs, axes=stacked, dtype=F32).sum(0)
+
+
 def _on_kernels(
     operands: list[tuple[Any, Labels]], summed: Labels, request: Request, highest: bool
 ) -> jax.Array | None:
     """The product, or None if XLA has to do it."""
     formats = [x.format for x, _ in operands if isinstance(x, Blocks)]
-    dense = {x.dtype for x, _ in operands if not isinstance(x, Blocks)}
-    if not dense <= ({BF16} if formats else {BF16, F16}):
+    if not _dense_dtypes(*(x for x, _ in operands)) <= {BF16, F16}:
         return None
     if any(_tensor_scale_is_summed(x, labels, summed) for x, labels in operands):
         return None
@@ -124,8 +140,8 @@ def _tensor_scale_is_summed(x: Operand, labels: Labels, summed: Labels) -> bool:
     return any(n > 1 and k in summed for k, n in zip(labels, x.tensor_scale.shape, strict=False))
 
 
-def _exact_in_tf32(*operands: Operand) -> bool:
-    return all(x.format.is_mx for x in operands if isinstance(x, Blocks))
+def _dense_dtypes(*operands: Operand) -> set[np.dtype]:
+    return {x.dtype for x in operands if not isinstance(x, Blocks)}
 
 
 def _decoded(x: Operand, dtype: np.dtype, gpu: Gpu) -> jax.Array:
