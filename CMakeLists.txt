@@ -57,7 +57,7 @@ target_compile_features(jaxgemm PRIVATE cxx_std_17 cuda_std_17)
 target_compile_definitions(jaxgemm PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 target_compile_options(jaxgemm PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
 # The static CUDA runtime stays private, so it cannot clash with the one JAX has loaded.
 target_link_options(jaxgemm PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:--no-undefined")
 set_target_properties(jaxgemm PROPERTIES CUDA_RUNTIME_LIBRARY Static CXX_VISIBILITY_PRESET hidden

@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "common/dispatch.cuh"
 #include "common/matrix.h"
 
 namespace jaxgemm {
@@ -44,6 +45,20 @@ JAXGEMM_DEVICE float2 unpack_pair(uint32_t pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
   } else {
     return __half22float2(bit_cast<__half2>(pair));
+  }
+}
+
+// Calls body(a zero of the type that `dtype` names), among those that go with sums of type Sum.
+template <class Sum, class F>
+JAXGEMM_DEVICE void with_element(DType dtype, F&& body) {
+  if constexpr (std::is_same_v<Sum, double>) {
+    body(double{});
+  } else if (dtype == DType::kBF16) {
+    body(__nv_bfloat16{});
+  } else if (dtype == DType::kF16) {
+    body(__half{});
+  } else {
+    body(float{});
   }
 }
 

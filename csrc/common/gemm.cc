@@ -12,30 +12,64 @@ std::map<std::string_view, GemmKernel>& registry() {
   return kernels;
 }
 
-void check_batch(const char* name, const Matrix& m, const Matrix& out) {
-  require((m.outer == 1 || m.outer == out.outer) && (m.inner == 1 || m.inner == out.inner),
-          "the batch of ", name, " ", m, " does not broadcast to that of the result ", out);
+bool fits(int size, int full) { return size == 1 || size == full; }
+
+void check_batch(const char* name, const Matrix& m, const GemmProblem& p) {
+  const bool of_b = name[0] == 'b' && p.groups.axis == Groups::Axis::kRows;
+  require(fits(m.outer, p.out.outer) && fits(m.inner, of_b ? p.groups.count : p.out.inner),
+          "the batch of ", name, " ", m, " does not broadcast to that of the result ", p.out);
 }
 
-void check_scales(const char* name, const Matrix& scales, int block_rows, int rows,
-                  const GemmProblem& problem) {
+void check_scales(const char* name, const Matrix& scales, int block_rows, int block_cols, int rows,
+                  const GemmProblem& p) {
   if (!scales) return;
-  check_batch(name, scales, problem.out);
+  check_batch(name, scales, p);
   require(block_rows == 1 || block_rows == kScaleBlock, name, " must cover 1 or ", kScaleBlock,
           " rows each, not ", block_rows);
-  require(
-      scales.dtype == DType::kF32 || scales.dtype == DType::kBF16 || scales.dtype == DType::kE8M0,
-      name, " must be f32, bf16 or e8m0, not ", scales.dtype);
-  const int scale_rows = ceil_div(rows, block_rows), blocks = ceil_div(problem.k(), kScaleBlock);
+  const DType type = scales.dtype;
+  require(block_cols == 16 ? type == DType::kE4M3
+          : block_cols == 32
+              ? type == DType::kE8M0
+              : block_cols == kScaleBlock &&
+                    (type == DType::kF32 || type == DType::kBF16 || type == DType::kE8M0),
+          "no format has ", name, " of ", type, " for blocks of ", block_cols);
+  const int scale_rows = ceil_div(rows, block_rows), blocks = ceil_div(p.k(), block_cols);
   require(scales.rows == scale_rows && scales.cols == blocks, name, " ", scales, " must have ",
           scale_rows, " rows and ", blocks, " columns");
 }
 
-void check_factors(const char* name, const Matrix& factors, int rows, const Matrix& out) {
-  if (!factors) return;
-  check_batch(name, factors, out);
-  require(factors.dtype == DType::kF32 && (factors.rows == 1 || factors.rows == rows), name, " ",
-          factors, " must be f32 with 1 or ", rows, " rows");
+void check_fusion(const GemmProblem& p) {
+  const bool doubles = p.out.dtype == DType::kF64;
+  const DType sum = doubles ? DType::kF64 : DType::kF32;
+  const auto check = [&](const char* name, const Matrix& m, int rows, int cols, bool any_type) {
+    if (!m) return;
+    check_batch(name, m, p);
+    require(fits(m.rows, rows) && fits(m.cols, cols), name, " ", m, " must broadcast to ", rows,
+            " x ", cols);
+    require(m.dtype == sum || (any_type && !doubles && is_half(m.dtype)), name, " ", m, " must be ",
+            sum);
+  };
+  const Fusion& f = p.fusion;
+  check("a_factors", f.row_factors, p.m(), 1, false);
+  check("b_factors", f.col_factors, 1, p.n(), false);
+  check("alpha", f.alpha, 1, 1, false);
+  check("beta", f.beta, 1, 1, false);
+  check("c", f.c, p.m(), p.n(), true);
+  check("bias", f.bias, p.m(), p.n(), true);
+}
+
+void check_groups(const GemmProblem& p) {
+  const Groups& groups = p.groups;
+  if (groups.axis == Groups::Axis::kRows) {
+    require(p.out.inner == 1, "with groups of rows, the result ", p.out, " has one batch level");
+  } else if (groups.axis == Groups::Axis::kDepth) {
+    require(p.out.inner == groups.count && p.a.inner == 1 && p.b.inner == 1 &&
+                p.a.cols == p.b.cols && !p.a.row_major() && !p.b.row_major(),
+            groups.count,
+            " groups along K need as many results, and MN-major operands with one "
+            "batch level, not ",
+            p.a, " x ", p.b, " -> ", p.out);
+  }
 }
 
 }  // namespace
@@ -52,16 +86,17 @@ const GemmKernel& find_gemm_kernel(std::string_view name) {
 }
 
 void check_problem(const GemmProblem& p) {
-  require(is_wide(p.out.dtype), "the result must be f32, bf16 or f16, not ", p.out.dtype);
+  require(p.a.dtype == DType::kF64 ? p.out.dtype == DType::kF64 : is_wide(p.out.dtype),
+          "the result must be f32, bf16 or f16 (f64, of f64 operands), not ", p.out.dtype);
   require(p.out.row_major() || p.n() == 1, "the rows of the result must be contiguous");
   require(p.a.rows >= p.m() && p.b.rows >= p.n(), "operands ", p.a, " and ", p.b,
           " have too few rows for the result ", p.out);
-  check_batch("a", p.a, p.out);
-  check_batch("b", p.b, p.out);
-  check_scales("a_scales", p.a_scales, 1, p.m(), p);
-  check_scales("b_scales", p.b_scales, p.b_scale_rows, p.n(), p);
-  check_factors("a_factors", p.a_factors, p.m(), p.out);
-  check_factors("b_factors", p.b_factors, p.n(), p.out);
+  check_batch("a", p.a, p);
+  check_batch("b", p.b, p);
+  check_scales("a_scales", p.a_scales, 1, kScaleBlock, p.m(), p);
+  check_scales("b_scales", p.b_scales, p.b_scale_rows, p.b_scale_cols, p.n(), p);
+  check_fusion(p);
+  check_groups(p);
 }
 
 }  // namespace jaxgemm

@@ -5,7 +5,7 @@
 
 #include <string_view>
 
-#include "common/matrix.h"
+#include "common/fusion.h"
 
 namespace jaxgemm {
 
@@ -27,15 +27,31 @@ struct RowMask {
   }
 };
 
-// out[m, n] = a_factors[m] * b_factors[n] * sum_k (a[m, k] * its scale) * (b[n, k] * its scale)
+// Divides an axis into consecutive groups, whose sizes only the device knows. The inner batch level
+// numbers the groups: of b, if they divide the rows; of the result, if they divide K.
+struct Groups {
+  enum class Axis { kNone, kRows, kDepth };
+
+  Axis axis = Axis::kNone;
+  const int32_t* sizes = nullptr;
+  int count = 0, extent = 0;
+  int64_t outer_stride = 0;
+
+  JAXGEMM_HOST_DEVICE const int32_t* of(int outer) const { return sizes + outer * outer_stride; }
+};
+
+// out[m, n] = fusion(sum_k (a[m, k] * its scale) * (b[n, k] * its scale))
 //
 // The operands may be larger than the result needs: padding along K must be zero.
 struct GemmProblem {
   Matrix a, b, out;
-  Matrix a_scales, b_scales;    // Optional: one column for each kScaleBlock of K.
-  int b_scale_rows = 1;         // Rows of b that share a scale: 1 or kScaleBlock.
-  Matrix a_factors, b_factors;  // Optional: one float32 a row, or one a matrix.
-  RowMask row_mask;             // Optional.
+  Matrix a_scales, b_scales;       // Optional. One of a's covers kScaleBlock elements of a row,
+  int b_scale_rows = 1;            // and one of b's this many rows (1 or kScaleBlock)
+  int b_scale_cols = kScaleBlock;  // by this many columns.
+  bool b_interleaved = false;      // FP4, in the order that `prepare` gives it.
+  Fusion fusion;
+  RowMask row_mask;  // Optional.
+  Groups groups;     // Optional.
 
   int m() const { return out.rows; }
   int n() const { return out.cols; }
@@ -48,7 +64,6 @@ struct Schedule {
   int cluster_n = 1;      // 2: two blocks side by side share their loads of A.
   int splits = 1;         // Blocks that share a tile, each summing a part of K.
   int band = 1;           // Rows of clusters walked together, for reuse in L2.
-  int store_slots = 1;    // Result chunks a warp can have on their way out at once.
   int blocks_per_sm = 1;  // Blocks that share an SM's shared memory.
 };
 

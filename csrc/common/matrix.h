@@ -8,11 +8,14 @@
 
 namespace jaxgemm {
 
-enum class DType { kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kE8M0 };
+enum class DType { kF64, kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kE8M0, kI32 };
 
 constexpr int bit_width(DType dtype) {
   switch (dtype) {
+    case DType::kF64:
+      return 64;
     case DType::kF32:
+    case DType::kI32:
       return 32;
     case DType::kBF16:
     case DType::kF16:
@@ -25,11 +28,12 @@ constexpr int bit_width(DType dtype) {
 }
 
 constexpr bool is_half(DType dtype) { return bit_width(dtype) == 16; }
-constexpr bool is_wide(DType dtype) { return bit_width(dtype) >= 16; }
+constexpr bool is_wide(DType dtype) { return is_half(dtype) || dtype == DType::kF32; }
 constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
 
 inline std::ostream& operator<<(std::ostream& out, DType dtype) {
-  constexpr const char* kNames[] = {"f32", "bf16", "f16", "e4m3", "e5m2", "e2m1", "e8m0"};
+  constexpr const char* kNames[] = {"f64",  "f32",  "bf16", "f16", "e4m3",
+                                    "e5m2", "e2m1", "e8m0", "i32"};
   return out << kNames[static_cast<int>(dtype)];
 }
 
@@ -55,6 +59,11 @@ struct Matrix {
   template <class T>
   JAXGEMM_HOST_DEVICE T* at(BatchIndex batch, int row = 0, int col = 0) const {
     return static_cast<T*>(data) + offset(batch, row, col);
+  }
+
+  Matrix transposed() const {
+    return {data, dtype,        outer,        inner,      cols,
+            rows, outer_stride, inner_stride, col_stride, row_stride};
   }
 
   int64_t batch_size() const { return int64_t{outer} * inner; }

@@ -12,6 +12,8 @@ constexpr int64_t kMaxAxisSize = (int64_t{1} << 31) - 4096;
 
 DType to_dtype(std::string_view name, ffi::DataType type) {
   switch (type) {
+    case ffi::DataType::F64:
+      return DType::kF64;
     case ffi::DataType::F32:
       return DType::kF32;
     case ffi::DataType::BF16:
@@ -26,6 +28,8 @@ DType to_dtype(std::string_view name, ffi::DataType type) {
       return DType::kE2M1;
     case ffi::DataType::U8:
       return DType::kE8M0;
+    case ffi::DataType::S32:
+      return DType::kI32;
     default:
       throw std::invalid_argument(concat("no kernel takes '", name, "' as ", type));
   }

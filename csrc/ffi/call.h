@@ -31,6 +31,12 @@ class Call {
   // A buffer of 32-bit words that must hold at least `count`.
   uint32_t* words(std::string_view name, int64_t count) const;
 
+  // An optional attribute. Absent, it counts as `fallback`.
+  template <class T>
+  T attribute_or(std::string_view name, T fallback) const {
+    return attributes_.contains(name) ? attribute<T>(name) : fallback;
+  }
+
   int integer(std::string_view name) const { return attribute<int32_t>(name); }
   std::string_view text(std::string_view name) const { return attribute<std::string_view>(name); }
 

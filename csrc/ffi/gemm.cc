@@ -2,6 +2,8 @@
 // call would not survive needs a new target.
 #include "common/gemm.h"
 
+#include <algorithm>
+
 #include "ffi/call.h"
 #include "mx/route.h"
 
@@ -15,8 +17,39 @@ const GemmKernel& read_kernel(const Call& call, const std::string& prefix = "") 
 
 Schedule read_schedule(const Call& call, const std::string& prefix = "") {
   const auto read = [&](const char* name) { return call.integer(prefix + name); };
-  return {read("cluster_m"), read("cluster_n"),   read("splits"),
-          read("band"),      read("store_slots"), read("blocks_per_sm")};
+  return {read("cluster_m"), read("cluster_n"), read("splits"), read("band"),
+          read("blocks_per_sm")};
+}
+
+// The position of an optional attribute's value among `names`. Absent, it is the first.
+template <class Enum>
+Enum read_option(const Call& call, const char* name,
+                 std::initializer_list<std::string_view> names) {
+  const std::string_view value = call.attribute_or(name, *names.begin());
+  const auto found = std::find(names.begin(), names.end(), value);
+  require(found != names.end(), "there is no ", name, " '", value, "'");
+  return static_cast<Enum>(found - names.begin());
+}
+
+Fusion read_fusion(const Call& call) {
+  Fusion fusion;
+  fusion.alpha = call.optional_matrix("alpha");
+  fusion.beta = call.optional_matrix("beta");
+  fusion.c = call.optional_matrix("c");
+  fusion.bias = call.optional_matrix("bias");
+  fusion.activation = read_option<Activation>(call, "activation", {"none", "relu", "gelu", "silu"});
+  return fusion;
+}
+
+Groups read_groups(const Call& call, const GemmProblem& p) {
+  const auto axis = read_option<Groups::Axis>(call, "grouped_axis", {"none", "rows", "depth"});
+  if (axis == Groups::Axis::kNone) return {};
+  const Matrix sizes = call.matrix("group_sizes");
+  require(sizes.dtype == DType::kI32 && (sizes.outer == 1 || sizes.outer == p.out.outer) &&
+              sizes.inner == 1 && sizes.rows == 1 && sizes.col_stride <= 1,
+          "group_sizes ", sizes, " must be one row of i32 for each outer member of ", p.out);
+  return {axis, static_cast<const int32_t*>(sizes.data), sizes.cols,
+          axis == Groups::Axis::kRows ? p.m() : p.k(), sizes.outer_stride};
 }
 
 void load_gemm(const Call& call) { read_kernel(call).load(); }
@@ -28,9 +61,15 @@ void run_gemm(const Call& call) {
   problem.out = call.matrix("out");
   problem.a_scales = call.optional_matrix("a_scales");
   problem.b_scales = call.optional_matrix("b_scales");
-  if (problem.b_scales) problem.b_scale_rows = call.integer("b_scale_rows");
-  problem.a_factors = call.optional_matrix("a_factors");
-  problem.b_factors = call.optional_matrix("b_factors");
+  if (problem.b_scales) {
+    problem.b_scale_rows = call.integer("b_scale_rows");
+    problem.b_scale_cols = call.integer("b_scale_cols");
+  }
+  problem.b_interleaved = call.attribute_or("b_interleaved", 0);
+  problem.fusion = read_fusion(call);
+  problem.fusion.row_factors = call.optional_matrix("a_factors");
+  problem.fusion.col_factors = call.optional_matrix("b_factors").transposed();
+  problem.groups = read_groups(call, problem);
 
   const GemmKernel& kernel = read_kernel(call);
   const Schedule schedule = read_schedule(call);
@@ -60,6 +99,7 @@ void run_mx_gemm(const Call& call) {
       read_mx_operand(call, "a"),
       read_mx_operand(call, "b"),
       out,
+      read_fusion(call),
       {call.words("any_redone", 1), call.words("redone", out.batch_size() * words_per_member),
        words_per_member},
       {read_kernel(call), read_schedule(call)},

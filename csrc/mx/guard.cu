@@ -12,8 +12,8 @@
 
 #include <cfloat>
 
-#include "common/convert.cuh"
 #include "common/device.h"
+#include "common/fusion.cuh"
 #include "mx/route.h"
 
 namespace jaxgemm::mx {
@@ -31,7 +31,8 @@ constexpr int kReadsInFlight = 16;
 static_assert(kRowsPerBlock % RowMask::kRowsPerWord == 0);
 
 struct Params {
-  Matrix a_factors, a_bounds, b_factors, b_bounds, out;
+  Matrix a_factors, a_bounds, b_factors, b_bounds, out, alpha;
+  float slope;  // The activation's steepest.
   RowMask redone;
   Divisor blocks_per_member, inner_batch;
 };
@@ -108,8 +109,10 @@ __global__ void __launch_bounds__(kThreads) guard_kernel(const __grid_constant__
   const ColumnSummary columns = summarise_columns(params, batch);
 
   if (first_row + in_block < out.rows && scale > 0 && columns.greatest_scale > 0) {
-    const double error = scale * (bounds.loss * sqrt(columns.amax_squares) +
-                                  bounds.amax * sqrt(columns.loss_squares));
+    const double gain = params.slope * fabsf(member_scalar<float>(params.alpha, batch));
+    const double error =
+        gain * scale *
+        (bounds.loss * sqrt(columns.amax_squares) + bounds.amax * sqrt(columns.loss_squares));
     const double needed = error * error / (kTolerance * kTolerance);
     for (int first = kStretch; first < out.cols && squares < needed; first += kStretch) {
       squares += stretch_squares<kType>(out, out.offset(batch, row), first, group);
@@ -149,9 +152,11 @@ void launch_guard(const Route& route, cudaStream_t stream) {
   const int blocks_per_member = ceil_div(out.rows, kRowsPerBlock);
   const int64_t blocks = out.batch_size() * blocks_per_member;
   require(blocks <= INT32_MAX, "the result ", out, " has too many rows: split the batch");
+  const bool gated = route.fusion.activation > Activation::kRelu;
   launch_kernel(loaded_kernel(out.dtype), static_cast<unsigned>(blocks), kThreads, stream,
                 Params{route.a.factors, route.a.bounds, route.b.factors, route.b.bounds, out,
-                       route.redone, Divisor(blocks_per_member), Divisor(out.inner)});
+                       route.fusion.alpha, gated ? 1.13f : 1.0f, route.redone,
+                       Divisor(blocks_per_member), Divisor(out.inner)});
 }
 
 }  // namespace jaxgemm::mx

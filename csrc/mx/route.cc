@@ -15,8 +15,9 @@ GemmProblem fast_problem(const Route& route) {
   problem.a = route.a.shifted;
   problem.b = route.b.shifted;
   problem.out = route.out;
-  problem.a_factors = route.a.factors;
-  problem.b_factors = route.b.factors;
+  problem.fusion = route.fusion;
+  problem.fusion.row_factors = route.a.factors;
+  problem.fusion.col_factors = route.b.factors.transposed();
   return problem;
 }
 
@@ -25,6 +26,7 @@ GemmProblem exact_problem(const Route& route) {
   problem.a = route.a.decoded;
   problem.b = route.b.decoded;
   problem.out = route.out;
+  problem.fusion = route.fusion;
   problem.row_mask = route.redone;
   return problem;
 }

@@ -38,6 +38,7 @@ struct Product {
 struct Route {
   Operand a, b;
   Matrix out;
+  Fusion fusion;  // With no factors.
   RowMask redone;
   Product fast, exact;
 };

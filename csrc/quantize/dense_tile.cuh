@@ -73,7 +73,7 @@ struct Vector {
 
   JAXGEMM_DEVICE void store(const Matrix& m, int64_t offset) const {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) __stwb(address(m, offset) + i, pieces[i]);
+    for (int i = 0; i < kPieces; ++i) address(m, offset)[i] = pieces[i];
   }
 
   JAXGEMM_DEVICE float get(int i) const {

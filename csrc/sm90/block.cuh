@@ -40,6 +40,10 @@ JAXGEMM_DEVICE T* uniform(T* shared) {
 
 JAXGEMM_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
+// A copy that ptxas cannot remove. A vector store straight from the running totals would put each
+// in the same register bank as its partial sum, and every promotion would then take longer.
+JAXGEMM_DEVICE float detached(float sum) { return __fadd_rn(sum, 0.0f); }
+
 // A barrier for every thread of the cluster, which orders no memory.
 JAXGEMM_DEVICE void meet_cluster() {
   cute::cluster_arrive_relaxed();
@@ -75,34 +79,5 @@ struct BlockRole {
     return other_split * pair_size + other_side;
   }
 };
-
-JAXGEMM_DEVICE bool is_masked_out(const Params& params, const TileOrigin& tile) {
-  const RowMask& mask = params.epilogue.row_mask;
-  if (!mask) return false;
-  const int end = min(tile.row + params.scheduler.tile_rows(), params.epilogue.out.rows);
-  uint32_t selected = 0;
-#pragma unroll 1
-  for (int row = tile.row; row < end; row += RowMask::kRowsPerWord) {
-    selected |= mask.word(tile.member, row);
-  }
-  return selected == 0;
-}
-
-// Every warp of a block walks the same tiles in the same order, each at its own pace.
-template <class Shape, class F>
-JAXGEMM_DEVICE void for_each_tile(const Params& params, const BlockRole& role, F&& body) {
-  const int clusters = cute::cluster_grid_dims().x;
-#pragma unroll 1
-  for (int index = cute::cluster_id_in_grid().x; index < params.scheduler.count();
-       index += clusters) {
-    TileOrigin tile = params.scheduler.origin(index);
-    if constexpr (Shape::kTakesRowMask) {
-      if (is_masked_out(params, tile)) continue;
-    }
-    tile.row += role.side * (params.cluster_m - 1) * Shape::kRows;
-    tile.col += role.side * (params.cluster_n - 1) * Shape::kCols;
-    body(tile);
-  }
-}
 
 }  // namespace jaxgemm::sm90

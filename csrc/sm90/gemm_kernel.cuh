@@ -10,50 +10,42 @@
 #include "sm90/epilogue.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/scale_pipeline.cuh"
-#include "sm90/split_k.cuh"
 
 namespace jaxgemm::sm90 {
 
 template <class Mainloop>
 JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int warp) {
+  // A block of a split K has one tile, and the cluster barrier of its sum counts these warps too.
+  bool has_tile = false;
   if (warp == 0) {
-    if (cute::elect_one_sync()) {
-      StageWriter<typename Mainloop::Stage> writer(params, role, Mainloop::kStepElements);
-      for_each_tile<Mainloop>(params, role, [&](TileOrigin tile) { writer.load_tile(tile); });
-    }
+    StageWriter<typename Mainloop::Stage> writer(params, role);
+    for_each_tile<Mainloop>(params, role, [&](const Tile& tile) {
+      Mainloop::prefetch(params, tile);
+      writer.load_tile(tile);
+      has_tile = true;
+    });
   } else if constexpr (Mainloop::kScaleBytes > 0) {
-    typename Mainloop::ScaleLoader writer(params, role, warp - 1);
-    for_each_tile<Mainloop>(params, role, [&](TileOrigin tile) { writer.load_tile(tile); });
+    typename Mainloop::ScaleLoader writer(params, warp - 1);
+    for_each_tile<Mainloop>(params, role, [&](const Tile& tile) {
+      writer.load_tile(tile);
+      has_tile = true;
+    });
+  } else if (params.splits.value() > 1) {
+    for_each_tile<Mainloop>(params, role, [&](const Tile&) { has_tile = true; });
   }
   __syncwarp();
-  // The barrier in SplitReduction::publish counts these warps too.
-  if (params.splits.value() > 1) {
-    for_each_tile<Mainloop>(params, role, [](TileOrigin) { meet_cluster(); });
-  }
+  if (has_tile && params.splits.value() > 1) meet_cluster();
 }
 
 template <class Mainloop>
 JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int warp) {
   Mainloop mainloop(params, role, warp);
-  const SplitReduction<Mainloop> reduction(params, role, warp);
-  Epilogue<Mainloop::kCols> epilogue(params, warp);
-  const int rows = params.epilogue.out.rows;
-
-  for_each_tile<Mainloop>(params, role, [&](TileOrigin tile) {
+  Epilogue<Mainloop> epilogue(params, role, warp);
+  for_each_tile<Mainloop>(params, role, [&](const Tile& tile) {
     typename Mainloop::Accumulator sums;
-    mainloop.multiply(sums);
-    if (reduction.active()) reduction.publish(sums, rows - tile.row);
-#pragma unroll
-    for (int pass = 0; pass < Mainloop::kRowPasses; ++pass) {
-      TileOrigin fragment = tile;
-      fragment.row += Mainloop::fragment_row(warp, pass);
-      if (fragment.row >= rows) continue;
-      if (reduction.active()) {
-        if (!reduction.owns(pass)) continue;
-        reduction.collect(sums[pass], pass);
-      }
-      epilogue.store(sums[pass], fragment);
-    }
+    epilogue.prefetch(tile);
+    mainloop.multiply(sums, tile);
+    epilogue.store(sums, tile);
   });
   epilogue.finish();
 }
@@ -61,7 +53,7 @@ JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int war
 template <class Mainloop>
 __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm)
     gemm_kernel(const __grid_constant__ Params params) {
-  if constexpr (Mainloop::kTakesRowMask) {
+  if constexpr (Mainloop::kIsPlain) {
     if (params.epilogue.row_mask && *params.epilogue.row_mask.any == 0) return;
   }
   const int warp = warp_index();
@@ -94,10 +86,10 @@ __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm)
 
 template <class Mainloop>
 GemmKernel describe_kernel(std::string_view name) {
-  static constexpr KernelTraits kTraits{Mainloop::kRows,           Mainloop::kCols,
-                                        Mainloop::kThreads,        Mainloop::kConsumerWarps,
-                                        Mainloop::kMaxBlocksPerSm, Mainloop::Stage::kBytes,
-                                        Mainloop::kScaleBytes};
+  static constexpr KernelTraits kTraits{
+      Mainloop::kRows,           Mainloop::kCols,         Mainloop::kThreads,
+      Mainloop::kMaxBlocksPerSm, Mainloop::kStepElements, Mainloop::Stage::kBytes,
+      Mainloop::kScaleBytes,     Mainloop::kStoreBytes,   Mainloop::kSwapped};
   static constexpr auto load = [] {
     load_kernel<gemm_kernel<Mainloop>>(shared_bytes_per_block(1));
   };
@@ -105,7 +97,9 @@ GemmKernel describe_kernel(std::string_view name) {
           [](const GemmProblem& problem, const Schedule& schedule) {
             check_problem(problem);
             Mainloop::check(problem);
-            require(Mainloop::kTakesRowMask || !problem.row_mask, "this kernel takes no row mask");
+            require(Mainloop::kIsPlain ||
+                        !(problem.row_mask || problem.groups.axis == Groups::Axis::kDepth),
+                    "this kernel takes no row mask, and no groups along K");
             check_schedule(kTraits, problem, schedule);
           },
           load,

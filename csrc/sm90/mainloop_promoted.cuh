@@ -16,7 +16,7 @@ namespace jaxgemm::sm90 {
 // How finely B's scales vary along the columns of the result. A's may differ in every row.
 enum class Scaling { kNone, kPerBlock, kPerColumn };
 
-template <class Element, Scaling kScaling, int kRows, int kCols, int kVariant>
+template <class Element, Scaling kScaling, int kRows, int kCols>
 class PromotedMainloop : public TileShape<kRows, kCols> {
   static constexpr bool kScaled = kScaling != Scaling::kNone;
   // A tile starts at a multiple of its width, so groups of this many columns never straddle a
@@ -26,16 +26,14 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
   // The total and one partial sum must fit in a thread's registers together.
   static constexpr int kColPasses = kCols > 208 ? 2 : 1;
   static constexpr int kPassCols = kCols / kColPasses;
-  static constexpr bool kOrdered = kVariant & 1;
-  static constexpr bool kEarly = kVariant & 2;
 
  public:
   using Shape = TileShape<kRows, kCols>;
-  using Stage = StageLayout<Shape, /*kMayBeMnMajor=*/false>;
+  using Stage = StageLayout<kRows * kLineBytes, kCols * kLineBytes>;
   using Scales = ScaleLayout<Shape, kGroupCols>;
   static constexpr int kStepElements = kLineBytes / sizeof(Element);
   static constexpr int kScaleBytes = kScaled ? Scales::kBytes : 0;
-  static constexpr bool kTakesRowMask = false;
+  static constexpr bool kIsPlain = false;
   using ScaleLoader = ScaleWriter<Scales, kScaleBlock / kStepElements>;
 
   static void check(const GemmProblem& p) {
@@ -46,45 +44,30 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
     require(takes(p.a) && takes(p.b), "this kernel multiplies K-major ",
             sizeof(Element) == 1 ? "FP8" : "bf16", " operands, not ", p.a, " and ", p.b);
     require(kScaled || !(p.a_scales || p.b_scales), "this kernel takes no block scales");
+    require(p.b_scale_cols == kScaleBlock, "this kernel takes no blocks of ", p.b_scale_cols);
     require(kScaling != Scaling::kPerBlock || p.b_scale_rows == kScaleBlock,
             "this kernel needs one scale for each ", kScaleBlock, " rows of b");
   }
 
   JAXGEMM_DEVICE PromotedMainloop(const Params& params, const BlockRole& role, int warp)
       : params_(params),
-        reader_(params, role, Shape::first_row(warp)),
-        steps_(role.steps.end - role.steps.begin),
-        consumer_(warp / kWarpsPerGroup),
-        row_position_(Shape::fragment_row(warp, 0) + lane_index() / 4 * 2) {
-    if (consumer_ == Shape::kConsumers - 1) pass_turn();
-  }
+        reader_(params, role, Shape::warpgroup_down(warp)),
+        row_position_(Shape::fragment_down(warp, 0) + lane_index() / 4 * 2) {}
 
-  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums) {
+  static JAXGEMM_DEVICE void prefetch(const Params&, const Tile&) {}
+
+  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile) {
 #pragma unroll
     for (auto& fragment : sums) {
 #pragma unroll
       for (float& sum : fragment) sum = 0;
     }
     if constexpr (kScaled) {
-      if constexpr (kEarly) next_ = reader_.acquire();
-#pragma unroll 1
-      for (int left = steps_; left > 0;) {
-        const float* scales = scale_reader_.acquire(params_);
-        const int stop = max(left - kStepsPerScaleSlot, 0);
-#pragma unroll 1
-        for (; left > stop; --left, scales += Scales::kStepFloats) {
-          sum_step<Element, Element>(sums, scales, left > 1);
-        }
-        scale_reader_.release();
-      }
+      sum_steps<Element, Element>(sums, tile.steps.size());
     } else {
       with_constant(params_.a.dtype == DType::kE4M3, [&](auto a_e4m3) {
         with_constant(params_.b.dtype == DType::kE4M3, [&](auto b_e4m3) {
-          if constexpr (kEarly) next_ = reader_.acquire();
-#pragma unroll 1
-          for (int left = steps_; left > 0; --left) {
-            sum_step<Fp8<a_e4m3>, Fp8<b_e4m3>>(sums, nullptr, left > 1);
-          }
+          sum_steps<Fp8<a_e4m3>, Fp8<b_e4m3>>(sums, tile.steps.size());
         });
       });
     }
@@ -134,50 +117,47 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
     float2 rows_, values_[kCount];
   };
 
+  // While one consumer promotes, the other's wgmmas run, so the tensor cores stay busy only if the
+  // promotion is all that lies between one consumer's wgmmas. Every barrier and scale is therefore
+  // fetched under them.
   template <class A, class B>
-  JAXGEMM_DEVICE void sum_step(typename Shape::Accumulator& sums, const float* scales, bool more) {
-    const int stage = kEarly ? next_ : reader_.acquire();
-    constexpr int kPasses = Shape::kRowPasses * kColPasses;
+  JAXGEMM_DEVICE void sum_steps(typename Shape::Accumulator& sums, int steps) {
+    constexpr int kLastPass = Shape::kPasses * kColPasses - 1;
+    int next = reader_.acquire(), step = 0;
+    const float* scales = nullptr;
+#pragma unroll 1
+    do {
+      const int stage = next;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int row_pass = pass / kColPasses, first_col = pass % kColPasses * kPassCols;
-      float partial[kPassCols / 2];
-      wait_turn();
-      cute::warpgroup_arrive();
-      issue_step(OperandTile<A>(reader_.a_address(stage), row_pass * kMmaRows),
-                 OperandTile<B>(reader_.b_address(stage), first_col), partial, false);
-      cute::warpgroup_commit_batch();
-      pass_turn();
-      __syncwarp();
-      const PassScales pass_scales(scales, row_position_ + row_pass * kMmaRows, first_col);
-      if (kEarly && pass == kPasses - 1 && more) next_ = reader_.acquire();
-      cute::warpgroup_wait<0>();
-      pin(partial);
-      if (pass == kPasses - 1) reader_.release(stage);
+      for (int pass = 0; pass <= kLastPass; ++pass) {
+        const int row_pass = pass / kColPasses, first_col = pass % kColPasses * kPassCols;
+        float partial[kPassCols / 2];
+        cute::warpgroup_arrive();
+        issue_step(OperandTile<A>(reader_.a_address(stage), row_pass * kMmaRows),
+                   OperandTile<B>(reader_.b_address(stage), first_col), partial, false);
+        cute::warpgroup_commit_batch();
+        __syncwarp();  // Keeps ptxas from hoisting what follows.
+        if (kScaled && pass == 0) scales = scale_reader_.next_step(params_, step, scales);
+        const PassScales pass_scales(scales, row_position_ + row_pass * kMmaRows, first_col);
+        if (pass == kLastPass && ++step < steps) next = reader_.acquire();
+        cute::warpgroup_wait<0>();
+        pin(partial);
+        if (pass == kLastPass) reader_.release(stage);
 #pragma unroll
-      for (int i = 0; i < kPassCols / 2; ++i) {
-        float& total = sums[row_pass][first_col / 2 + i];
-        total = pass_scales.promote(i, partial[i], total);
-        cute::warpgroup_fence_operand(total);
+        for (int i = 0; i < kPassCols / 2; ++i) {
+          float& total = sums[row_pass][first_col / 2 + i];
+          total = pass_scales.promote(i, partial[i], total);
+          cute::warpgroup_fence_operand(total);
+        }
       }
-    }
-  }
-
-  JAXGEMM_DEVICE void wait_turn() const {
-    if constexpr (kOrdered) cutlass::arch::NamedBarrier::sync(2 * kGroupSize, 1 + consumer_);
-  }
-
-  JAXGEMM_DEVICE void pass_turn() const {
-    if constexpr (kOrdered) {
-      cutlass::arch::NamedBarrier::arrive(2 * kGroupSize, 1 + (consumer_ + 1) % Shape::kConsumers);
-    }
+    } while (step < steps);
+    if constexpr (kScaled) scale_reader_.release();
   }
 
   const Params& params_;
   StageReader<Stage> reader_;
   ScaleReader<Scales> scale_reader_;
-  const int steps_, consumer_, row_position_;
-  int next_ = 0;
+  const int row_position_;
 };
 
 }  // namespace jaxgemm::sm90

@@ -11,67 +11,94 @@ namespace {
 // Leaves room to step past the last tile, and to multiply a step by a split, in 32 bits.
 constexpr int64_t kMaxTiles = int64_t{1} << 30;
 
-int step_count(const GemmProblem& problem) {
-  return ceil_div(problem.k(), kLineBytes * 8 / bit_width(problem.a.dtype));
+int step_count(const KernelTraits& kernel, const GemmProblem& problem) {
+  return ceil_div(problem.k(), kernel.step_elements);
 }
 
-int slot_bytes(const KernelTraits& kernel, const Schedule& schedule) {
-  return kernel.consumer_warps * schedule.store_slots * kSlotBytes;
+int row_groups(const GemmProblem& p) {
+  return p.groups.axis == Groups::Axis::kRows ? p.groups.count : 0;
 }
 
 // The pipeline gets all the shared memory that nothing else needs.
 int stage_count(const KernelTraits& kernel, const Schedule& schedule) {
   const int free_bytes = shared_bytes_per_block(schedule.blocks_per_sm) - kBarrierBytes -
-                         slot_bytes(kernel, schedule) - kernel.scale_bytes;
+                         kernel.store_bytes - kernel.scale_bytes;
   return std::min(free_bytes / kernel.stage_bytes, kMaxStages);
 }
 
-OperandParams make_operand(const Matrix& m, int tile_rows, bool multicast) {
+// TMA's bounds are fixed, but a group must end where the device says. In this view, member `end`
+// of the inner batch level is the operand moved so that its K ends at `end`. TMA then reads zeros
+// for what follows the group, and nothing that precedes the operand is ever asked for.
+Matrix sliding_along_depth(Matrix m) {
+  m.inner_stride = m.col_stride = std::max<int64_t>(m.col_stride, m.rows);
+  m.inner = m.cols + 1;
+  m.data = static_cast<char*>(m.data) - m.cols * m.col_stride * bit_width(m.dtype) / 8;
+  return m;
+}
+
+OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, int tile_rows,
+                           bool multicast) {
   // A short operand leaves the rest of its stage stale. That reaches only rows never stored.
-  const int rows = std::min(tile_rows, round_up(m.rows, kFragmentRows));
+  const int rows = std::min(tile_rows, round_up(m.rows, kWarpRows));
   const bool mn_major = !m.row_major();
-  const int lines = (mn_major ? kSlabRows : rows) / (multicast ? 2 : 1);
-  return {make_tensor_map(m, lines),
+  const int element_bytes = ceil_div(bit_width(m.dtype), 8);
+  const int step_bytes = kernel.step_elements * bit_width(m.dtype) / 8;
+  const int line_bytes = std::min(step_bytes, kLineBytes), line_length = line_bytes / element_bytes;
+  const int lines = (mn_major ? kernel.step_elements : rows) / (multicast ? 2 : 1);
+  return {make_tensor_map(m, lines, line_bytes, /*rounds_to_tf32=*/true),
           m.dtype,
           mn_major,
           multicast,
           lines,
-          mn_major ? ceil_div(rows, kSlabRows) : 1,
+          line_bytes,
+          line_length,
+          step_bytes / element_bytes,
+          mn_major ? ceil_div(rows, line_length) : step_bytes / line_bytes,
+          (mn_major ? kernel.step_elements : tile_rows) * line_bytes,
           {m.outer > 1, m.inner > 1}};
 }
 
 int bytes_per_step(const OperandParams& operand) {
-  return operand.slabs * operand.lines * (operand.multicast ? 2 : 1) * kLineBytes;
+  return operand.slabs * operand.lines * (operand.multicast ? 2 : 1) * operand.line_bytes;
 }
 
-EpilogueParams make_epilogue(const GemmProblem& p, const Schedule& schedule) {
-  const bool use_tma = !p.row_mask && p.out.row_major() && tma_can_address(p.out);
-  return {use_tma ? make_tensor_map(p.out, kFragmentRows) : CUtensorMap{},
-          p.out,
-          p.a_factors,
-          p.b_factors,
+EpilogueParams make_epilogue(const KernelTraits& kernel, const GemmProblem& p, int splits) {
+  const Output output(p.out, p.fusion);
+  const bool use_tma =
+      !kernel.swapped && !p.row_mask && p.out.row_major() && tma_can_address(p.out);
+  return {use_tma ? make_tensor_map(p.out, kWarpRows, kLineBytes, false) : CUtensorMap{},
+          kernel.swapped ? output.transposed() : output,
           p.row_mask,
           use_tma,
-          schedule.store_slots};
+          output.fuses || splits > 1 || row_groups(p) > 0,
+          p.out.inner > 1};
 }
 
 Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Schedule& schedule) {
+  const auto view = [&](const Matrix& m) {
+    return p.groups.axis == Groups::Axis::kDepth ? sliding_along_depth(m) : m;
+  };
   Params params;
-  params.a = make_operand(p.a, kernel.tile_rows, schedule.cluster_n == 2);
-  params.b = make_operand(p.b, kernel.tile_cols, schedule.cluster_m == 2);
-  params.epilogue = make_epilogue(p, schedule);
-  params.a_scales = {p.a_scales, 0};
-  params.b_scales = {p.b_scales, __builtin_ctz(p.b_scale_rows)};
-  params.scheduler = TileScheduler(p.out, kernel.tile_rows * schedule.cluster_m,
-                                   kernel.tile_cols * schedule.cluster_n, schedule.band);
+  params.a = make_operand(kernel, view(p.a), kernel.tile_rows, schedule.cluster_n == 2);
+  params.b = make_operand(kernel, view(p.b), kernel.tile_cols, schedule.cluster_m == 2);
+  params.epilogue = make_epilogue(kernel, p, schedule.splits);
+  params.a_scales = {p.a_scales, 0, kScaleBlock};
+  params.b_scales = {p.b_scales, __builtin_ctz(p.b_scale_rows), p.b_scale_cols};
+  params.b_interleaved = p.b_interleaved;
+  params.scheduler =
+      TileScheduler(p.out, kernel.tile_rows * schedule.cluster_m,
+                    kernel.tile_cols * schedule.cluster_n, schedule.band, row_groups(p));
+  params.groups = p.groups;
+  params.rows = p.m();
+  params.cols = p.n();
   params.splits = Divisor(schedule.splits);
   params.cluster_m = schedule.cluster_m;
   params.cluster_n = schedule.cluster_n;
-  params.steps = step_count(p);
+  params.steps = step_count(kernel, p);
   params.stages = stage_count(kernel, schedule);
   params.bytes_per_step = bytes_per_step(params.a) + bytes_per_step(params.b);
   params.slots_offset = kBarrierBytes + params.stages * kernel.stage_bytes;
-  params.scales_offset = params.slots_offset + slot_bytes(kernel, schedule);
+  params.scales_offset = params.slots_offset + kernel.store_bytes;
   return params;
 }
 
@@ -84,12 +111,11 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
   }
   require(s.cluster_m >= 1 && s.cluster_n >= 1 && s.cluster_m + s.cluster_n <= 3,
           "a cluster must be 1x1, 2x1 or 1x2, not ", s.cluster_m, "x", s.cluster_n);
-  const int max_splits = std::min(kMaxClusterSize / (s.cluster_m * s.cluster_n), step_count(p));
+  const int sure_steps = p.groups.axis == Groups::Axis::kDepth ? 1 : step_count(kernel, p);
+  const int max_splits = std::min(kMaxClusterSize / (s.cluster_m * s.cluster_n), sure_steps);
   require(s.splits >= 1 && s.splits <= max_splits, "K can be split 1 to ", max_splits,
           " ways here, not ", s.splits);
   require(s.band >= 1, "a band needs at least one row of tiles, not ", s.band);
-  require(s.store_slots >= 1 && s.store_slots <= kMaxStoreSlots, "a warp has 1 to ", kMaxStoreSlots,
-          " store slots, not ", s.store_slots);
   require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= kernel.max_blocks_per_sm, "an SM holds 1 to ",
           kernel.max_blocks_per_sm, " blocks of this kernel, not ", s.blocks_per_sm);
 
@@ -97,7 +123,8 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
   const int partial_sum_bytes = s.splits > 1 ? kernel.tile_rows * kernel.tile_cols * 4 : 0;
   require(stages >= 2 && stages * kernel.stage_bytes >= partial_sum_bytes,
           "this schedule leaves shared memory for only ", stages, " stages");
-  const int64_t tiles = TileScheduler::count(p.out, kernel.tile_rows, kernel.tile_cols) * s.splits;
+  const int64_t tiles =
+      TileScheduler::count(p.out, kernel.tile_rows, kernel.tile_cols, row_groups(p)) * s.splits;
   require(tiles <= kMaxTiles, "the result ", p.out, " has ", tiles, " tiles, over the limit of ",
           kMaxTiles, ": split the batch");
 }

@@ -16,30 +16,39 @@ struct OperandParams {
   CUtensorMap map;
   DType dtype;
   bool mn_major;
-  bool multicast;    // Each block of a pair loads half of the lines, for both.
-  int lines;         // Lines in one TMA copy.
-  int slabs;         // TMA copies in one step.
+  bool multicast;  // Each block of a pair loads half of the lines, for both.
+  int lines;       // Lines in one TMA copy.
+  int line_bytes;
+  int line_length;  // In TMA's elements, which for FP4 are bytes.
+  int step_length;  // Likewise.
+  int slabs;        // TMA copies in one step: along the rows if MN-major, else along K.
+  int slab_bytes;
   BatchIndex moves;  // 1 where the operand follows that batch level, 0 where it is shared.
 };
 
 struct ScaleParams {
   Matrix scales;
   int row_shift;  // log2 of the rows that share a scale.
+  int block_cols;
 };
 
 struct EpilogueParams {
   CUtensorMap map;
-  Matrix out, a_factors, b_factors;
+  Output output;  // Transposed, in a swapped kernel.
   RowMask row_mask;
   bool use_tma;
-  int slots;
+  bool changes_sums;  // False if they are stored as the mainloop left them.
+  int moves_inner;
 };
 
 struct Params {
   OperandParams a, b;
   EpilogueParams epilogue;
   ScaleParams a_scales, b_scales;
+  bool b_interleaved;
   TileScheduler scheduler;
+  Groups groups;
+  int rows, cols;
   Divisor splits;
   int cluster_m, cluster_n;
   int steps, stages, bytes_per_step;
@@ -48,8 +57,9 @@ struct Params {
 
 // What the host must know of one compiled kernel.
 struct KernelTraits {
-  int tile_rows, tile_cols, threads, consumer_warps, max_blocks_per_sm;
-  int stage_bytes, scale_bytes;
+  int tile_rows, tile_cols, threads, max_blocks_per_sm;
+  int step_elements, stage_bytes, scale_bytes, store_bytes;
+  bool swapped;
 };
 
 void check_schedule(const KernelTraits& kernel, const GemmProblem& problem,

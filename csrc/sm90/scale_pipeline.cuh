@@ -7,7 +7,7 @@
 
 #include <cutlass/arch/memory_sm80.h>
 
-#include "sm90/block.cuh"
+#include "sm90/tile_walk.cuh"
 
 namespace jaxgemm::sm90 {
 
@@ -46,31 +46,17 @@ JAXGEMM_DEVICE void init_scale_pipeline(int consumer_warps) {
 template <class Layout, int kStepsPerScale>
 class ScaleWriter {
  public:
-  JAXGEMM_DEVICE ScaleWriter(const Params& params, const BlockRole& role, int warp)
-      : params_(params), role_(role), warp_(warp) {}
+  JAXGEMM_DEVICE ScaleWriter(const Params& params, int warp) : params_(params), warp_(warp) {}
 
-  JAXGEMM_DEVICE void load_tile(const TileOrigin& tile) {
-    const Matrix& out = params_.epilogue.out;
+  JAXGEMM_DEVICE void load_tile(const Tile& tile) {
 #pragma unroll 1
-    for (int first = role_.steps.begin; first < role_.steps.end; first += kStepsPerScaleSlot) {
+    for (int first = tile.steps.begin; first < tile.steps.end; first += kStepsPerScaleSlot) {
       barriers().scales_empty[cursor_.index].wait(cursor_.phase ^ 1);
       const int in_slot = lane_index() % kStepsPerScaleSlot;
-      const int entry = lane_index() / kStepsPerScaleSlot;
-      const int block = (first + in_slot) / kStepsPerScale;
       float* step = Layout::slot(params_, cursor_.index) + in_slot * Layout::kStepFloats;
-      if (first + in_slot < role_.steps.end) {
-        if (warp_ < 2) {
-          const int rows = min(Layout::Shape::kRows, out.rows - tile.row);
-          gather<1, 2 * kEntriesPerWarp>(params_.a_scales, tile.batch, tile.row, block,
-                                         warp_ * kEntriesPerWarp + entry, rows,
-                                         [&](int row) { return step + Layout::row_position(row); });
-        } else {
-          const int cols = min(Layout::Shape::kCols, out.cols - tile.col);
-          gather<Layout::kGroupCols, kEntriesPerWarp>(
-              params_.b_scales, tile.batch, tile.col, block, entry,
-              ceil_div(cols, Layout::kGroupCols),
-              [&](int group) { return step + Layout::Shape::kRows + group; });
-        }
+      if (first + in_slot < tile.steps.end) {
+        const int block = (first + in_slot) / kStepsPerScale;
+        warp_ < 2 ? load_rows(tile, block, step) : load_cols(tile, block, step + Shape::kRows);
       }
       cutlass::arch::cp_async_fence();
       cutlass::arch::cp_async_wait<0>();
@@ -81,34 +67,56 @@ class ScaleWriter {
   }
 
  private:
-  static constexpr int kEntriesPerWarp = kWarpSize / kStepsPerScaleSlot;
+  using Shape = typename Layout::Shape;
+  static constexpr int kLanesPerStep = kWarpSize / kStepsPerScaleSlot;
 
   // Entries past the edge of the result stay stale, like the operand rows that they scale.
-  template <int kRowsPerEntry, int kStride, class Target>
-  static JAXGEMM_DEVICE void gather(const ScaleParams& source, BatchIndex batch, int first_row,
-                                    int block, int begin, int end, Target target) {
-    const Matrix& scales = source.scales;
-    const int64_t column = scales.offset(batch, 0, block);
-    const auto index = [&](int entry) {
-      return column + ((first_row + entry * kRowsPerEntry) >> source.row_shift) * scales.row_stride;
-    };
+  JAXGEMM_DEVICE void load_rows(const Tile& tile, int block, float* step) const {
+    const Matrix& scales = params_.a_scales.scales;
+    const int rows = min(Shape::kRows, tile.row_end - tile.row);
+    const int stride = kWarpRows * scales.row_stride;
+#pragma unroll 1
+    for (int row = warp_ * kLanesPerStep + lane_index() / kStepsPerScaleSlot; row < kWarpRows;
+         row += 2 * kLanesPerStep) {
+      gather<kWarpRows>(scales, scales.offset(tile.batch, tile.row + row, block),
+                        (rows - row + kWarpRows - 1) >> 4, step + Layout::row_position(row),
+                        [&](int i) { return i * stride; });
+    }
+  }
+
+  JAXGEMM_DEVICE void load_cols(const Tile& tile, int block, float* step) const {
+    const Matrix& scales = params_.b_scales.scales;
+    constexpr int kStride = kLanesPerStep * Layout::kGroupCols;
+    const int group = lane_index() / kStepsPerScaleSlot;
+    const int col = tile.col + group * Layout::kGroupCols;
+    const int end = min(tile.col + Shape::kCols, params_.cols), stride = scales.row_stride;
+    gather<kLanesPerStep>(
+        scales, scales.offset(tile.batch, 0, block), ceil_div(end - col, kStride), step + group,
+        [&](int i) { return ((col + i * kStride) >> params_.b_scales.row_shift) * stride; });
+  }
+
+  // These warps share their schedulers with the consumers, so every instruction here counts.
+  template <int kTargetStride, class Offset>
+  static JAXGEMM_DEVICE void gather(const Matrix& scales, int64_t first, int count, float* target,
+                                    Offset offset) {
     if (scales && scales.dtype == DType::kF32) {
+      const float* source = static_cast<const float*>(scales.data) + first;
       // Asynchronous copies need no registers, so all of them are in flight at once.
-#pragma unroll 2
-      for (int entry = begin; entry < end; entry += kStride) {
+#pragma unroll 4
+      for (int i = 0; i < count; ++i) {
         cutlass::arch::cp_async<sizeof(float), cutlass::arch::CacheOperation::Always>(
-            target(entry), static_cast<const float*>(scales.data) + index(entry));
+            target + i * kTargetStride, source + offset(i));
       }
     } else {
 #pragma unroll 1
-      for (int entry = begin; entry < end; entry += kStride) {
-        *target(entry) = scales ? load_as_float(scales.data, scales.dtype, index(entry)) : 1.0f;
+      for (int i = 0; i < count; ++i) {
+        target[i * kTargetStride] =
+            scales ? load_as_float(scales.data, scales.dtype, first + offset(i)) : 1.0f;
       }
     }
   }
 
   const Params& params_;
-  const BlockRole& role_;
   const int warp_;
   RingCursor cursor_;
 };
@@ -117,12 +125,15 @@ class ScaleWriter {
 template <class Layout>
 class ScaleReader {
  public:
-  // Waits for the next slot to fill, and returns its first step.
-  JAXGEMM_DEVICE const float* acquire(const Params& params) const {
+  // The scales of a tile's step, given those of the step before.
+  JAXGEMM_DEVICE const float* next_step(const Params& params, int step, const float* previous) {
+    if (step % kStepsPerScaleSlot != 0) return previous + Layout::kStepFloats;
+    if (step > 0) release();
     barriers().scales_full[cursor_.index].wait(cursor_.phase);
     return Layout::slot(params, cursor_.index);
   }
 
+  // Call it at the end of a tile.
   JAXGEMM_DEVICE void release() {
     __syncwarp();
     if (lane_index() == 0) barriers().scales_empty[cursor_.index].arrive();

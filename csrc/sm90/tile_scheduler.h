@@ -22,11 +22,11 @@ class TileScheduler {
  public:
   TileScheduler() = default;
 
-  TileScheduler(const Matrix& out, int tile_rows, int tile_cols, int band)
-      : tile_rows_(tile_rows), tile_cols_(tile_cols), across_(ceil_div(out.cols, tile_cols)) {
-    const int down = ceil_div(out.rows, tile_rows);
+  TileScheduler(const Matrix& out, int tile_rows, int tile_cols, int band, int row_groups = 0)
+      : tile_cols_(tile_cols), across_(ceil_div(out.cols, tile_cols)), tile_rows_(tile_rows) {
+    const int down = static_cast<int>(most_rows_of_tiles(out, tile_rows, row_groups));
     band = std::min(band, down);
-    count_ = static_cast<int>(count(out, tile_rows, tile_cols));
+    count_ = static_cast<int>(count(out, tile_rows, tile_cols, row_groups));
     full_bands_ = down / band;
     inner_batch_ = Divisor(out.inner);
     tiles_per_member_ = Divisor(down * across_);
@@ -35,12 +35,14 @@ class TileScheduler {
     last_band_height_ = Divisor(std::max(down % band, 1));
   }
 
-  static int64_t count(const Matrix& out, int tile_rows, int tile_cols) {
-    return out.batch_size() * ceil_div(out.rows, tile_rows) * ceil_div(out.cols, tile_cols);
+  // With groups of rows, a bound.
+  static int64_t count(const Matrix& out, int tile_rows, int tile_cols, int row_groups) {
+    return out.batch_size() * most_rows_of_tiles(out, tile_rows, row_groups) *
+           ceil_div(out.cols, tile_cols);
   }
 
   JAXGEMM_HOST_DEVICE int count() const { return count_; }
-  JAXGEMM_HOST_DEVICE int tile_rows() const { return tile_rows_; }
+  JAXGEMM_HOST_DEVICE int tile_rows() const { return tile_rows_.value(); }
 
   JAXGEMM_HOST_DEVICE TileOrigin origin(int index) const {
     const auto [member, in_member] = tiles_per_member_.divide(index);
@@ -51,18 +53,46 @@ class TileScheduler {
     const int across = band % 2 == 0 ? step : across_ - 1 - step;
     return {member,
             {outer, inner},
-            (band * band_height_.value() + down) * tile_rows_,
+            (band * band_height_.value() + down) * tile_rows(),
             across * tile_cols_};
   }
 
+  JAXGEMM_HOST_DEVICE int index_in_member(int index) const {
+    return tiles_per_member_.divide(index).remainder;
+  }
+
+  JAXGEMM_HOST_DEVICE int tiles_in(int rows) const { return rows_of_tiles(rows) * across_; }
+
+  // The same order within the rows [begin, end), which the host could not prepare divisors for.
+  JAXGEMM_HOST_DEVICE void place_in_group(int index, int begin, int end, TileOrigin& tile) const {
+    const auto [band, in_band] = tiles_per_band_.divide(index);
+    const int above = band * band_height_.value(), left = rows_of_tiles(end - begin) - above;
+    const uint32_t height = left < band_height_.value() ? left : band_height_.value();
+    const int step = in_band / height;
+    tile.row = begin + (above + in_band - step * height) * tile_rows();
+    tile.col = (band % 2 == 0 ? step : across_ - 1 - step) * tile_cols_;
+  }
+
  private:
-  int tile_rows_ = 0, tile_cols_ = 0, across_ = 0, count_ = 0, full_bands_ = 0;
-  Divisor inner_batch_, tiles_per_member_, tiles_per_band_, band_height_, last_band_height_;
+  // The end of each group can start one more row of tiles.
+  static int64_t most_rows_of_tiles(const Matrix& out, int tile_rows, int row_groups) {
+    return std::min<int64_t>(int64_t{ceil_div(out.rows, tile_rows)} + row_groups, out.rows);
+  }
+
+  JAXGEMM_HOST_DEVICE int rows_of_tiles(int rows) const {
+    return tile_rows_.divide(rows + tile_rows() - 1).quotient;
+  }
+
+  int tile_cols_ = 0, across_ = 0, count_ = 0, full_bands_ = 0;
+  Divisor tile_rows_, inner_batch_, tiles_per_member_, tiles_per_band_, band_height_,
+      last_band_height_;
 };
 
 // The steps of K that one of `splits` blocks sums. No part is empty while splits <= steps.
 struct StepRange {
   int begin, end;
+
+  JAXGEMM_HOST_DEVICE int size() const { return end - begin; }
 };
 
 JAXGEMM_HOST_DEVICE StepRange split_steps(int steps, const Divisor& splits, int split) {

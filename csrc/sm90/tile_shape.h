@@ -1,6 +1,8 @@
 // The geometry that the producer, the mainloops and the epilogue agree on.
 #pragma once
 
+#include <algorithm>
+
 #include "common/arithmetic.h"
 
 namespace jaxgemm::sm90 {
@@ -11,24 +13,28 @@ constexpr int kGroupSize = kWarpSize * kWarpsPerGroup;
 
 // One wgmma makes 64 rows; each of its four warps holds a fragment of 16.
 constexpr int kMmaRows = 64;
-constexpr int kFragmentRows = 16;
+constexpr int kWarpRows = kMmaRows / kWarpsPerGroup;
 
-// Shared memory holds lines of 128 bytes, the widest that TMA and wgmma can swizzle. One step of
-// the mainloop consumes one line of K from each row, in four wgmmas.
+// Shared memory holds lines of 128 bytes, the widest that TMA and wgmma can swizzle. Four wgmmas
+// consume one line of K from each row.
 constexpr int kLineBytes = 128;
-constexpr int kMmasPerStep = 4;
+constexpr int kMmasPerLine = 4;
+
+// The swizzle permutes a line's 16-byte units by the line's number.
+JAXGEMM_HOST_DEVICE constexpr int swizzled_offset(unsigned line, unsigned byte) {
+  return line * kLineBytes + (byte ^ line % 8 * 16);
+}
 
 // wgmma descriptors count shared memory in units of 16 bytes.
 constexpr int kDescriptorUnit = 16;
 
-// A 16-bit operand whose rows are contiguous (MN-major) arrives in square slabs instead: a line
-// holds 64 rows, and there is a line for each of the step's 64 elements of K.
+// An operand whose rows are contiguous (MN-major) arrives in square slabs instead: a line holds
+// some rows, and there is a line for each of the step's elements of K. This many, at 16 bits.
 constexpr int kSlabRows = 64;
 constexpr int kSlabBytes = kSlabRows * kLineBytes;
 
 // The result leaves through slots of one line for each row of a fragment.
-constexpr int kSlotBytes = kFragmentRows * kLineBytes;
-constexpr int kMaxStoreSlots = 4;
+constexpr int kSlotBytes = kWarpRows * kLineBytes;
 
 constexpr int kMaxStages = 16;
 constexpr int kMaxClusterSize = 8;
@@ -36,37 +42,46 @@ constexpr int kMaxClusterSize = 8;
 // An SM has 228 KB, of which the system keeps 1 KB for each block.
 constexpr int shared_bytes_per_block(int blocks_per_sm) { return (228 / blocks_per_sm - 1) * 1024; }
 
-template <int kTileRows, int kTileCols>
+// A swapped kernel gives B to wgmma's 64-row side, and so computes the transpose of its tile.
+// "Down" and "across" are the directions in what wgmma computes.
+template <int kTileRows, int kTileCols, bool kSwapsOperands = false>
 struct TileShape {
-  static_assert(kTileRows % kMmaRows == 0 && kTileRows <= 256);
-  static_assert(kTileCols % 16 == 0 && kTileCols >= 64 && kTileCols <= 256);
-
   static constexpr int kRows = kTileRows;
   static constexpr int kCols = kTileCols;
+  static constexpr bool kSwapped = kSwapsOperands;
+  static constexpr int kDown = kSwapped ? kCols : kRows;
+  static constexpr int kAcross = kSwapped ? kRows : kCols;
+  static_assert(kDown % kMmaRows == 0 && kDown <= 256);
+  static_assert(kAcross % 16 == 0 && kAcross <= 256 && (kSwapped || kAcross >= 64));
 
-  // Consumer warpgroups split the rows. Four would get too few registers, so in a tile of 256
-  // rows two make two passes each.
-  static constexpr int kRowPasses = kRows == 256 ? 2 : 1;
-  static constexpr int kConsumers = kRows / (kMmaRows * kRowPasses);
+  // Consumer warpgroups lie one above another. Four would get too few registers, so in a tile 256
+  // high two make two passes each.
+  static constexpr int kPasses = kDown == 256 ? 2 : 1;
+  static constexpr int kConsumers = kDown / (kMmaRows * kPasses);
   static constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
   static constexpr int kThreads = (kConsumers + 1) * kGroupSize;
-  static constexpr int kMaxBlocksPerSm = kConsumers == 1 ? 2 : 1;
+  static constexpr int kMaxBlocksPerSm = kConsumers == 1 || kAcross == 16 ? 2 : 1;
 
   // The producer gives up registers so that the consumers can share the rest of the SM's 64K.
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 1 ? 216 : kConsumers == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = kConsumers * kMaxBlocksPerSm > 2 ? 32 : 40;
+  static constexpr int kRegistersAtLaunch = 65536 / (kMaxBlocksPerSm * kThreads) / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      (kRegistersAtLaunch * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
 
-  using Fragment = float[kCols / 2];
-  using Accumulator = Fragment[kRowPasses];
+  using Fragment = float[kAcross / 2];
+  using Accumulator = Fragment[kPasses];
 
-  // The first row, within the tile, of a consumer warp's warpgroup.
-  static JAXGEMM_HOST_DEVICE int first_row(int warp) {
-    return warp / kWarpsPerGroup * kRowPasses * kMmaRows;
+  // Enough for a whole tile of 16-bit results to drain behind the next one's mainloop.
+  static constexpr int kSlotsPerPass = kSwapped ? 0 : ceil_div(2 * kAcross, kLineBytes);
+  static constexpr int kStoreBytes = kConsumerWarps * kPasses * kSlotsPerPass * kSlotBytes;
+
+  // Where, within the tile, a consumer warp's warpgroup starts, and its fragment in one pass.
+  static JAXGEMM_HOST_DEVICE int warpgroup_down(int warp) {
+    return warp / kWarpsPerGroup * kPasses * kMmaRows;
   }
 
-  // The first row, within the tile, of what a consumer warp holds after one pass.
-  static JAXGEMM_HOST_DEVICE int fragment_row(int warp, int pass) {
-    return first_row(warp) + pass * kMmaRows + warp % kWarpsPerGroup * kFragmentRows;
+  static JAXGEMM_HOST_DEVICE int fragment_down(int warp, int pass) {
+    return warpgroup_down(warp) + pass * kMmaRows + warp % kWarpsPerGroup * kWarpRows;
   }
 };
 

@@ -29,7 +29,7 @@ class OperandTile {
   static constexpr uint32_t kLineUnits = kLineBytes / kDescriptorUnit;
   static constexpr uint32_t kSlabUnits = kSlabBytes / kDescriptorUnit;
   static constexpr uint32_t kSlabStride = kMnMajor ? kSlabUnits : 0;
-  static constexpr uint32_t kMmaStride = (kMnMajor ? kSlabUnits : kLineUnits) / kMmasPerStep;
+  static constexpr uint32_t kMmaStride = (kMnMajor ? kSlabUnits : kLineUnits) / kMmasPerLine;
   static constexpr uint32_t kSwizzle128 = 1u << 30;
   static constexpr uint32_t kHigh = kSwizzle128 | 8 * kLineUnits;
 
@@ -43,24 +43,43 @@ JAXGEMM_DEVICE void pin(float (&sums)[kCount]) {
   for (float& sum : sums) cute::warpgroup_fence_operand(sum);
 }
 
-template <class Instruction, size_t... kIndex>
-JAXGEMM_DEVICE void issue_mma(uint64_t a, uint64_t b, float* sums, bool accumulate,
-                              std::index_sequence<kIndex...>) {
-  Instruction::fma(a, b, sums[kIndex]..., gmma::ScaleOut(accumulate));
+JAXGEMM_DEVICE void pin(uint32_t (&operand)[4]) {
+#pragma unroll
+  for (uint32_t& word : operand) cute::warpgroup_fence_operand(word);
+}
+
+template <class Element, int kCount>
+using MmaShape = cute::Shape<cute::Int<kMmaRows>, cute::Int<2 * kCount>,
+                             cute::Int<kLineBytes / kMmasPerLine / sizeof(Element)>>;
+
+template <class Instruction, size_t... kIndex, class... Operands>
+JAXGEMM_DEVICE void issue_mma(std::index_sequence<kIndex...>, float* sums, bool accumulate,
+                              Operands... operands) {
+  Instruction::fma(operands..., sums[kIndex]..., gmma::ScaleOut(accumulate));
 }
 
 // Starts sums (+)= a * b for one step of K. The width of the product follows from `sums`.
 template <class A, class B, int kCount>
 JAXGEMM_DEVICE void issue_step(const A& a, const B& b, float (&sums)[kCount], bool accumulate) {
-  constexpr int kDepth = kLineBytes / kMmasPerStep / sizeof(typename A::Type);
-  using Shape = cute::Shape<cute::Int<kMmaRows>, cute::Int<2 * kCount>, cute::Int<kDepth>>;
+  using Shape = MmaShape<typename A::Type, kCount>;
   using Instruction = decltype(gmma::ss_op_selector<typename A::Type, typename B::Type, float,
                                                     Shape, A::kMajor, B::kMajor>());
 #pragma unroll
-  for (int mma = 0; mma < kMmasPerStep; ++mma) {
-    issue_mma<Instruction>(a.descriptor(mma), b.descriptor(mma), sums, accumulate || mma > 0,
-                           std::make_index_sequence<kCount>{});
+  for (int mma = 0; mma < kMmasPerLine; ++mma) {
+    issue_mma<Instruction>(std::make_index_sequence<kCount>{}, sums, accumulate || mma > 0,
+                           a.descriptor(mma), b.descriptor(mma));
   }
+}
+
+// Starts one wgmma, whose first operand is in registers.
+template <class B, int kCount>
+JAXGEMM_DEVICE void issue_from_registers(const uint32_t (&a)[4], const B& b, int mma,
+                                         float (&sums)[kCount]) {
+  using Element = typename B::Type;
+  using Instruction =
+      decltype(gmma::rs_op_selector<Element, Element, float, MmaShape<Element, kCount>>());
+  issue_mma<Instruction>(std::make_index_sequence<kCount>{}, sums, true, a[0], a[1], a[2], a[3],
+                         b.descriptor(mma));
 }
 
 }  // namespace jaxgemm::sm90

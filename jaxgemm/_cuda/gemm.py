@@ -70,6 +70,7 @@ def gemm(a: Side, b: Side, request: Request) -> jax.Array:
     attributes = _choose(problem, request.gpu, request.kernel)
     if b.scales is not None:
         attributes["b_scale_rows"] = b.scale_rows
+        attributes["b_scale_cols"] = 128
     results = call(library.GEMM, arguments, {"out": out}, attributes)
     return plan.out.from_buffer(results["out"], sizes)
 

@@ -13,6 +13,20 @@ class Kernel:
     tile_m: int
     tile_n: int
 
+    # How csrc/sm90/tile_shape.h and the mainloops divide a tile.
+
+    @property
+    def row_passes(self) -> int:
+        return 2 if self.tile_m == 256 else 1
+
+    @property
+    def col_passes(self) -> int:
+        return 2 if self.tile_n > 208 and self.family != "half" else 1
+
+    @property
+    def consumers(self) -> int:
+        return self.tile_m // (64 * self.row_passes)
+
 
 @functools.cache
 def kernel_table() -> dict[str, Kernel]:

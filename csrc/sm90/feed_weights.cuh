@@ -1,0 +1,205 @@
+// Block-scaled rows of B, decoded to bf16 in registers: the weights are read once, as stored.
+//
+// A wgmma takes 16 of K. From a thread it wants pairs of neighbours: in each run of 32 elements,
+// those from 8 * pair + 2 * (lane % 4), of two rows that lie eight apart.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+
+#include "common/error.h"
+#include "quantize/elements.cuh"
+#include "sm90/weight_scales.cuh"
+
+namespace jaxgemm::sm90 {
+
+// What a thread gives the four wgmmas of half a step.
+using HalfStep = uint32_t[4][4];
+
+JAXGEMM_DEVICE uint32_t& pair_register(HalfStep& registers, int run, int pair, int lower) {
+  return registers[2 * run + pair / 2][pair % 2 * 2 + lower];
+}
+
+// An E2M1 code's three low bits, put at the bottom of bf16's exponent and the top of its mantissa,
+// make its magnitude times 2^-126, subnormals included. The scales make up for that factor.
+template <bool kNvfp4, bool kInterleaved>
+class Fp4Reader {
+ public:
+  // An E4M3 scale times 2^118 is the most that bf16 holds.
+  static constexpr float kUnit = kNvfp4 ? 0x1p8f : 1;
+
+  JAXGEMM_DEVICE Fp4Reader(const Params& params, const Tile& tile, int row)
+      : codes_(params, tile, row), row_(row) {}
+
+  JAXGEMM_DEVICE void start_step(const uint8_t* stage) {
+    stage_ = stage;
+    uint32_t codes[kLoads];
+    codes_.take(codes);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if constexpr (kNvfp4) {
+        const float2 two =
+            __half22float2(Element<DType::kE4M3>::decode_pair(codes[i] | codes[i] >> 8));
+        scales_[i] = pack_pair<DType::kBF16>(two.x * 0x1p118f, two.y * 0x1p118f);
+      } else {
+        // Past code 128, scale times 2^126 leaves bf16. The rest is rare, and applied apart.
+        const uint32_t within = __vminu2(codes[i], both(128));
+        scales_[i] = (within + both(126)) << 7;
+        excess_ = codes[i] - within;
+        any_excess_ = __any_sync(kAllLanes, excess_ != 0);
+      }
+    }
+  }
+
+  JAXGEMM_DEVICE void read(int half, HalfStep& registers) const {
+    kInterleaved ? spread_words(half, registers) : spread_bytes(half, registers);
+    scale(half, registers, scales_);
+    if (!kNvfp4 && any_excess_) {
+      const uint32_t nan = __vcmpeq2(excess_, both(kE8M0Nan - 128));
+      scale(half, registers, {(excess_ + both(127)) << 7 | nan});
+    }
+  }
+
+ private:
+  static constexpr int kLoads = kNvfp4 ? 2 : 1;
+  static constexpr uint32_t kSignAndMagnitude = 0x81C081C0;
+
+  static JAXGEMM_DEVICE constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
+
+  // Lines of 64 bytes: the swizzle permutes a row's four runs by half the row's number.
+  JAXGEMM_DEVICE const uint8_t* run_of(int row, int run) const {
+    return stage_ + row * 64 + (run ^ row / 2 % 4) * 16;
+  }
+
+  // `prepare` has gathered a thread's eight codes of a run in one word, partners 16 bits apart. A
+  // multiplication puts one copy of each code under the sign and one under the magnitude, and does
+  // not need the integer pipe, which is the busy one.
+  JAXGEMM_DEVICE void spread_words(int half, HalfStep& registers) const {
+    uint32_t words[4];
+    const uint8_t* run = run_of(row_ + lane_index() % 16, 2 * half + lane_index() / 16);
+    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(run), words[0],
+                                  words[1], words[2], words[3]);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int word = i / 4, pair = i % 4, shift = pair % 2 * 4;
+      const uint32_t codes = words[word] >> pair / 2 * 8 & both(0xF << shift);
+      pair_register(registers, word / 2, pair, word % 2) =
+          codes * (0x1040 >> shift) & kSignAndMagnitude;
+    }
+  }
+
+  JAXGEMM_DEVICE void spread_bytes(int half, HalfStep& registers) const {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int run = i / 8, lower = i / 4 % 2, pair = i % 4;
+      const uint32_t byte = run_of(row_ + lane_index() / 4,
+                                   2 * half + run)[lower * 8 * 64 + 4 * pair + lane_index() % 4];
+      pair_register(registers, run, pair, lower) =
+          (byte * 0x1001 & both(0xF)) * 0x1040 & kSignAndMagnitude;
+    }
+  }
+
+  // A word of `scales` has the upper row's in its low half.
+  static JAXGEMM_DEVICE void scale(int half, HalfStep& registers,
+                                   const uint32_t (&scales)[kLoads]) {
+#pragma unroll
+    for (int mma = 0; mma < 4; ++mma) {
+      const uint32_t word =
+          kNvfp4 ? from_quad(scales[half % kLoads], mma) : from_quad(scales[0], 2 * half + mma / 2);
+      const auto two = bit_cast<__nv_bfloat162>(word);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const __nv_bfloat162 factor = i % 2 ? __high2bfloat162(two) : __low2bfloat162(two);
+        registers[mma][i] =
+            bit_cast<uint32_t>(__hmul2_rn(bit_cast<__nv_bfloat162>(registers[mma][i]), factor));
+      }
+    }
+  }
+
+  ScaleCodes<kLoads> codes_;
+  const int row_;
+  const uint8_t* stage_ = nullptr;
+  uint32_t scales_[kLoads], excess_ = 0;
+  bool any_excess_ = false;
+};
+
+// By way of float32, which holds every scale, and rounds as `dequantize` does.
+template <DType kType, class Scales>
+class Fp8Reader {
+ public:
+  static constexpr float kUnit = 1;
+
+  JAXGEMM_DEVICE Fp8Reader(const Params& params, const Tile& tile, int row)
+      : scales_(params, tile, row), row_(row + lane_index() / 4) {}
+
+  JAXGEMM_DEVICE void start_step(const uint8_t* stage) {
+    stage_ = stage + row_ * kLineBytes + lane_index() % 4 * 2;
+    scales_.start_step();
+  }
+
+  JAXGEMM_DEVICE void read(int half, HalfStep& registers) const {
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const float2 scales = scales_.of_run(2 * half + run);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int lower = i / 4, pair = i % 4, unit = 4 * half + 2 * run + pair / 2;
+        const uint8_t* codes =
+            stage_ + (unit ^ row_ % 8) * 16 + lower * 8 * kLineBytes + pair % 2 * 8;
+        const float2 two =
+            __half22float2(Element<kType>::decode_pair(*reinterpret_cast<const uint16_t*>(codes)));
+        const float scale = lower ? scales.y : scales.x;
+        pair_register(registers, run, pair, lower) =
+            pack_pair<DType::kBF16>(two.x * scale, two.y * scale);
+      }
+    }
+  }
+
+ private:
+  Scales scales_;
+  const int row_;
+  const uint8_t* stage_ = nullptr;
+};
+
+template <int kBits>
+struct WeightFeed {
+  using Element = cute::bfloat16_t;
+  static constexpr int kStepElements = kScaleBlock;
+  static constexpr int kRowBytes = kStepElements * kBits / 8;
+
+  static void check(const GemmProblem& p) {
+    const bool known = kBits == 4 ? p.b.dtype == DType::kE2M1 && p.b_scale_cols <= 32
+                       : p.b_scale_cols == 32
+                           ? is_fp8(p.b.dtype)
+                           : p.b.dtype == DType::kE4M3 && p.b_scale_cols == kScaleBlock;
+    require(p.a.dtype == DType::kBF16 && !p.a_scales && p.b_scales && known && p.a.row_major() &&
+                p.b.row_major() && p.b_scales.col_stride <= 1,
+            "this kernel multiplies bf16 by ", kBits,
+            "-bit block-scaled weights, both K-major, not ", p.a, " by ", p.b, " in blocks of ",
+            p.b_scale_cols);
+  }
+
+  static JAXGEMM_DEVICE void prefetch(const Params& params, const Tile& tile, int rows) {
+    prefetch_weight_scales(params, tile, rows);
+  }
+
+  template <class F>
+  static JAXGEMM_DEVICE void with_reader(const Params& params, const Tile& tile, int row,
+                                         F&& body) {
+    const int block = params.b_scales.block_cols;
+    if constexpr (kBits == 4) {
+      with_constant(block == 16, [&](auto nvfp4) {
+        with_constant(params.b_interleaved, [&](auto interleaved) {
+          body(Fp4Reader<nvfp4, interleaved>(params, tile, row));
+        });
+      });
+    } else if (block == kScaleBlock) {
+      body(Fp8Reader<DType::kE4M3, BlockFp8Scales>(params, tile, row));
+    } else if (params.b.dtype == DType::kE4M3) {
+      body(Fp8Reader<DType::kE4M3, MxScales>(params, tile, row));
+    } else {
+      body(Fp8Reader<DType::kE5M2, MxScales>(params, tile, row));
+    }
+  }
+};
+
+}  // namespace jaxgemm::sm90

@@ -1,0 +1,92 @@
+// The mainloop for a B that wgmma cannot read from shared memory: quantized weights, and TF32 that
+// is not K-major. The operands swap sides, and a Feed brings B through registers.
+//
+// The swap also suits few rows of A: they take wgmma's narrow side, which goes down to 16.
+#pragma once
+
+#include "sm90/pipeline.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jaxgemm::sm90 {
+
+// A Feed has:
+//   Element, kStepElements, kRowBytes   what wgmma multiplies, and one step of one row of B
+//   check, prefetch                     as a mainloop has them
+//   with_reader(params, tile, row, f)   calls f(reader) for a warp's 16 rows of B, from `row`
+// and a reader has `start_step(stage)` and `read(half, registers)`.
+template <class Feed, int kRows, int kCols>
+class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> {
+  using Element = typename Feed::Element;
+  static constexpr int kLines = Feed::kStepElements * sizeof(Element) / kLineBytes;
+  static constexpr int kMmasPerHalf = kLines * kMmasPerLine / 2;
+
+ public:
+  using Shape = TileShape<kRows, kCols, true>;
+  using Stage = StageLayout<kRows * kLines * kLineBytes, kCols * Feed::kRowBytes>;
+  static constexpr int kStepElements = Feed::kStepElements;
+  static constexpr int kScaleBytes = 0;
+  static constexpr bool kIsPlain = false;
+  static_assert(Shape::kPasses == 1);
+
+  static void check(const GemmProblem& problem) { Feed::check(problem); }
+
+  JAXGEMM_DEVICE RegisterMainloop(const Params& params, const BlockRole& role, int warp)
+      : params_(params),
+        reader_(params, role, 0),
+        first_b_(uniform(shared_memory() + kBarrierBytes + Stage::kABytes)),
+        row_(Shape::fragment_down(warp, 0)) {}
+
+  static JAXGEMM_DEVICE void prefetch(const Params& params, const Tile& tile) {
+    Feed::prefetch(params, tile, kCols);
+  }
+
+  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile) {
+#pragma unroll
+    for (float& sum : sums[0]) sum = 0;
+    pin(sums[0]);
+    Feed::with_reader(params_, tile, row_,
+                      [&](auto feed) { sum_steps(feed, sums[0], tile.steps.size()); });
+  }
+
+ private:
+  // Each half of a step has its own registers, so one is read while the other is multiplied.
+  template <class Reader>
+  JAXGEMM_DEVICE void sum_steps(Reader& feed, typename Shape::Fragment& sums, int steps) {
+    uint32_t registers[2][kMmasPerHalf][4];
+    int step = 0, previous = 0;
+#pragma unroll 1
+    do {
+      const int stage = reader_.acquire();
+      feed.start_step(first_b_ + stage * Stage::kBytes);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        feed.read(half, registers[half]);
+#pragma unroll
+        for (auto& four : registers[half]) pin(four);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < kMmasPerHalf; ++i) {
+          const int mma = half * kMmasPerHalf + i;
+          const OperandTile<Element> line(reader_.a_address(stage), mma / kMmasPerLine * kRows);
+          issue_from_registers(registers[half][i], line, mma % kMmasPerLine, sums);
+        }
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (half == 0 && step > 0) reader_.release(previous);
+      }
+      previous = stage;
+    } while (++step < steps);
+    cute::warpgroup_wait<0>();
+    reader_.release(previous);
+    pin(sums);
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) sums[i] *= Reader::kUnit;
+  }
+
+  const Params& params_;
+  StageReader<Stage> reader_;
+  const uint8_t* const first_b_;
+  const int row_;
+};
+
+}  // namespace jaxgemm::sm90

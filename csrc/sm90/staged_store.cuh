@@ -1,0 +1,138 @@
+// Takes a fragment to global memory by way of shared memory.
+//
+// Each warp works alone, in its own slots, so no barrier holds up the block. TMA drains the slots
+// while the warp starts on its next tile. The tensor cores wait for this code, and a lone warp
+// spends some 25 cycles on a branch, so the usual path is unrolled and nearly straight.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "common/fragment.cuh"
+#include "sm90/block.cuh"
+
+namespace jaxgemm::sm90 {
+
+template <class Shape>
+class StagedStore {
+ public:
+  using Fragment = typename Shape::Fragment;
+
+  JAXGEMM_DEVICE StagedStore(const Params& params, int warp)
+      : params_(params.epilogue),
+        out_(params_.output.out),
+        slots_(uniform(shared_memory() + params.slots_offset +
+                       warp * (Shape::kStoreBytes / Shape::kConsumerWarps))) {}
+
+  // Call it before each tile, and before the block ends.
+  static JAXGEMM_DEVICE void wait_until_drained() {
+    cute::tma_store_wait<0>();
+    __syncwarp();
+  }
+
+  JAXGEMM_DEVICE void store(const Fragment& sums, int pass, const FragmentPlace& place,
+                            int member) const {
+    uint8_t* slots = slots_ + pass * Shape::kSlotsPerPass * kSlotBytes;
+    if (out_.dtype == DType::kBF16) {
+      store_chunks<DType::kBF16, 0>(sums, slots, place, member);
+    } else if (out_.dtype == DType::kF16) {
+      store_chunks<DType::kF16, 0>(sums, slots, place, member);
+    } else {
+      store_chunks<DType::kF32, 0>(sums, slots, place, member);
+      wait_until_drained();
+      store_chunks<DType::kF32, Shape::kSlotsPerPass>(sums, slots, place, member);
+    }
+  }
+
+ private:
+  template <DType kType, int kFirst>
+  JAXGEMM_DEVICE void store_chunks(const Fragment& sums, uint8_t* slots, const FragmentPlace& place,
+                                   int member) const {
+    using Bits = std::conditional_t<kType == DType::kF32, uint32_t, uint16_t>;
+    constexpr int kCols = kLineBytes / sizeof(Bits);
+    constexpr int kCount = std::min(Shape::kSlotsPerPass, ceil_div(Shape::kCols, kCols) - kFirst);
+    // A ragged last chunk moves left and writes some columns again: one TMA box then serves every
+    // tile width.
+    const auto first_col = [](int slot) {
+      return min((kFirst + slot) * kCols, Shape::kCols - kCols);
+    };
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) fill<kType>(slots + i * kSlotBytes, &sums[first_col(i) / 2]);
+
+    // TMA stops at the edge of the result, but not at that of a group.
+    if (params_.use_tma && place.row_end >= min(place.row + kFragmentRows, out_.rows)) {
+      cute::tma_store_fence();
+      __syncwarp();
+      if (cute::elect_one_sync()) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          cute::SM90_TMA_STORE_4D::copy(&params_.map, slots + i * kSlotBytes,
+                                        place.col + first_col(i), place.row,
+                                        place.batch.inner * params_.moves_inner, place.batch.outer);
+        }
+        cute::tma_store_arrive();
+      }
+    } else {
+      __syncwarp();
+#pragma unroll 1
+      for (int i = 0; i < kCount; ++i) {
+        copy_by_row<Bits>(slots + i * kSlotBytes, place, place.col + first_col(i), member);
+      }
+    }
+  }
+
+  template <DType kType>
+  static JAXGEMM_DEVICE void fill(uint8_t* slot, const float* sums) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int i = 0; i < kLineBytes / 32; ++i) {
+      if constexpr (kType == DType::kF32) {
+        const float* s = sums + 4 * i;
+        uint8_t* upper = slot + swizzled_offset(lane / 4, 32 * i + lane % 4 * 8);
+        *reinterpret_cast<float2*>(upper) = {detached(s[0]), detached(s[1])};
+        *reinterpret_cast<float2*>(upper + 8 * kLineBytes) = {detached(s[2]), detached(s[3])};
+      } else {
+        const float* s = sums + 8 * i;
+        uint8_t* line = slot + swizzled_offset(lane % 16, 32 * i + lane / 16 * 16);
+        cute::SM90_U32x4_STSM_N::copy(pack_pair<kType>(s[0], s[1]), pack_pair<kType>(s[2], s[3]),
+                                      pack_pair<kType>(s[4], s[5]), pack_pair<kType>(s[6], s[7]),
+                                      *reinterpret_cast<cute::uint128_t*>(line));
+      }
+    }
+  }
+
+  // For results whose rows are not 16-byte aligned, and for storing only some of the rows.
+  template <class Bits>
+  JAXGEMM_DEVICE void copy_by_row(uint8_t* slot, const FragmentPlace& place, int first_col,
+                                  int member) const {
+    uint32_t rows = (1u << min(place.row_end - place.row, kFragmentRows)) - 1;
+    if (params_.row_mask) {
+      rows &= params_.row_mask.word(member, place.row) >> place.row % RowMask::kRowsPerWord;
+    }
+#pragma unroll
+    for (int part = 0; part < kLineBytes / sizeof(Bits); part += kWarpSize) {
+      const int col = part + lane_index();
+      const uint32_t stored = first_col + col < place.col_end ? rows : 0;
+      Bits* target = out_.at<Bits>(place.batch, place.row) + first_col + col;
+#pragma unroll 1
+      for (int first = 0; first < kFragmentRows; first += 8) {
+        Bits values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          values[i] = *reinterpret_cast<Bits*>(slot + first * kLineBytes +
+                                               swizzled_offset(i, col * sizeof(Bits)));
+        }
+#pragma unroll
+        for (int i = 0; i < 8; ++i, target += out_.row_stride) {
+          if (stored >> first & 1 << i) *target = values[i];
+        }
+      }
+    }
+  }
+
+  const EpilogueParams& params_;
+  const Matrix& out_;
+  uint8_t* const slots_;
+};
+
+}  // namespace jaxgemm::sm90
