@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm._formats import FP8_ROWS, Format
+from jaxgemm._formats import E2M1, FP8_ROWS, Format
+from jaxgemm._nibbles import reorder
 
 # A JAX or NumPy array, or whatever a tree transformation has put in its place.
 Leaf = Any
@@ -27,6 +28,7 @@ class Blocks:
     scales: Leaf
     tensor_scale: Leaf | None  # In the shape of the batch, or of the batch and the rows.
     format: Format = dataclasses.field(metadata={"static": True})
+    prepared: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,8 +42,24 @@ class Blocks:
     def has_row_tensor_scale(self) -> bool:
         return self.tensor_scale is not None and self.tensor_scale.ndim == self.ndim - 1
 
+    @property
+    def interleaved(self) -> bool:
+        """Whether the values are in the order of `_nibbles.py`. Nothing else is ever reordered."""
+        return self.prepared and self.format.element == E2M1
+
     def replace(self, **changes: Any) -> "Blocks":
         return dataclasses.replace(self, **changes)
+
+    def plain(self) -> "Blocks":
+        """The same numbers, not prepared."""
+        return self.with_layout(prepared=False)
+
+    def with_layout(self, *, prepared: bool) -> "Blocks":
+        """The same numbers, prepared or not."""
+        result = self.replace(prepared=prepared)
+        if result.interleaved == self.interleaved:
+            return result
+        return result.replace(values=reorder(self.values, to_interleaved=prepared))
 
     def with_row_scales(self) -> "Blocks":
         """The same numbers, with square blocks cut into rows."""

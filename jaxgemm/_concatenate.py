@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxgemm._blocks import Blocks, Leaf, array_module
 from jaxgemm._formats import F32
+from jaxgemm._nibbles import RUN
 from jaxgemm._portable.dequantize import scales_as_float32
 from jaxgemm._scaled_array import ScaledArray
 
@@ -17,7 +18,8 @@ def concatenate(arrays: Sequence[ScaledArray], axis: int) -> ScaledArray:
     """Joins ScaledArrays along an existing axis, keeping every number as it is.
 
     "fp8_128x128" becomes "fp8_1x128" where a seam would fall inside a block of rows, and NVFP4's
-    tensor scale becomes one a row. A seam inside a block of the blocked axis raises.
+    tensor scale becomes one a row. A seam inside a block of the blocked axis raises. The
+    result is prepared if any part is.
     """
     arrays = list(arrays)
     axis = _stored_axis(arrays, axis)
@@ -32,12 +34,15 @@ def concatenate(arrays: Sequence[ScaledArray], axis: int) -> ScaledArray:
                 f"Along the blocked axis, every array but the last must hold whole blocks of "
                 f"{block}, but the sizes are {[part.shape[-1] for part in parts]}. {_REQUANTIZE}"
             )
+    prepared = any(part.prepared for part in parts)
+    cuts_run = axis == ndim - 1 and any(part.shape[-1] % RUN for part in parts[:-1])
+    parts = [part.with_layout(prepared=prepared and not cuts_run) for part in parts]
     joined = parts[0].replace(
         values=_join([part.values for part in parts], axis),
         scales=_join([part.scales for part in parts], axis),
         tensor_scale=_joined_tensor_scale(parts, axis),
     )
-    return ScaledArray._wrap(joined, arrays[0]._transposed)
+    return ScaledArray._wrap(joined.with_layout(prepared=prepared), arrays[0]._transposed)
 
 
 def _stored_axis(arrays: list[ScaledArray], axis: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgemm._blocks import Blocks, Leaf
 from jaxgemm._formats import ceil_div
+from jaxgemm._nibbles import RUN
 
 _DECODE_FIRST = "Index the result of `jaxgemm.dequantize` instead."
 
@@ -27,6 +28,9 @@ def index_blocks(blocks: Blocks, transposed: bool, index: Any) -> tuple[Blocks, 
             f"The blocked axis of {blocks.format} takes only a slice that starts at a multiple of "
             f"{blocks.format.block_cols} and has step 1, not {cols!r}. {_DECODE_FIRST}"
         )
+    if blocks.interleaved and _cuts_run(cols, blocks.shape[-1]):
+        part, transposed = index_blocks(blocks.plain(), transposed, index)
+        return part.with_layout(prepared=True), transposed
 
     rows = leading[-1] if leading else None
     keeps_rows = isinstance(rows, slice)
@@ -84,6 +88,11 @@ def _block_slice(entry: Any, size: int, block: int) -> slice | None:
     if step != 1 or start % block:
         return None
     return slice(start // block, ceil_div(stop, block))
+
+
+def _cuts_run(cols: slice, size: int) -> bool:
+    start, stop, _ = cols.indices(size)
+    return bool(start % RUN or (stop % RUN and stop != size))
 
 
 def _stays_transposed(batch: list[Any], rows: Any) -> bool:

@@ -49,6 +49,19 @@ def quantize(
     return ScaledArray._wrap(row.replace(values=row.values[0], scales=row.scales[0]))
 
 
+def prepare(q: ScaledArray) -> ScaledArray:
+    """Lays a weight out for the kernels that multiply it by bf16 or f16 activations.
+
+    The result has the same numbers and size, and works wherever `q` does. Its leaves are private:
+    read it through `.values` and `.scales`. Leaves on the host stay there.
+    """
+    if not isinstance(q, ScaledArray):
+        raise TypeError(
+            f"`prepare` takes a ScaledArray, not {type(q).__name__}. Call `quantize` first."
+        )
+    return ScaledArray._wrap(q._checked_blocks().with_layout(prepared=True), q._transposed)
+
+
 def dequantize(q: ScaledArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """Decodes a ScaledArray: its values times their scales in float32, then rounded to `dtype`."""
     if not isinstance(q, ScaledArray):

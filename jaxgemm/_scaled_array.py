@@ -7,12 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from jaxgemm._block_checks import check_dtypes, check_shapes
 from jaxgemm._blocks import Blocks, Leaf, array_module
-from jaxgemm._formats import E8M0, E8M0_CODES, F32, Format, find_format
+from jaxgemm._formats import E8M0, E8M0_CODES, find_format
 from jaxgemm._indexing import index_blocks
+from jaxgemm._nibbles import LAYOUT_VERSION
+from jaxgemm._partition import leaf_specs
 
 _LEAF_NAMES = ("values", "scales", "tensor_scale")
+# The format, whether it is transposed and, only if it is prepared, the layout's version.
+_Static = tuple[str, bool] | tuple[str, bool, int]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -56,8 +62,8 @@ class ScaledArray:
 
     def _checked_blocks(self) -> Blocks:
         """Checked at each use, because `vmap` and `tree.map` rebuild the array from any leaves."""
-        _check_dtypes(self._blocks)
-        _check_shapes(self._blocks)
+        check_dtypes(self._blocks)
+        check_shapes(self._blocks)
         if self._transposed and self.ndim < 2:
             raise ValueError(
                 "A transposed ScaledArray was mapped over one of its last two axes. `vmap` and "
@@ -68,7 +74,7 @@ class ScaledArray:
     @property
     def values(self) -> Leaf:
         """The narrow elements, in the stored order."""
-        return self._blocks.values
+        return self._blocks.plain().values
 
     @property
     def scales(self) -> Leaf:
@@ -108,6 +114,14 @@ class ScaledArray:
             raise ValueError(f"`.mT` needs at least two axes, but the shape is {self.shape}.")
         return self._wrap(self._blocks, not self._transposed)
 
+    def partition_specs(self, spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> "ScaledArray":
+        """Turns a spec for this array's shape into one a leaf, for `device_put` and `shard_map`.
+
+        Raises if the split would cut a block, which inside `shard_map` would be silently wrong.
+        """
+        specs = leaf_specs(self._checked_blocks(), self._transposed, spec, mesh)
+        return self._wrap(specs, self._transposed)
+
     def __getitem__(self, index: Any) -> "ScaledArray":
         """Indexes as NumPy does. An index that would cut a block's start off raises."""
         return self._wrap(*index_blocks(self._checked_blocks(), self._transposed, index))
@@ -126,7 +140,9 @@ class ScaledArray:
         raise TypeError("A ScaledArray does not convert implicitly: call `jaxgemm.dequantize`.")
 
     def __repr__(self) -> str:
-        contents = f"shape={self.shape}" if hasattr(self.values, "shape") else repr(self.values)
+        values = self._blocks.values
+        contents = f"shape={self.shape}" if hasattr(values, "shape") else repr(values)
+        contents += ", prepared" if self._blocks.prepared else ""
         return f"ScaledArray({self.format!r}, {contents}){'.mT' if self._transposed else ''}"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,20 +150,30 @@ class ScaledArray:
         keyed_leaves, static = self.tree_flatten_with_keys()
         return ScaledArray.tree_unflatten, (static, [leaf for _, leaf in keyed_leaves])
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Leaf]], tuple[str, bool]]:
-        # The orientation is in the key paths: checkpoints keep those, but not the static data.
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Leaf]], _Static]:
+        # Orientation and layout are in the key paths: checkpoints keep those, not the static data.
         prefix = "transposed_" if self._transposed else ""
+        static: _Static = (self.format, self._transposed)
+        if self._blocks.prepared:
+            prefix += f"prepared_v{LAYOUT_VERSION}_"
+            static = (self.format, self._transposed, LAYOUT_VERSION)
         leaves = [
             (jax.tree_util.GetAttrKey(prefix + name), getattr(self._blocks, name))
             for name in _LEAF_NAMES
         ]
-        return leaves, (self.format, self._transposed)
+        return leaves, static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[str, bool], leaves: Iterable[Leaf]) -> "ScaledArray":
+    def tree_unflatten(cls, static: _Static, leaves: Iterable[Leaf]) -> "ScaledArray":
         values, scales, tensor_scale = leaves
-        format, transposed = static
-        return cls._wrap(Blocks(values, scales, tensor_scale, find_format(format)), transposed)
+        format, transposed, *layout = static
+        if layout and layout != [LAYOUT_VERSION]:
+            raise ValueError(
+                f"This array was prepared in layout {layout[0]}, but this release of jaxgemm has "
+                f"layout {LAYOUT_VERSION}. Use `save_safetensors` in the release that made it."
+            )
+        blocks = Blocks(values, scales, tensor_scale, find_format(format), prepared=bool(layout))
+        return cls._wrap(blocks, transposed)
 
 
 ScaledArray.__module__ = "jaxgemm"
@@ -159,42 +185,3 @@ def _view(leaf: Leaf, dtype: np.dtype) -> Leaf:
     if array_module(leaf) is np:
         return leaf.view(dtype)
     return jax.lax.bitcast_convert_type(jnp.asarray(leaf), dtype)
-
-
-def _scale_dtype_names(format: Format) -> str:
-    return " or ".join(str(E8M0 if d == E8M0_CODES else d) for d in format.scale_dtypes)
-
-
-def _check_dtypes(blocks: Blocks) -> None:
-    format, tensor_scale = blocks.format, blocks.tensor_scale
-    if blocks.values.dtype != format.element:
-        raise TypeError(
-            f"{format} has {format.element} values, but these are {blocks.values.dtype}. "
-            "Use `jaxgemm.quantize` to convert a dense array."
-        )
-    if blocks.scales.dtype not in format.scale_dtypes:
-        raise TypeError(
-            f"{format} has {_scale_dtype_names(format)} scales, but these are "
-            f"{blocks.scales.dtype}. Convert them, or name the format they belong to."
-        )
-    if tensor_scale is not None and not format.has_tensor_scale:
-        raise ValueError(f"{format} has no tensor scale; only nvfp4 has. Pass `tensor_scale=None`.")
-    if tensor_scale is not None and tensor_scale.dtype != F32:
-        raise TypeError(f"The tensor scale must be float32, but is {tensor_scale.dtype}.")
-
-
-def _check_shapes(blocks: Blocks) -> None:
-    format, shape, tensor_scale = blocks.format, blocks.shape, blocks.tensor_scale
-    if not shape:
-        raise ValueError("A ScaledArray needs at least one axis, but its values are a scalar.")
-    if tuple(blocks.scales.shape) != format.scales_shape(shape):
-        raise ValueError(
-            f"{format} values of shape {shape} need scales of shape {format.scales_shape(shape)}, "
-            f"one for each {format.block_rows}x{format.block_cols} block, but the scales have "
-            f"shape {tuple(blocks.scales.shape)}. The blocked axis is stored last."
-        )
-    if tensor_scale is not None and tuple(tensor_scale.shape) not in (shape[:-2], shape[:-1]):
-        raise ValueError(
-            f"Values of shape {shape} need a tensor scale of shape {shape[:-2]} (one a matrix) or "
-            f"{shape[:-1]} (one a row), but it has shape {tuple(tensor_scale.shape)}."
-        )

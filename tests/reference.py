@@ -98,6 +98,13 @@ def same_bits(actual, expected):
     np.testing.assert_array_equal(np.signbit(wide_actual[known]), np.signbit(wide_expected[known]))
 
 
+def assert_same_array(actual, expected):
+    """Two ScaledArrays agree in all that is public, bit for bit."""
+    assert (actual.format, actual.shape) == (expected.format, expected.shape)
+    for name in ("values", "scales", "tensor_scale"):
+        jax.tree.map(same_bits, getattr(actual, name), getattr(expected, name))
+
+
 def cuda_text(function, *args):
     """The program as it is lowered for CUDA, which needs no GPU."""
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()

@@ -11,7 +11,7 @@ from jaxgemm._portable.float_bits import E8M0_NAN, NAN, from_bits, times_power_o
 
 
 def dequantize(blocks: Blocks, *, dtype: np.dtype, transposed: bool) -> jax.Array:
-    blocks = blocks.with_row_scales()
+    blocks = blocks.plain().with_row_scales()
     scales = jnp.repeat(blocks.scales, blocks.format.block_cols, axis=-1)[..., : blocks.shape[-1]]
     # Without the barrier, XLA may drop a rounding to the narrow type that comes just before.
     values = lax.optimization_barrier(blocks.values).astype(F32)

@@ -1,0 +1,158 @@
+"""Prepared arrays behave as plain ones, and `partition_specs` splits both."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxgemm
+from jaxgemm import prepare
+from tests.reference import (
+    BF16,
+    F32,
+    FORMATS,
+    assert_close,
+    assert_same_array,
+    bound_for,
+    normal,
+    operand,
+    same_bits,
+    to_float64,
+)
+
+s_ = np.s_
+
+
+def keys(q):
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(q)]
+
+
+@pytest.mark.parametrize("cols", [0, 31, 32, 63, 80, 128])
+def test_layout_version_1(rng, cols):
+    codes = rng.integers(16, size=(2, 3, cols), dtype=np.uint8)
+    scales = np.zeros((2, 3, -(-cols // 32)), np.uint8)
+    q = jaxgemm.ScaledArray(codes.view(jnp.float4_e2m1fn), scales, "mxfp4")
+    expected = codes.copy()
+    for run, t, h, p in np.ndindex(cols // 32, 4, 2, 4):
+        expected[..., 32 * run + 8 * t + 4 * h + p] = codes[..., 32 * run + 8 * p + 2 * t + h]
+    on_host = prepare(q)
+    assert isinstance(jax.tree.leaves(on_host)[0], np.ndarray)
+    for prepared in (on_host, jax.jit(prepare)(q), jax.vmap(prepare)(jax.device_put(q))):
+        same_bits(jax.tree.leaves(prepared)[0], expected.view(jnp.float4_e2m1fn))
+        assert_same_array(prepared, q)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_looks_the_same(rng, format):
+    q = operand(rng, (130, 80), format).mT
+    prepared = prepare(q)
+    assert prepared.nbytes == q.nbytes
+    assert_same_array(prepared, q)
+    for same in (prepare(prepared), pickle.loads(pickle.dumps(prepared))):
+        jax.tree.map(same_bits, same, prepared)
+    abstract = prepare(jax.eval_shape(lambda: q))
+    assert jax.tree.structure(abstract) == jax.tree.structure(prepared)
+
+
+def test_layout_is_in_the_key_paths_and_pickles(rng):
+    q = prepare(operand(rng, (32, 32), "mxfp8"))
+    assert keys(q) == [".prepared_v1_values", ".prepared_v1_scales"]
+    assert keys(q.mT) == [".transposed_prepared_v1_values", ".transposed_prepared_v1_scales"]
+    rebuild, ((format, transposed, _), leaves) = q.__reduce__()
+    with pytest.raises(ValueError, match="layout 2"):
+        rebuild((format, transposed, 2), leaves)
+    with pytest.raises(TypeError, match="`quantize` first"):
+        prepare(jnp.ones(4))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8_128x128"])
+def test_products_and_dequantize(backend, rng, format):
+    q, x, y = operand(rng, (2, 40, 80), format), normal(rng, (5, 80)), normal(rng, (5, 40))
+    prepared, dense, bound = prepare(q), to_float64(q), bound_for(BF16, format)
+    same_bits(jaxgemm.dequantize(prepared.mT), jaxgemm.dequantize(q.mT))
+    assert_close(y @ prepared, to_float64(y) @ dense, bound)
+    _, scanned = jax.lax.scan(lambda _, w: (None, x @ w.mT), None, prepared)
+    for out in (x @ prepared.mT, jax.vmap(lambda w: x @ w.mT)(prepared), scanned):
+        assert_close(out, to_float64(x) @ dense.mT, bound)
+    assert_close(prepared @ prepared.mT, dense @ dense.mT, bound_for(format, format))
+
+
+def test_reaches_the_primitive_prepared(rng):
+    q, x = prepare(operand(rng, (1, 8, 64), "nvfp4")), normal(rng, (3, 2, 64))
+    equations = jax.make_jaxpr(lambda x, q: x @ q[:, 2:6].mT)(x, q).eqns
+    (product,) = (e for e in equations if e.primitive.name == "jaxgemm_product")
+    assert product.params["structure"].of(product.invars)[1].interleaved
+
+
+def test_indexing(rng):
+    q = operand(rng, (2, 6, 112), "nvfp4")
+    for index in (s_[1], s_[:, 3], s_[..., 32:], s_[..., 32:64], s_[..., 16:], s_[0, ::2, :40]):
+        jax.tree.map(same_bits, prepare(q)[index], prepare(q[index]))
+    jax.tree.map(same_bits, prepare(q).mT[:, 16:80, 2], prepare(q.mT[:, 16:80, 2]))
+
+
+@pytest.mark.parametrize("seam", [32, 48])
+def test_concatenate(rng, seam):
+    q = operand(rng, (6, 112), "nvfp4")
+    for join in (prepare, lambda part: part):
+        joined = jaxgemm.concatenate([prepare(q[:, :seam]), join(q[:, seam:])], 1)
+        jax.tree.map(same_bits, joined, prepare(q))
+    rows = jaxgemm.concatenate([q, prepare(q)], 0)
+    jax.tree.map(same_bits, rows, prepare(jaxgemm.concatenate([q, q], 0)))
+
+
+def make_mesh(axis_type):
+    devices = jax.devices()[: 4 if jax.device_count() >= 4 else 1]
+    return jax.make_mesh((len(devices),), ("x",), (axis_type,), devices=devices)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["rows", "columns"])
+def test_partition_specs_place_and_map(rng, format, spec):
+    mesh, q = make_mesh(AxisType.Auto), prepare(operand(rng, (512, 512), format)).mT
+    specs = q.partition_specs(spec, mesh)
+    placed = jax.device_put(q, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+    decode = jax.shard_map(jaxgemm.dequantize, mesh=mesh, in_specs=(specs,), out_specs=spec)
+    same_bits(jax.jit(decode)(placed), jaxgemm.dequantize(q, F32))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("cols", [64, 128])
+def test_preparing_sharded_arrays(rng, axis_type, cols):
+    mesh, q = make_mesh(axis_type), operand(rng, (8, cols), "nvfp4")
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(q, q.partition_specs(P(None, "x"), mesh))
+    prepared = prepare(placed)
+    jax.tree.map(same_bits, prepared, prepare(q))
+    if cols == 128:
+        before, after = (jax.tree.leaves(x)[0].sharding for x in (placed, prepared))
+        assert after.is_equivalent_to(before, 2)
+
+
+def test_partition_specs_of_the_tensor_scale(rng):
+    mesh, q = AbstractMesh((2, 2), ("x", "y")), operand(rng, (2, 4, 32), "nvfp4")
+    assert q.partition_specs(P("x", "y"), mesh).tensor_scale == P("x")
+    by_row = jaxgemm.concatenate([q, q], 1).mT
+    assert by_row.partition_specs(P(None, None, ("x", "y")), mesh).tensor_scale == P(
+        None, ("x", "y")
+    )
+
+
+def test_partition_specs_refuses(rng):
+    mesh = AbstractMesh((2,), ("x",))
+    nvfp4 = operand(rng, (3, 96), "nvfp4")
+    assert nvfp4.partition_specs(P(None, "x"), mesh).values == P(None, "x")
+    for q, spec, message in (
+        (prepare(nvfp4), P(None, "x"), "axis 1, of size 96, 2 ways.*multiple of 32"),
+        (operand(rng, (4, 96), "mxfp8").mT, P("x"), "axis 0.*cuts a block"),
+        (operand(rng, (192, 32), "fp8_128x128"), P("x"), "multiple of 128"),
+        (nvfp4, P("x"), "unevenly"),
+        (nvfp4, P("y"), "no axis 'y'"),
+        (nvfp4, P(None, None, None), "2 axes"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            q.partition_specs(spec, mesh)
