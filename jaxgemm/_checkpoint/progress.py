@@ -1,0 +1,12 @@
+"""Progress through a checkpoint's bytes."""
+
+from typing import Any
+
+QUIET_SECONDS = 1.0
+
+
+def progress_bar(description: str, total_bytes: int) -> Any:
+    """A bar on stderr that appears only if the work turns out to be long."""
+    from tqdm import tqdm
+
+    return tqdm(desc=description, total=total_bytes, unit="B", unit_scale=True, delay=QUIET_SECONDS)

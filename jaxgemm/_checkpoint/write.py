@@ -1,0 +1,94 @@
+"""Writes a safetensors file one tensor at a time, and all or nothing."""
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from jaxgemm._checkpoint.file import DTYPES, HEADER_LENGTH, MAX_JSON_BYTES, METADATA, bit_count
+from jaxgemm._checkpoint.progress import progress_bar
+from jaxgemm._formats import E2M1
+from jaxgemm._nibbles import pack
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Pending(NamedTuple):
+    """A tensor that comes to the host only when its turn to be written does."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    fetch: Callable[[], np.ndarray]
+
+    @classmethod
+    def of(cls, name: str, array: Any) -> "Pending":
+        return cls(name, array.dtype, tuple(array.shape), lambda: np.asarray(array))
+
+
+def write_file(path: Path, tensors: list[Pending], metadata: dict[str, str]) -> None:
+    for tensor in tensors:
+        _check_storable(tensor)
+    # Widest first, so that every tensor is aligned when it is mapped.
+    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
+    header, size = _header(tensors, metadata)
+    with _replacing(path) as file, progress_bar(f"Saving {path.name}", size) as bar:
+        file.write(HEADER_LENGTH.pack(len(header)) + header)
+        for tensor in tensors:
+            flat = tensor.fetch().ravel()
+            bar.update(file.write((pack(flat) if flat.dtype == E2M1 else flat.view(np.uint8)).data))
+
+
+def _check_storable(tensor: Pending) -> None:
+    if tensor.dtype not in _DTYPE_NAMES:
+        raise TypeError(
+            f"safetensors cannot hold {tensor.name!r}, a {tensor.dtype} array. Cast it."
+        )
+    if bit_count(tensor.dtype, tensor.shape) % 8:
+        raise ValueError(
+            f"safetensors holds FP4 in whole bytes, but {tensor.name!r} has the odd shape "
+            f"{tensor.shape}. Pad or cast it."
+        )
+
+
+def _header(tensors: list[Pending], metadata: dict[str, str]) -> tuple[bytes, int]:
+    """The header, and the size of the data that it describes."""
+    entries: dict[str, Any] = {METADATA: metadata}
+    end = 0
+    for name, dtype, shape, _ in tensors:
+        if name in entries:
+            raise ValueError(
+                f"The name {name!r} is taken, by the format or by part of a ScaledArray. Rename it."
+            )
+        start, end = end, end + bit_count(dtype, shape) // 8
+        entries[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_JSON_BYTES:
+        raise ValueError(f"{len(tensors)} tensors overflow one header. Save them in several files.")
+    return text, end
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once it is whole. Mappings of the old one last."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it first.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file, such as model.safetensors.")
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            if path.exists():
+                partial.chmod(path.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
