@@ -1,0 +1,170 @@
+"""Quantizing the layers of a Linen model, and running it."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from flax import linen, serialization
+from flax.core import FrozenDict, freeze, unfreeze
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxgemm._axes import Axes
+from jaxgemm._scaled_array import ScaledArray
+from jaxgemm._signatures import einsum_axes
+from jaxgemm.flax._linen_layers import Found, as_tuple, layers_with_kernels
+from jaxgemm.flax._packing import Packing
+from jaxgemm.flax._projection import Numerics, dense_axes, project
+from jaxgemm.flax._selection import Path, Selection, Unconvertible, describe, require_plain
+
+COLLECTION = "quantized"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    packing: Packing
+    kernel_dtype: Any
+    activations: str | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    """Stands in "params" during a call, because lifted transforms hide other collections."""
+
+    weight: ScaledArray
+    plan: _Plan = dataclasses.field(metadata={"static": True})
+
+
+class QuantizedModule(linen.Module):
+    """A Linen model whose `apply` takes the variables that `quantize_weights` returned."""
+
+    model: linen.Module
+    plans: tuple[tuple[Path, _Plan], ...]
+
+    @linen.nowrap
+    def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
+        """As the model's `apply`. `method` is a name, or a method of the model's class."""
+        with linen.intercept_methods(_intercept):
+            result = self.model.apply(_with_kernels(variables, self.plans), *args, **kwargs)
+        if kwargs.get("mutable", False) is False and not kwargs.get("capture_intermediates"):
+            return result
+        out, mutated = result
+        if "params" in mutated:
+            flat = flatten_dict(mutated["params"])
+            dense = {path: x for path, x in flat.items() if not isinstance(x, _Kernel)}
+            mutated = _like(mutated, {**mutated, "params": unflatten_dict(dense)})
+        return out, mutated
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A quantized Linen model runs only through its own `apply`. Initialize and convert "
+            "the outermost model, and pick its layers with `where`."
+        )
+
+
+def quantize_model(
+    model: linen.Module,
+    variables: Mapping[str, Any],
+    format: str,
+    activations: str | None,
+    selection: Selection,
+) -> tuple[QuantizedModule, Any]:
+    params = flatten_dict(unfreeze(variables["params"]))
+    weights, plans = {}, {}
+
+    def convert(found: Found) -> None:
+        path, packing = (*found.path, "kernel"), found.packing()
+        weights[path] = packing.pack(found.kernel, format)
+        plans[path] = _Plan(packing, found.kernel.dtype, activations)
+        del params[path]
+
+    for found in layers_with_kernels(model, variables):
+        selection.convert(found.path, found.layer, functools.partial(convert, found))
+    converted = {**variables, "params": unflatten_dict(params), COLLECTION: unflatten_dict(weights)}
+    return QuantizedModule(model, tuple(plans.items()), parent=None), _like(variables, converted)
+
+
+def _like(example: Any, variables: dict[str, Any]) -> Any:
+    return freeze(variables) if isinstance(example, FrozenDict) else variables
+
+
+def _with_kernels(variables: Any, plans: tuple[tuple[Path, _Plan], ...]) -> dict[str, Any]:
+    weights = flatten_dict(variables.get(COLLECTION, {}))
+    params = flatten_dict(variables.get("params", {}))
+    for path, plan in plans:
+        if path not in weights:
+            raise ValueError(
+                f"variables[{COLLECTION!r}] has no {describe(path)}. Pass all the collections that "
+                "`quantize_weights` returned, as in `{**variables, 'params': params}`."
+            )
+        params[path] = _Kernel(weights[path], plan)
+    return {**variables, "params": unflatten_dict(params)}
+
+
+def _intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    layer = context.module
+    kernel = None if layer.scope is None else layer.get_variable("params", "kernel")
+    if not isinstance(kernel, _Kernel):
+        return method(*args, **kwargs)
+    try:
+        require_plain(layer)
+    except Unconvertible as reason:
+        _decode_on_request(layer, kernel, reason)
+        return method(*args, **kwargs)
+    if context.method_name != "__call__":
+        return method(*args, **kwargs)
+    return _call(layer, kernel, *args, **kwargs)
+
+
+def _call(layer: Any, kernel: _Kernel, inputs: Any, einsum_str: str | None = None) -> jax.Array:
+    x, plan = jnp.asarray(inputs), kernel.plan
+    axes = _axes(layer, x, plan.packing.kernel_shape(kernel.weight), einsum_str)
+    bias = None
+    if layer.use_bias:
+        bias = linen.unbox(layer.get_variable("params", "bias"))
+        if bias is None:
+            raise ValueError(f"variables['params'] has no bias for {describe(layer.path)}.")
+    numerics = Numerics.of(layer, plan.kernel_dtype, plan.activations)
+    return project(x, kernel.weight, bias, plan.packing, axes, numerics)
+
+
+def _axes(layer: Any, x: jax.Array, shape: tuple[int, ...], einsum_str: str | None) -> Axes:
+    if isinstance(layer, linen.Einsum):
+        subscripts = linen.merge_param("einsum_str", layer.einsum_str, einsum_str)
+        return einsum_axes(subscripts, x.shape, shape)
+    summed, batch = getattr(layer, "axis", -1), getattr(layer, "batch_dims", ())
+    return dense_axes(x, shape, as_tuple(summed), as_tuple(batch))
+
+
+def _decode_on_request(layer: Any, kernel: _Kernel, reason: Unconvertible) -> None:
+    """Lets a layer that only looked like a dense one run its own code."""
+
+    def param(name: str, *args: Any, **kwargs: Any) -> Any:
+        if name != "kernel":
+            return type(layer).param(layer, name, *args, **kwargs)
+        warnings.warn(
+            f"{describe(layer.path)} was quantized as a dense layer, but {reason}, so each call "
+            "decodes its weight. Leave it out with `where` to avoid that.",
+            stacklevel=2,
+        )
+        return kernel.plan.packing.unpack(kernel.weight, kernel.plan.kernel_dtype)
+
+    object.__setattr__(layer, "param", param)
+
+
+def _to_state(q: ScaledArray) -> dict[str, Any]:
+    return {path[0].name: leaf for path, leaf in jax.tree.leaves_with_path(q)}
+
+
+def _from_state(target: ScaledArray, state: dict[str, Any]) -> ScaledArray:
+    names = list(_to_state(target))
+    if set(names) != set(state):
+        raise ValueError(f"{target} has the leaves {names}, but the saved ones are {list(state)}.")
+    return jax.tree.unflatten(jax.tree.structure(target), [state[name] for name in names])
+
+
+serialization.register_serialization_state(ScaledArray, _to_state, _from_state)

@@ -1,0 +1,172 @@
+"""What a dense or einsum layer computes, from a quantized weight. NNX and Linen share it."""
+
+import dataclasses
+import functools
+import math
+import string
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxgemm._axes import Axes, Labels, positions
+from jaxgemm._primitives.define import NOT_DIFFERENTIABLE
+from jaxgemm._products import einsum
+from jaxgemm._quantize import quantize
+from jaxgemm._scaled_array import ScaledArray
+from jaxgemm._signatures import dot_general_axes
+from jaxgemm.flax._packing import Packing
+
+
+@dataclasses.dataclass(frozen=True)
+class Numerics:
+    """A layer's dtypes and precision, as Flax has them, and the format of its inputs."""
+
+    activations: str | None = None
+    kernel_dtype: Any = None  # Before it was quantized. It still takes part in promotion.
+    dtype: Any = None
+    precision: Any = None
+    preferred_element_type: Any = None
+
+    @classmethod
+    def of(cls, layer: Any, kernel_dtype: Any, activations: str | None) -> "Numerics":
+        preferred = getattr(layer, "preferred_element_type", None)
+        return cls(activations, kernel_dtype, layer.dtype, layer.precision, preferred)
+
+
+def dense_axes(
+    x: jax.Array, kernel_shape: tuple[int, ...], summed: Sequence[int], batch: Sequence[int]
+) -> Axes:
+    """The product of Flax's general dense layers, which sort the input's axes."""
+    summed, batch = (sorted(a + x.ndim if a < 0 else a for a in axes) for axes in (summed, batch))
+    in_kernel = range(len(batch) + len(summed))
+    numbers = ((summed, in_kernel[len(batch) :]), (batch, in_kernel[: len(batch)]))
+    return dot_general_axes(numbers, x.shape, kernel_shape)
+
+
+def fits(packing: Packing, axes: Axes) -> bool:
+    """Whether the product treats each merged axis of the weight as one."""
+    summed, free = ([axes.rhs[axis] for axis in x] for x in (packing.in_axes, packing.out_axes))
+    return (
+        all(len(set(labels)) == len(labels) for labels in (axes.lhs, axes.rhs))
+        and all(label in axes.lhs and label not in axes.out for label in summed)
+        and all(label in axes.out and label not in axes.lhs for label in free)
+    )
+
+
+def project(
+    x: jax.Array,
+    weight: ScaledArray,
+    bias: jax.Array | None,
+    packing: Packing,
+    axes: Axes,
+    numerics: Numerics,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """The layer's result. `axes` are those of its product with the dense kernel."""
+    x, bias, dtype = _promote(x, bias, numerics)
+    options = {"precision": numerics.precision, "preferred_element_type": dtype}
+    if fits(packing, axes):
+        y = _packed_product(x, weight, packing, axes, numerics.activations, options, out_sharding)
+    else:
+        warnings.warn(
+            f"{_subscripts(axes)!r} does not sum along the axes that this weight was quantized "
+            "for, so each call decodes it. Leave the layer out with `where` to avoid that.",
+            stacklevel=3,
+        )
+        kernel = packing.unpack(weight, dtype)
+        y = einsum(_subscripts(axes), x, kernel, out_sharding=out_sharding, **options)
+    if bias is None:
+        return y
+    sizes = dict(zip(axes.rhs, packing.kernel_shape(weight), strict=True))
+    return y + bias.reshape([sizes.get(label, 1) for label in axes.out])
+
+
+def _promote(
+    x: jax.Array, bias: jax.Array | None, numerics: Numerics
+) -> tuple[jax.Array, jax.Array | None, Any]:
+    """Flax's promotion, except that `x` never widens: that would cost the 16-bit kernels."""
+    dtype = numerics.dtype
+    if dtype is None:
+        dtype = jnp.result_type(*(t for t in (x, bias, numerics.kernel_dtype) if t is not None))
+        dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
+    if not jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype.itemsize >= jnp.dtype(dtype).itemsize:
+        x = x.astype(dtype)
+    result = dtype if numerics.preferred_element_type is None else numerics.preferred_element_type
+    return x, None if bias is None else bias.astype(dtype), result
+
+
+def _packed_product(
+    x: jax.Array,
+    weight: ScaledArray,
+    packing: Packing,
+    axes: Axes,
+    activations: str | None,
+    options: dict[str, Any],
+    out_sharding: Any,
+) -> jax.Array:
+    summed, free = (tuple(axes.rhs[a] for a in x) for x in (packing.in_axes, packing.out_axes))
+    rows, leading, kept = (_without(labels, summed + free) for labels in axes)
+    k = axes.unused_label()
+    merged = Axes((*rows, k), (*leading, k + 1, k), (*kept, k + 1))
+    x = x.transpose(positions(rows + summed, axes.lhs))
+    x = x.reshape(*x.shape[: len(rows)], math.prod(packing.in_features))
+
+    multiply: Callable[..., jax.Array] = functools.partial(
+        einsum,
+        _subscripts(merged),
+        out_sharding=_regrouped(out_sharding, axes.out, [*zip(kept), free]),
+        **options,
+    )
+    y = (
+        multiply(x, weight)
+        if activations is None
+        else _quantizing(multiply, activations, x, weight)
+    )
+    y = y.reshape(
+        y.shape[:-1] + packing.out_features,
+        out_sharding=_regrouped(out_sharding, axes.out, [*zip(kept + free)]),
+    )
+    return y.transpose(positions(axes.out, kept + free))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _quantizing(multiply: Any, format: str, x: jax.Array, weight: ScaledArray) -> jax.Array:
+    return multiply(quantize(x, format), weight)
+
+
+@functools.partial(_quantizing.defjvp, symbolic_zeros=True)
+def _straight_through(multiply: Any, format: str, primals: Any, tangents: Any) -> Any:
+    (x, weight), (dx, dweight) = primals, tangents
+    if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(dweight)):
+        raise TypeError(f"Cannot differentiate with respect to a ScaledArray. {NOT_DIFFERENTIABLE}")
+    dx = jnp.zeros_like(x) if isinstance(dx, SymbolicZero) else dx
+    return _quantizing(multiply, format, x, weight), multiply(dx, weight)
+
+
+def _without(labels: Labels, removed: Labels) -> Labels:
+    return tuple(label for label in labels if label not in removed)
+
+
+def _subscripts(axes: Axes) -> str:
+    return "{},{}->{}".format(*("".join(string.ascii_letters[i] for i in x) for x in axes))
+
+
+def _regrouped(sharding: Any, labels: Labels, groups: list[Labels]) -> Any:
+    """A sharding of axes with `labels`, for an array that has one axis for each group of them."""
+    if sharding is None:
+        return None
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=_regrouped(sharding.spec, labels, groups))
+    if not isinstance(sharding, PartitionSpec) or len(sharding) > len(labels):
+        raise ValueError(
+            f"out_sharding must be a PartitionSpec or a NamedSharding for {len(labels)} axes, "
+            f"not {sharding!r}."
+        )
+    entries = dict(zip(labels, sharding, strict=False))
+    names = (tuple(jax.tree.leaves([entries.get(x) for x in group])) for group in groups)
+    return sharding.update(partitions=[group or None for group in names])

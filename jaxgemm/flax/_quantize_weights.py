@@ -1,0 +1,55 @@
+"""Converting a whole model in one call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import linen, nnx
+
+from jaxgemm._formats import find_format
+from jaxgemm.flax import _linen, _nnx
+from jaxgemm.flax._selection import Selection, Where
+
+
+def quantize_weights(
+    model: Any,
+    format: str,
+    *,
+    activations: str | None = None,
+    where: Where | None = None,
+    variables: Mapping[str, Any] | None = None,
+) -> Any:
+    """A copy of a model whose dense, einsum and attention projections hold quantized weights.
+
+    Only Flax's own layer types are converted, not their subclasses; a warning lists what was
+    skipped. The weights are frozen and are not parameters, but gradients pass through them.
+
+    Args:
+        model: An NNX or a Linen module. It is left as it is.
+        format: The weights' format.
+        activations: A format to quantize each converted layer's inputs to, so that large products
+            run on FP8 tensor cores. Gradients pass straight through that.
+        where: `where(path, layer)` says whether to convert a layer. `path` is a tuple of keys.
+        variables: A Linen model's variables.
+
+    Returns:
+        The NNX model, or for Linen `(module, variables)`.
+    """
+    find_format(format)
+    if activations is not None:
+        find_format(activations)
+    selection = Selection("quantize_weights", where)
+    result: Any
+    if isinstance(model, _linen.QuantizedModule):
+        raise TypeError("This Linen model is already quantized. Convert the original instead.")
+    if isinstance(model, linen.Module):
+        if not isinstance(variables, Mapping) or "params" not in variables:
+            raise TypeError("A Linen model needs `variables={'params': ...}`, as `init` returns.")
+        result = _linen.quantize_model(model, variables, format, activations, selection)
+    elif isinstance(model, nnx.Module):
+        if variables is not None:
+            raise TypeError("An NNX model holds its own variables. Pass `variables=None`.")
+        result = _nnx.quantize_model(model, format, activations, selection)
+    else:
+        raise TypeError(f"The model must be an NNX or Linen module, not {type(model).__name__}.")
+    selection.report()
+    return result
