@@ -11,6 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxgemm
 from jaxgemm import prepare
+from jaxgemm._blocks import Blocks
+from jaxgemm._portable import product as portable
+from jaxgemm._primitives import product
 from tests.reference import (
     BF16,
     F32,
@@ -81,11 +84,17 @@ def test_products_and_dequantize(backend, rng, format):
     assert_close(prepared @ prepared.mT, dense @ dense.mT, bound_for(format, format))
 
 
-def test_reaches_the_primitive_prepared(rng):
+def test_reaches_the_lowering_prepared(rng, monkeypatch):
+    seen = []
+
+    def lowering(lhs, rhs, **params):
+        seen.extend(x.interleaved for x in (lhs, rhs) if isinstance(x, Blocks))
+        return portable.product(lhs, rhs, **params)
+
+    monkeypatch.setattr(product._product, "_portable", lowering)
     q, x = prepare(operand(rng, (1, 8, 64), "nvfp4")), normal(rng, (3, 2, 64))
-    equations = jax.make_jaxpr(lambda x, q: x @ q[:, 2:6].mT)(x, q).eqns
-    (product,) = (e for e in equations if e.primitive.name == "jaxgemm_product")
-    assert product.params["structure"].of(product.invars)[1].interleaved
+    jax.jit(lambda x, q: x @ q[:, 2:6].mT).trace(x, q).lower(lowering_platforms=("cpu",))
+    assert seen == [True]
 
 
 def test_indexing(rng):
