@@ -1,7 +1,7 @@
 """A product's axes, as einsum has them: each axis has a label, and equal labels line up."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Labels = tuple[int, ...]
 DimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
@@ -53,3 +53,7 @@ def dot_general_order(lhs: Labels, rhs: Labels, shared: Labels) -> Labels:
 
 def swap_last_two(labels: Labels) -> Labels:
     return labels[:-2] + labels[-2:][::-1]
+
+
+def oriented(per_axis: tuple[Any, ...], transposed: bool) -> tuple[Any, ...]:
+    return swap_last_two(per_axis) if transposed else per_axis

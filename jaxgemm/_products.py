@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm._axes import Axes, DimensionNumbers, Labels, swap_last_two
+from jaxgemm._axes import Axes, DimensionNumbers, Labels, oriented
 from jaxgemm._blocks import Operand
+from jaxgemm._epilogue import Epilogue
 from jaxgemm._precision import Precision, resolve_precision
 from jaxgemm._primitives.product import product
 from jaxgemm._promotion import Factor, ResultRule, lax_result_type, promote
@@ -39,10 +40,10 @@ def matmul(
         kernel: One of `kernels()`, to use instead of the cost model's choice. Raises if that
             kernel cannot run this product.
     """
-    a, b = _as_factor(a), _as_factor(b)
+    a, b = as_factor(a), as_factor(b)
     axes = matmul_axes(a.shape, b.shape)
     options = resolve_precision(precision), preferred_element_type, out_sharding, kernel
-    return _multiply(a, b, axes, *options, jnp.result_type)
+    return multiply(a, b, axes, *options, jnp.result_type)
 
 
 def dot_general(
@@ -58,10 +59,10 @@ def dot_general(
 
     Flax layers take it as `dot_general=jaxgemm.dot_general`.
     """
-    a, b = _as_factor(lhs), _as_factor(rhs)
+    a, b = as_factor(lhs), as_factor(rhs)
     axes = dot_general_axes(dimension_numbers, a.shape, b.shape)
     options = resolve_precision(precision), preferred_element_type, out_sharding, None
-    return _multiply(a, b, axes, *options, lax_result_type)
+    return multiply(a, b, axes, *options, lax_result_type)
 
 
 def einsum(
@@ -74,13 +75,13 @@ def einsum(
     out_sharding: Any = None,
 ) -> jax.Array:
     """`jnp.einsum` for two operands, either of which may be a ScaledArray. See `matmul`."""
-    a, b = _as_factor(a), _as_factor(b)
+    a, b = as_factor(a), as_factor(b)
     axes = einsum_axes(subscripts, a.shape, b.shape)
     options = resolve_precision(precision), preferred_element_type, out_sharding, None
-    return _multiply(a, b, axes, *options, jnp.result_type)
+    return multiply(a, b, axes, *options, jnp.result_type)
 
 
-def _as_factor(x: Any) -> Factor:
+def as_factor(x: Any) -> Factor:
     if isinstance(x, ScaledArray):
         x._checked_blocks()
         return x
@@ -94,7 +95,7 @@ def _as_factor(x: Any) -> Factor:
 
 # Jitted, so that an eager call is one dispatch.
 @functools.partial(jax.jit, static_argnums=range(2, 8), inline=True)
-def _multiply(
+def multiply(
     a: Factor,
     b: Factor,
     axes: Axes,
@@ -103,6 +104,7 @@ def _multiply(
     out_sharding: Any,
     kernel: str | None,
     result_rule: ResultRule,
+    epilogue: Epilogue | None = None,
 ) -> jax.Array:
     a, b, dtype = promote(a, b, preferred, result_rule)
     a, lhs = _without_private_axes(a, axes.lhs, axes.rhs + axes.out, dtype)
@@ -115,6 +117,7 @@ def _multiply(
         Axes(lhs, rhs, axes.out),
         dtype=dtype,
         precision=precision,
+        epilogue=epilogue,
         kernel=kernel,
         out_sharding=out_sharding,
     )
@@ -141,4 +144,4 @@ def _without_private_axes(
 def _stored(x: Factor, labels: Labels) -> tuple[Operand, Labels]:
     if not isinstance(x, ScaledArray):
         return x, labels
-    return x._blocks, swap_last_two(labels) if x._transposed else labels
+    return x._blocks, oriented(labels, x._transposed)

@@ -28,6 +28,15 @@ def promote(
     a: Factor, b: Factor, preferred: DTypeLike | None, result_rule: ResultRule
 ) -> tuple[Factor, Factor, np.dtype]:
     """Returns the operands, the dense ones in one dtype, and the result's dtype."""
+    common, result = product_types(a, b, preferred, result_rule)
+    a, b = (x if isinstance(x, ScaledArray) else x.astype(common) for x in (a, b))
+    return a, b, result
+
+
+def product_types(
+    a: Factor, b: Factor, preferred: DTypeLike | None, result_rule: ResultRule
+) -> tuple[np.dtype, np.dtype]:
+    """The dtype that the dense operands are multiplied in, and the result's."""
     if isinstance(a, ScaledArray) or isinstance(b, ScaledArray):
         dense = [x.dtype for x in (a, b) if not isinstance(x, ScaledArray)]
         common, default = _types_beside_scaled(*dense) if dense else (F32, F32)
@@ -41,8 +50,7 @@ def promote(
             result_rule(a, b) if preferred is None else preferred
         )
         common = _common_type(a, b, result)
-    a, b = (x if isinstance(x, ScaledArray) else x.astype(common) for x in (a, b))
-    return a, b, result
+    return common, result
 
 
 def _types_beside_scaled(dense: np.dtype) -> tuple[np.dtype, np.dtype]:

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxgemm._axes import Axes, dot_general_order, positions
 from jaxgemm._blocks import Blocks, Operand
+from jaxgemm._epilogue import Epilogue
 from jaxgemm._formats import BF16, F16, F32
 from jaxgemm._portable.dequantize import dequantize
 from jaxgemm._precision import Precision
@@ -17,13 +18,18 @@ from jaxgemm._precision import Precision
 def product(
     lhs: Operand,
     rhs: Operand,
+    epilogue: Epilogue | None = None,
     *,
     axes: Axes,
     dtype: np.dtype,
     precision: Precision,
     kernel: str | None = None,
+    coarse_scales: bool = False,
 ) -> jax.Array:
-    del kernel  # There are none to choose from here.
+    del kernel, coarse_scales  # There are no kernels to choose from here.
+    if epilogue is not None:
+        unfused = functools.partial(product, lhs, rhs, axes=axes, precision=precision)
+        return epilogue.after(unfused, dtype)
     if isinstance(lhs, Blocks) or isinstance(rhs, Blocks):
         lhs, rhs = (
             dequantize(x, dtype=F32, transposed=False) if isinstance(x, Blocks) else x

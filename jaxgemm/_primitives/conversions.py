@@ -8,24 +8,25 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxgemm._axes import swap_last_two
+from jaxgemm._axes import oriented
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import conversions as cuda
 from jaxgemm._formats import F32, Format
 from jaxgemm._portable.dequantize import dequantize as portable_dequantize
 from jaxgemm._portable.quantize import quantize as portable_quantize
-from jaxgemm._primitives.define import Operation, explicit_spec
+from jaxgemm._primitives.define import Operation
+from jaxgemm._primitives.meshes import explicit_spec
 
 
 def quantize(x: jax.Array, format: Format, rounding: str, transposed: bool) -> Blocks:
     """Quantizes `x`, or `x.mT` if `transposed`."""
 
     def result_specs() -> Blocks | None:
-        spec = _oriented(explicit_spec(x), transposed)
+        spec = oriented(explicit_spec(x), transposed)
         if not any(spec):
             return None
         mesh = jax.typeof(x).sharding.mesh
-        counts = format.scales_shape(_oriented(x.shape, transposed))
+        counts = format.scales_shape(oriented(x.shape, transposed))
         scales = (
             a if n % _shards(mesh, a) == 0 else None for a, n in zip(spec, counts, strict=True)
         )
@@ -43,13 +44,9 @@ def dequantize(blocks: Blocks, dtype: np.dtype, transposed: bool) -> jax.Array:
     def result_specs() -> PartitionSpec | None:
         if not any(any(explicit_spec(leaf)) for leaf in jax.tree.leaves(blocks)):
             return None
-        return PartitionSpec(*_oriented(explicit_spec(blocks.values), transposed))
+        return PartitionSpec(*oriented(explicit_spec(blocks.values), transposed))
 
     return _dequantize(blocks, result_specs=result_specs, dtype=dtype, transposed=transposed)
-
-
-def _oriented(per_axis: tuple[Any, ...], transposed: bool) -> tuple[Any, ...]:
-    return swap_last_two(per_axis) if transposed else per_axis
 
 
 def _shards(mesh: Any, axes: Any) -> int:
@@ -58,7 +55,7 @@ def _shards(mesh: Any, axes: Any) -> int:
 
 
 def _quantized_type(x: Any, *, format: Format, rounding: str, transposed: bool) -> Blocks:
-    shape = _oriented(x.shape, transposed)
+    shape = oriented(x.shape, transposed)
     return Blocks(
         jax.ShapeDtypeStruct(shape, format.element),
         jax.ShapeDtypeStruct(format.scales_shape(shape), format.scale_dtypes[0]),
@@ -68,7 +65,7 @@ def _quantized_type(x: Any, *, format: Format, rounding: str, transposed: bool) 
 
 
 def _dequantized_type(blocks: Blocks, *, dtype: np.dtype, transposed: bool) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(_oriented(blocks.shape, transposed), dtype)
+    return jax.ShapeDtypeStruct(oriented(blocks.shape, transposed), dtype)
 
 
 def _batch_in_front(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import device
+from jaxgemm._primitives.meshes import mesh_of, varying_alike
 
 NOT_DIFFERENTIABLE = (
     "Quantized values have no useful derivative. To hold them fixed, wrap them in "
@@ -27,7 +29,11 @@ class Structure:
     tree: Any
 
     def __repr__(self) -> str:
-        return "+".join(str(getattr(x, "format", "dense")) for x in self.of(range(self.size)))
+        kinds = (
+            "dense" if isinstance(x, int) else getattr(x, "format", "epilogue")
+            for x in self.of(range(self.size))
+        )
+        return "+".join(map(str, kinds))
 
     @property
     def size(self) -> int:
@@ -64,13 +70,13 @@ class Operation:
         """Binds the primitive. `result_specs` gives the result's Explicit sharding, or None."""
         leaves, tree = jax.tree.flatten(list(operands))
         bind = functools.partial(self.primitive.bind, structure=Structure(tree), **params)
-        leaves = _varying_alike(leaves)
+        leaves = varying_alike(leaves)
         specs = result_specs()
         if specs is None:
             results = bind(*leaves)
         else:
             # XLA places the operation itself, and the result then takes the type it should have.
-            mesh = _mesh_of([jax.typeof(leaf) for leaf in leaves])
+            mesh = mesh_of([jax.typeof(leaf) for leaf in leaves])
             with jax.sharding.use_abstract_mesh(mesh):
                 placed = jax.sharding.auto_axes(
                     bind, axes=mesh.explicit_axes, out_sharding=jax.tree.leaves(specs)
@@ -105,9 +111,37 @@ class Operation:
 
         batching.fancy_primitive_batchers[self.primitive] = batcher
 
+    def define_jvp(self, rule: Callable[..., Any]) -> None:
+        """`rule(operands, tangents, **params)` returns an array and its tangent. None is zero."""
+
+        def jvp(primals: Any, tangents: Any, *, structure: Structure, **params: Any) -> Any:
+            tangents = structure.of(None if isinstance(t, ad.Zero) else t for t in tangents)
+            if any(isinstance(t, Blocks) and jax.tree.leaves(t) for t in tangents):
+                raise _not_differentiable("with respect to a ScaledArray")
+            tangents = [None if isinstance(t, Blocks) else t for t in tangents]
+            out, tangent = rule(structure.of(primals), tangents, **params)
+            if tangent is None or not jnp.issubdtype(out.dtype, jnp.inexact):
+                tangent = ad.Zero(jax.typeof(out).to_tangent_aval())
+            return [out], [tangent]
+
+        ad.primitive_jvps[self.primitive] = jvp
+
+    def define_transpose(self, rule: Callable[..., dict[int, jax.Array]]) -> None:
+        """`rule(cotangent, operands, **params)` maps linear operands' positions to cotangents."""
+
+        def transpose(cotangents: Any, *leaves: Any, structure: Structure, **params: Any) -> Any:
+            results: list[Any] = [None] * len(leaves)
+            if not isinstance(cotangents[0], ad.Zero):
+                leaf_of = structure.of(range(len(leaves)))
+                for position, result in rule(cotangents[0], structure.of(leaves), **params).items():
+                    results[leaf_of[position]] = result
+            return results
+
+        ad.primitive_transposes[self.primitive] = transpose
+
     def forbid_differentiation(self, what: str) -> None:
         def refuse(*args: Any, **params: Any) -> Any:
-            raise TypeError(f"Cannot differentiate {what}. {NOT_DIFFERENTIABLE}")
+            raise _not_differentiable(what)
 
         ad.primitive_jvps[self.primitive] = refuse
 
@@ -121,7 +155,7 @@ class Operation:
             jax.core.ShapedArray(
                 result.shape,
                 result.dtype,
-                sharding=NamedSharding(_mesh_of(avals), PartitionSpec()),
+                sharding=NamedSharding(mesh_of(avals), PartitionSpec()),
                 manual_axis_type=avals[0].manual_axis_type,
             )
             for result in jax.tree.leaves(results)
@@ -137,29 +171,13 @@ class Operation:
         return _lowering(functools.partial(self._cuda, gpu=gpu))(context, *args, **params)
 
 
-def explicit_spec(x: Any) -> tuple[Any, ...]:
-    """The Explicit mesh axes that each axis of `x` is split over."""
-    spec = tuple(jax.typeof(x).sharding.spec)
-    return spec + (None,) * (x.ndim - len(spec))
+def without_kernel(portable: Callable[..., Any]) -> Callable[..., Any]:
+    """A portable lowering, in the place of a CUDA one."""
+    return lambda *operands, gpu, **params: portable(*operands, **params)
 
 
-def _mesh_of(avals: Sequence[Any]) -> Any:
-    meshes = [aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty]
-    current = jax.sharding.get_abstract_mesh()
-    return meshes[0] if meshes and current.empty else current
-
-
-def _varying_alike(leaves: list[Any]) -> list[Any]:
-    """Inside `shard_map`, marks every leaf as varying wherever one does.
-
-    The transpose of that mark is the sum that a replicated weight's gradient needs.
-    """
-    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
-    union = frozenset().union(*varying)
-    return [
-        leaf if own == union else lax.pcast(leaf, tuple(sorted(union - own, key=str)), to="varying")
-        for leaf, own in zip(leaves, varying, strict=True)
-    ]
+def _not_differentiable(what: str) -> TypeError:
+    return TypeError(f"Cannot differentiate {what}. {NOT_DIFFERENTIABLE}")
 
 
 @functools.lru_cache(maxsize=1024)

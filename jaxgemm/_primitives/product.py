@@ -2,6 +2,7 @@
 
 Labels make the transformations simple, and none of them moves data. `vmap` adds a label wherever
 the mapped axis lies, and a gradient is the same product with two of the three roles exchanged.
+An `Epilogue` is an optional third operand.
 """
 
 import functools
@@ -9,19 +10,19 @@ from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import ad
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgemm._axes import Axes, Labels
 from jaxgemm._blocks import Blocks, Operand
 from jaxgemm._cuda import product as cuda
-from jaxgemm._formats import BF16, F32
+from jaxgemm._epilogue import Epilogue, sums_dtype
 from jaxgemm._portable import product as portable
-from jaxgemm._precision import Precision, is_highest
-from jaxgemm._primitives.define import NOT_DIFFERENTIABLE, Operation, Structure, explicit_spec
+from jaxgemm._precision import Precision
+from jaxgemm._primitives import epilogue as epilogue_rules
+from jaxgemm._primitives.bilinear import gradient_operands, product_tangent, result_spec
+from jaxgemm._primitives.define import Operation
 
 
 def product(
@@ -31,10 +32,16 @@ def product(
     *,
     dtype: np.dtype,
     precision: Precision,
+    epilogue: Epilogue | None = None,
     kernel: str | None = None,
+    coarse_scales: bool = False,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """Two dense operands have the same dtype."""
+    """Two dense operands have the same dtype.
+
+    `coarse_scales` marks training's weight gradient: `fp8_1x128` on both sides, with scales that
+    are powers of two, for which a lowering may use a cheaper kernel.
+    """
     # Under `vmap` a single row becomes a matrix whose rows belong to different members. Square
     # blocks must not span those, and neither must the MX guard, which weighs all of rhs's rows.
     lhs, rhs = (x.with_row_scales() if _is_scaled_row(x) else x for x in (lhs, rhs))
@@ -43,46 +50,29 @@ def product(
     params = {"axes": axes, "dtype": dtype, "precision": precision, "kernel": kernel}
     if kernel is not None:
         cuda.check_forced_kernel(lhs, rhs, **params)
-    result_specs = functools.partial(_result_spec, lhs, rhs, axes, out_sharding)
-    return _product(lhs, rhs, result_specs=result_specs, **params)
+    terms = jax.tree.leaves(epilogue)
+    fused = [epilogue] if epilogue is not None and (terms or epilogue.activation) else []
+    labelled = [(lhs, axes.lhs), (rhs, axes.rhs), *((term, axes.out) for term in terms)]
+    specs = functools.partial(result_spec, labelled, axes.out, out_sharding)
+    return _product(lhs, rhs, *fused, result_specs=specs, coarse_scales=coarse_scales, **params)
 
 
 def _is_scaled_row(x: Operand) -> TypeGuard[Blocks]:
     return isinstance(x, Blocks) and x.ndim == 1
 
 
-def _result_type(lhs: Any, rhs: Any, *, axes: Axes, dtype: np.dtype, **_: Any) -> Any:
+def _result_type(lhs: Any, rhs: Any, *_: Any, axes: Axes, dtype: np.dtype, **__: Any) -> Any:
     return jax.ShapeDtypeStruct(axes.out_shape(lhs.shape, rhs.shape), dtype)
 
 
-def _result_spec(lhs: Operand, rhs: Operand, axes: Axes, out_sharding: Any) -> Any:
-    if isinstance(out_sharding, NamedSharding):
-        return out_sharding
-    if out_sharding is not None:
-        if not jax.sharding.get_abstract_mesh().explicit_axes:
-            raise ValueError(
-                f"out_sharding={out_sharding} needs a mesh with Explicit axes: call "
-                "`jax.set_mesh`, or pass a NamedSharding."
-            )
-        return out_sharding
-    if not any(any(explicit_spec(leaf)) for leaf in jax.tree.leaves((lhs, rhs))):
-        return None
-    in_lhs, in_rhs = (
-        dict(zip(labels, explicit_spec(jax.tree.leaves(x)[0]), strict=True))
-        for x, labels in ((lhs, axes.lhs), (rhs, axes.rhs))
-    )
-    spec = [in_lhs.get(label) or in_rhs.get(label) for label in axes.out]
-    used = jax.tree.leaves(spec)
-    if len(set(used)) < len(used) or any(in_lhs[k] and in_rhs[k] for k in axes.summed):
-        raise TypeError(
-            f"Operands sharded as {tuple(in_lhs.values())} and {tuple(in_rhs.values())} leave the "
-            "result's sharding open. Pass `out_sharding=`."
-        )
-    return PartitionSpec(*spec)
-
-
 def _batch(
-    to_front: Callable[..., Any], operands: list[Any], dims: list[Any], *, axes: Axes, **params: Any
+    to_front: Callable[..., Any],
+    operands: list[Any],
+    dims: list[Any],
+    *,
+    axes: Axes,
+    dtype: np.dtype,
+    **params: Any,
 ) -> jax.Array:
     mapped = axes.unused_label()
 
@@ -94,59 +84,62 @@ def _batch(
         return x, (*labels[:dim], mapped, *labels[dim:])
 
     (lhs, lhs_labels), (rhs, rhs_labels) = map(with_label, operands, dims, (axes.lhs, axes.rhs))
-    return product(lhs, rhs, Axes(lhs_labels, rhs_labels, (mapped, *axes.out)), **params)
+    epilogue = epilogue_rules.batched(to_front, operands[2], dims[2]) if operands[2:] else None
+    if epilogue is not None and mapped not in lhs_labels + rhs_labels:
+        # The members differ only in their epilogues, so one product serves them all.
+        return epilogue.after(
+            lambda dtype: product(lhs, rhs, axes, dtype=dtype, **params)[None], dtype
+        )
+    axes = Axes(lhs_labels, rhs_labels, (mapped, *axes.out))
+    return product(lhs, rhs, axes, dtype=dtype, epilogue=epilogue, **params)
 
 
-def _jvp(primals: Any, tangents: Any, *, structure: Structure, **params: Any) -> Any:
-    lhs, rhs = structure.of(primals)
-    out = product(lhs, rhs, **params)
-    terms = []
-    for side, tangent in enumerate(structure.of(tangents)):
-        leaves = jax.tree.leaves(tangent, is_leaf=lambda leaf: isinstance(leaf, ad.Zero))
-        if all(isinstance(leaf, ad.Zero) for leaf in leaves):
-            continue
-        if isinstance(tangent, Blocks):
-            raise TypeError(
-                f"Cannot differentiate with respect to a ScaledArray. {NOT_DIFFERENTIABLE}"
-            )
-        terms.append(product(*((tangent, rhs) if side == 0 else (lhs, tangent)), **params))
-    if not terms or not jnp.issubdtype(out.dtype, jnp.inexact):
-        return [out], [ad.Zero(jax.typeof(out).to_tangent_aval())]
-    return [out], [functools.reduce(lax.add, terms)]
+def _jvp(operands: list[Any], tangents: list[Any], *, dtype: np.dtype, **params: Any) -> Any:
+    multiply = functools.partial(product, dtype=dtype, **params)
+    if len(operands) == 2:
+        return multiply(*operands), product_tangent(multiply, operands, tangents)
+    lhs, rhs, epilogue = operands
+    scaled = functools.partial(multiply, epilogue=Epilogue(epilogue.alpha))
+    operands_term = product_tangent(scaled, operands, tangents)
+    primal = functools.partial(multiply, lhs, rhs)
+    return epilogue_rules.jvp(primal, epilogue, tangents[2], operands_term, dtype)
 
 
 def _transpose(
-    cotangents: Any, *leaves: Any, structure: Structure, axes: Axes, precision: Precision, **_: Any
-) -> list[Any]:
-    (cotangent,) = cotangents
-    results: list[Any] = [None] * len(leaves)
-    if isinstance(cotangent, ad.Zero):
-        return results
-    # The linear operand is dense, so it is the first leaf or the last.
-    position = 0 if ad.is_undefined_primal(leaves[0]) else -1
-    dtype = leaves[position].aval.dtype
-    other = structure.of(leaves)[-1 - position]
-    own_labels, other_labels, out_labels = axes if position == 0 else axes.swapped()
-
-    # bf16 has float32's range, so the cotangent can join it on the tensor cores. f16 has not.
-    if dtype == BF16 and cotangent.dtype == F32 and not is_highest(precision):
-        cotangent = cotangent.astype(BF16)
-    with jax.numpy_dtype_promotion("standard"):
-        narrow = min(cotangent.dtype.itemsize, dtype.itemsize) == 1
-        common = F32 if narrow else jnp.promote_types(cotangent.dtype, dtype)
-    if not isinstance(other, Blocks):
-        other = other.astype(common)
-    results[position] = product(
-        cotangent.astype(common),
-        other,
+    cotangent: jax.Array, operands: list[Any], *, axes: Axes, precision: Precision, **_: Any
+) -> dict[int, jax.Array]:
+    side = 0 if ad.is_undefined_primal(operands[0]) else 1
+    own_labels, other_labels, out_labels = axes.swapped() if side else axes
+    epilogue = None
+    if operands[2:]:
+        cotangent, epilogue = epilogue_rules.transposed(
+            operands[2], cotangent, out_labels, own_labels
+        )
+    dtype = operands[side].aval.dtype
+    gradient = product(
+        *gradient_operands(cotangent, operands[1 - side], dtype, precision),
         Axes(out_labels, other_labels, own_labels),
         dtype=dtype,
         precision=precision,
+        epilogue=jax.tree.map(lambda alpha: alpha.astype(sums_dtype(dtype)), epilogue),
     )
-    return results
+    return {side: gradient}
 
 
-_product = Operation("product", _result_type, portable.product, cuda.product)
+def _cuda_unfused(
+    lhs: Operand,
+    rhs: Operand,
+    epilogue: Epilogue | None = None,
+    *,
+    dtype: np.dtype,
+    coarse_scales: bool,
+    **params: Any,
+) -> jax.Array:
+    multiply = functools.partial(cuda.product, lhs, rhs, **params)
+    return multiply(dtype=dtype) if epilogue is None else epilogue.after(multiply, dtype)
+
+
+_product = Operation("product", _result_type, portable.product, _cuda_unfused)
 _product.define_batching(_batch)
-ad.primitive_jvps[_product.primitive] = _jvp
-ad.primitive_transposes[_product.primitive] = _transpose
+_product.define_jvp(_jvp)
+_product.define_transpose(_transpose)

@@ -1,0 +1,73 @@
+"""The part that an epilogue plays in a product's batching and differentiation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad
+
+from jaxgemm._axes import Labels, positions
+from jaxgemm._epilogue import ACTIVATIONS, Epilogue, sums_dtype
+from jaxgemm._primitives.bilinear import total
+
+
+def batched(to_front: Callable[..., Any], epilogue: Epilogue, dims: Epilogue) -> Epilogue:
+    """The epilogue of a result that has gained a leading axis."""
+    return jax.tree.map(lambda x, dim: x[None] if dim is None else to_front(x, dim), epilogue, dims)
+
+
+def jvp(
+    multiply: Callable[..., jax.Array],
+    epilogue: Epilogue,
+    tangents: Epilogue,
+    operands_term: jax.Array | None,
+    dtype: np.dtype,
+) -> tuple[jax.Array, jax.Array | None]:
+    """The result and its tangent, from one call of `multiply(epilogue=..., dtype=...)`.
+
+    `operands_term` is `alpha` times the tangent of the sums. None stands for zero.
+    """
+    wide, activation = sums_dtype(dtype), epilogue.activation
+    affine = epilogue.replace(activation=None)
+    terms = [operands_term, tangents.bias]
+    if tangents.c is not None:
+        terms.append(tangents.c.astype(wide) * (1 if epilogue.beta is None else epilogue.beta))
+    if tangents.beta is not None:
+        terms.append(tangents.beta * epilogue.c_as_read(wide))
+
+    # Fuse all that the derivative does not look inside. ReLU's slope shows in its result.
+    if tangents.alpha is not None:
+        sums = multiply(epilogue=None, dtype=wide)
+        terms.append(tangents.alpha * sums)
+        out = affine.apply(sums)
+    elif activation in (None, "relu"):
+        out = multiply(epilogue=epilogue, dtype=dtype)
+    else:
+        out = multiply(epilogue=affine, dtype=wide)
+
+    tangent = total(jnp.broadcast_to(x.astype(wide), out.shape) for x in terms if x is not None)
+    if activation is not None:
+        out, slope = jax.jvp(ACTIVATIONS[activation], (out,), (jnp.ones_like(out),))
+        tangent = None if tangent is None else tangent * slope.astype(wide)
+    return out.astype(dtype), None if tangent is None else tangent.astype(dtype)
+
+
+def transposed(
+    epilogue: Epilogue, cotangent: jax.Array, out: Labels, gradient: Labels
+) -> tuple[jax.Array, Epilogue | None]:
+    """The cotangent and the epilogue of a gradient's product. `alpha` is in one of the two."""
+    alpha = epilogue.alpha
+    others = epilogue.c, epilogue.bias, epilogue.activation
+    if alpha is None or ad.is_undefined_primal(alpha) or any(x is not None for x in others):
+        raise NotImplementedError(
+            "`gemm` transposes only as `alpha * a @ b`, in `a` or `b`. Use `jax.vjp`."
+        )
+    sizes = dict(zip(out, alpha.shape, strict=True))
+    if any(size != 1 and label not in gradient for label, size in sizes.items()):
+        return (alpha * cotangent.astype(alpha.dtype)).astype(cotangent.dtype), None
+    order = [label for label in gradient if label in out]
+    order += [label for label in out if label not in gradient]
+    shape = [sizes.get(label, 1) for label in gradient]
+    return cotangent, Epilogue(alpha.transpose(positions(order, out)).reshape(shape))
