@@ -1,0 +1,55 @@
+"""The axpy primitive."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jaxgemm._portable import axpy as portable
+from jaxgemm._primitives.bilinear import product_tangent, result_spec, total
+from jaxgemm._primitives.define import Operation, without_kernel
+
+
+def axpy(alpha: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    """`x` and `y` are alike. `alpha` has their `sums_dtype`, and a prefix of their shape."""
+    labelled = [(operand, tuple(range(operand.ndim))) for operand in (y, x, alpha)]
+    specs = functools.partial(result_spec, labelled, tuple(range(y.ndim)))
+    return _axpy(alpha, x, y, result_specs=specs)
+
+
+def _result_type(alpha: Any, x: Any, y: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(y.shape, y.dtype)
+
+
+def _batch(to_front: Callable[..., Any], operands: list[Any], dims: list[Any]) -> jax.Array:
+    alpha = operands[0]
+    if dims[0] is not None or alpha.ndim > 0:
+        alpha = to_front(alpha, dims[0])
+    return axpy(alpha, *map(to_front, operands[1:], dims[1:]))
+
+
+def _jvp(operands: list[Any], tangents: list[Any]) -> tuple[jax.Array, jax.Array | None]:
+    # In plain JAX, where XLA fuses it with its neighbours.
+    alpha, _, y = operands
+    y_term = None if tangents[2] is None else tangents[2].astype(alpha.dtype)
+    tangent = total([product_tangent(portable.times, operands, tangents), y_term])
+    return axpy(*operands), None if tangent is None else tangent.astype(y.dtype)
+
+
+def _transpose(cotangent: jax.Array, operands: list[Any]) -> dict[int, jax.Array]:
+    alpha, x, y = operands
+    results = {2: cotangent} if ad.is_undefined_primal(y) else {}
+    if ad.is_undefined_primal(x):
+        results[1] = portable.times(alpha, cotangent).astype(cotangent.dtype)
+    elif ad.is_undefined_primal(alpha):
+        wide, summed = alpha.aval.dtype, tuple(range(alpha.aval.ndim, x.ndim))
+        results[0] = (x.astype(wide) * cotangent.astype(wide)).sum(summed)
+    return results
+
+
+_axpy = Operation("axpy", _result_type, portable.axpy, without_kernel(portable.axpy))
+_axpy.define_batching(_batch)
+_axpy.define_jvp(_jvp)
+_axpy.define_transpose(_transpose)
