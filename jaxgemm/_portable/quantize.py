@@ -38,6 +38,8 @@ def quantize(x: jax.Array, *, format: Format, rounding: str, transposed: bool) -
     tensor_scale = None
     if format.is_mx:
         scaled, scales = _mx(bits, amax, spread, format, rounding == "up")
+    elif format.is_block_fp8 and rounding == "exact_up":
+        scaled, scales = _exact_block_fp8(bits, amax, spread)
     elif format.is_block_fp8:
         scaled, scales = _block_fp8(bits, amax, spread, rounding == "up")
     else:
@@ -45,6 +47,14 @@ def quantize(x: jax.Array, *, format: Format, rounding: str, transposed: bool) -
         scaled, scales = _nvfp4(bits, amax, spread, tensor_scale[..., None, None])
     values = _saturate(jnp.where(spread(amax < INFINITY), scaled, 0), format.element)
     return Blocks(values, scales, tensor_scale, format)
+
+
+def quantize_both(x: jax.Array, *, format: Format, rounding: str) -> tuple[Blocks, Blocks]:
+    """The blocks of `x` and of `x.mT`."""
+    blocks = quantize(x, format=format, rounding=rounding, transposed=False)
+    if format.block_rows == format.block_cols:
+        return blocks, jax.tree.map(jnp.matrix_transpose, blocks)
+    return blocks, quantize(x, format=format, rounding=rounding, transposed=True)
 
 
 def finite_amax(x: jax.Array) -> jax.Array:
@@ -67,14 +77,19 @@ def _saturate(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.optimization_barrier(jnp.clip(x, -largest, largest).astype(dtype))
 
 
-def _mx(
-    bits: jax.Array, amax: jax.Array, spread: Spread, format: Format, round_up: bool
-) -> tuple[jax.Array, jax.Array]:
-    largest = np.float32(jnp.finfo(format.element).max).view(np.uint32)
+def _scale_code(amax: jax.Array, element: np.dtype, round_up: bool) -> jax.Array:
+    """The biased exponent of a block's power-of-two scale, before any clamp."""
+    largest = np.float32(jnp.finfo(element).max).view(np.uint32)
     code = exponent_of(amax) - int(largest >> 23) + 127
     if round_up:
         code += ((amax & MANTISSA) > (largest & MANTISSA)).astype(code.dtype)
-    code = jnp.maximum(code, 0)
+    return code
+
+
+def _mx(
+    bits: jax.Array, amax: jax.Array, spread: Spread, format: Format, round_up: bool
+) -> tuple[jax.Array, jax.Array]:
+    code = jnp.maximum(_scale_code(amax, format.element, round_up), 0)
     scaled = from_bits(times_power_of_two(bits, spread(127 - code)))
     return scaled, jnp.where(amax < INFINITY, code, E8M0_NAN).astype(E8M0_CODES)
 
@@ -88,6 +103,15 @@ def _block_fp8(
         scales = from_bits((to_bits(scales) + MANTISSA) & ~MANTISSA)
     scaled = from_bits(bits) * spread(divide(1, scales))
     return scaled, jnp.where(amax < INFINITY, scales, jnp.nan)
+
+
+def _exact_block_fp8(
+    bits: jax.Array, amax: jax.Array, spread: Spread
+) -> tuple[jax.Array, jax.Array]:
+    """Training's rule: MX's "up" with normal float32 scales. A least amax would crush gradients."""
+    code = jnp.maximum(_scale_code(amax, E4M3, round_up=True), 1)
+    scaled = from_bits(times_power_of_two(bits, spread(127 - code)))
+    return scaled, jnp.where(amax < INFINITY, from_bits(code.astype(jnp.uint32) << 23), jnp.nan)
 
 
 def _nvfp4_tensor_scale(amax: jax.Array) -> jax.Array:

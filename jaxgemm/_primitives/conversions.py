@@ -1,5 +1,6 @@
 """The quantize and dequantize primitives. Both take arrays with at least two axes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,28 +15,25 @@ from jaxgemm._cuda import conversions as cuda
 from jaxgemm._formats import F32, Format
 from jaxgemm._portable.dequantize import dequantize as portable_dequantize
 from jaxgemm._portable.quantize import quantize as portable_quantize
-from jaxgemm._primitives.define import Operation
+from jaxgemm._portable.quantize import quantize_both as portable_quantize_both
+from jaxgemm._primitives.define import Operation, without_kernel
 from jaxgemm._primitives.meshes import explicit_spec
 
 
 def quantize(x: jax.Array, format: Format, rounding: str, transposed: bool) -> Blocks:
     """Quantizes `x`, or `x.mT` if `transposed`."""
+    specs = functools.partial(_quantized_specs, x, format, transposed)
+    return _quantize(x, result_specs=specs, format=format, rounding=rounding, transposed=transposed)
 
-    def result_specs() -> Blocks | None:
-        spec = oriented(explicit_spec(x), transposed)
-        if not any(spec):
-            return None
-        mesh = jax.typeof(x).sharding.mesh
-        counts = format.scales_shape(oriented(x.shape, transposed))
-        scales = (
-            a if n % _shards(mesh, a) == 0 else None for a, n in zip(spec, counts, strict=True)
-        )
-        tensor = PartitionSpec(*spec[:-2]) if format.has_tensor_scale else None
-        return Blocks(PartitionSpec(*spec), PartitionSpec(*scales), tensor, format)
 
-    return _quantize(
-        x, result_specs=result_specs, format=format, rounding=rounding, transposed=transposed
-    )
+def quantize_both(x: jax.Array, format: Format, rounding: str) -> tuple[Blocks, Blocks]:
+    """Quantizes both `x` and `x.mT`, from one read."""
+
+    def result_specs() -> tuple[Blocks | None, ...] | None:
+        specs = tuple(_quantized_specs(x, format, transposed) for transposed in (False, True))
+        return None if specs[0] is None else specs
+
+    return _quantize_both(x, result_specs=result_specs, format=format, rounding=rounding)
 
 
 def dequantize(blocks: Blocks, dtype: np.dtype, transposed: bool) -> jax.Array:
@@ -47,6 +45,17 @@ def dequantize(blocks: Blocks, dtype: np.dtype, transposed: bool) -> jax.Array:
         return PartitionSpec(*oriented(explicit_spec(blocks.values), transposed))
 
     return _dequantize(blocks, result_specs=result_specs, dtype=dtype, transposed=transposed)
+
+
+def _quantized_specs(x: jax.Array, format: Format, transposed: bool) -> Blocks | None:
+    spec = oriented(explicit_spec(x), transposed)
+    if not any(spec):
+        return None
+    mesh = jax.typeof(x).sharding.mesh
+    counts = format.scales_shape(oriented(x.shape, transposed))
+    scales = (a if n % _shards(mesh, a) == 0 else None for a, n in zip(spec, counts, strict=True))
+    tensor = PartitionSpec(*spec[:-2]) if format.has_tensor_scale else None
+    return Blocks(PartitionSpec(*spec), PartitionSpec(*scales), tensor, format)
 
 
 def _shards(mesh: Any, axes: Any) -> int:
@@ -62,6 +71,10 @@ def _quantized_type(x: Any, *, format: Format, rounding: str, transposed: bool) 
         jax.ShapeDtypeStruct(shape[:-2], F32) if format.has_tensor_scale else None,
         format,
     )
+
+
+def _both_types(x: Any, **params: Any) -> tuple[Blocks, ...]:
+    return tuple(_quantized_type(x, transposed=flag, **params) for flag in (False, True))
 
 
 def _dequantized_type(blocks: Blocks, *, dtype: np.dtype, transposed: bool) -> jax.ShapeDtypeStruct:
@@ -80,6 +93,12 @@ def _batch_in_front(function: Callable[..., Any]) -> Callable[..., Any]:
 _quantize = Operation("quantize", _quantized_type, portable_quantize, cuda.quantize)
 _quantize.define_batching(_batch_in_front(quantize))
 _quantize.forbid_differentiation("through `quantize`")
+
+_quantize_both = Operation(
+    "quantize_both", _both_types, portable_quantize_both, without_kernel(portable_quantize_both)
+)
+_quantize_both.define_batching(_batch_in_front(quantize_both))
+_quantize_both.forbid_differentiation("twice through a quantized product")
 
 _dequantize = Operation("dequantize", _dequantized_type, portable_dequantize, cuda.dequantize)
 _dequantize.define_batching(_batch_in_front(dequantize))

@@ -17,8 +17,8 @@ from jaxgemm._primitives.meshes import mesh_of, varying_alike
 
 NOT_DIFFERENTIABLE = (
     "Quantized values have no useful derivative. To hold them fixed, wrap them in "
-    "`jax.lax.stop_gradient`, or differentiate only with respect to dense operands. Training "
-    "through quantization is the job of `quantized_dot_general`, which this release does not have."
+    "`jax.lax.stop_gradient`, or differentiate only with respect to dense operands. To train "
+    "through quantization, use `jaxgemm.quantized_dot_general(recipe)` on the dense arrays."
 )
 
 
