@@ -105,9 +105,10 @@ def _as_matrices(
     if isinstance(spec, PartitionSpec):
         sharding = NamedSharding(mesh_of([jax.typeof(x), jax.typeof(w)]), spec)
     if sharding is not None:
-        split: dict[int | None, Any] = dict(zip(axes.out, sharding.spec, strict=False))
-        leaders = (*batch, *(next(iter(folds[label]), None) for label in (M, N)))
-        folded_sharding = sharding.update(spec=PartitionSpec(*map(split.get, leaders)))
+        split = dict(zip(axes.out, sharding.spec, strict=False))
+        merged = (jax.tree.leaves([split.get(label) for label in folds[fold]]) for fold in (M, N))
+        per_axis = (*map(split.get, batch), *(tuple(names) or None for names in merged))
+        folded_sharding = sharding.update(spec=PartitionSpec(*per_axis))
 
     shape = axes.out_shape(x.shape, w.shape)
     x, lhs = _folded(x, axes.lhs, batch, {label: folds[label] for label in (M, K)})

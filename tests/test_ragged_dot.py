@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxgemm
+from tests.jaxprs import equations
 from tests.reference import (
     BF16,
     F16,
@@ -175,7 +176,7 @@ def test_nested_vmap(backend, rng, kind):
 def test_vmap_does_not_repeat_shared_weights(rng):
     x, w = normal(rng, (2, 3, M, K)), normal(rng, (4, K, N))
     jaxpr = jax.make_jaxpr(jax.vmap(jax.vmap(lambda x: wide(x, w, RAGGED))))(x)
-    (call,) = (eqn for eqn in jaxpr.eqns if eqn.primitive.name.startswith("jaxgemm"))
+    (call,) = (eqn for eqn in equations(jaxpr) if eqn.primitive.name.startswith("jaxgemm"))
     assert [v.aval.shape for v in call.invars] == [(6, M, K), (1, 4, K, N), (1, 4)]
 
 

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxgemm
 from jaxgemm._formats import FORMATS
 from jaxgemm._primitives.conversions import quantize, quantize_both
+from tests.jaxprs import primitives
 from tests.reference import (
     BF16,
     F32,
@@ -71,14 +72,6 @@ def problem(rng, tokens=(10,), k=100, n=24, dtype=F32):
 def assert_all_close(actual, expected, bound=FP8_SUM):
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs, bound)
-
-
-def primitives(jaxpr):
-    for eqn in jaxpr.eqns:
-        inner = list(jax.extend.core.jaxprs_in_params(eqn.params))
-        yield from (
-            (name for j in inner for name in primitives(j)) if inner else [eqn.primitive.name]
-        )
 
 
 @each_recipe
@@ -169,7 +162,7 @@ def test_one_gradient_alone(backend, rng):
     for wrt in (0, 1, 0):  # The third finds the first's trace in JAX's cache.
         gradient = jax.grad(lambda x, w: (dense("fp8_block")(x, w) * dy).sum(), wrt)
         assert_close(jax.jit(gradient)(x, w), reference("fp8_block", x, w, dy)[1 + wrt], FP8_SUM)
-        assert list(primitives(jax.make_jaxpr(gradient)(x, w))).count("jaxgemm_quantize_both") == 1
+        assert primitives(jax.make_jaxpr(gradient)(x, w)).count("jaxgemm_quantize_both") == 1
 
 
 @each_recipe
@@ -229,6 +222,14 @@ def test_meshes(backend, rng, axis_type, specs):
         results = run(layer, x, w, dy)
     assert_all_close(results, reference("fp8_block", *arguments))
     assert [jax.typeof(v) for v in results] == [jax.typeof(v) for v in (dy, x, w)]
+
+
+def test_an_unplaced_weight_beside_sharded_tokens(backend, rng):
+    x, w, dy = problem(rng, (4, 8))
+    expected = reference("mxfp8", x, w, dy)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        x, dy = jax.device_put((x, dy), P("x"))
+        assert_all_close(run(dense("mxfp8"), x, np.asarray(w), dy), expected)
 
 
 def test_flax_layers(backend, rng):

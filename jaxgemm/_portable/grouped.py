@@ -86,7 +86,8 @@ def _tiles(sizes: jax.Array, row_count: int) -> _Tiles:
     starts, first_tiles = jnp.pad(ends[:-1], (1, 0)), jnp.cumsum(counts) - counts
     tiles = jnp.arange(2 * len(sizes))
     groups = jnp.searchsorted(first_tiles, tiles, side="right", method="compare_all") - 1
-    rows = (starts[groups] + (tiles - first_tiles[groups]) * height)[:, None] + jnp.arange(height)
+    first_rows = starts[groups] + (tiles - first_tiles[groups]) * height
+    rows = first_rows[:, None] + jnp.arange(height)[None]
     return _Tiles(groups, jnp.where(rows < ends[groups, None], rows, row_count))
 
 

@@ -98,7 +98,7 @@ _quantize_both = Operation(
     "quantize_both", _both_types, portable_quantize_both, without_kernel(portable_quantize_both)
 )
 _quantize_both.define_batching(_batch_in_front(quantize_both))
-_quantize_both.forbid_differentiation("twice through a quantized product")
+_quantize_both.forbid_differentiation("twice through `quantized_dot_general`")
 
 _dequantize = Operation("dequantize", _dequantized_type, portable_dequantize, cuda.dequantize)
 _dequantize.define_batching(_batch_in_front(dequantize))
