@@ -56,6 +56,7 @@ def quantize(x: jax.Array, *, gpu: Gpu, format: Format, rounding: str, transpose
 def dequantize(blocks: Blocks, *, gpu: Gpu, dtype: np.dtype, transposed: bool) -> jax.Array:
     if math.prod(blocks.shape) == 0:
         return portable_dequantize(blocks, dtype=dtype, transposed=transposed)
+    blocks = blocks.plain()
     if blocks.ndim == 1:
         row = jax.tree.map(lambda leaf: leaf[None], blocks)
         return dequantize(row, gpu=gpu, dtype=dtype, transposed=False)[0]

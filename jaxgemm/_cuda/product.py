@@ -114,7 +114,7 @@ def _along_blocks(x: Operand, labels: Labels, summed: Labels) -> Side | None:
     """`x` undecoded, if the product sums along its blocks and nothing else."""
     if not isinstance(x, Blocks):
         return None
-    values, scales = x.values, x.scales
+    values, scales = x.plain().values, x.scales
     if x.format.block_rows > 1 and summed == labels[-2:-1]:
         values, scales, labels = values.mT, scales.mT, swap_last_two(labels)
     if summed != labels[-1:]:
