@@ -14,7 +14,7 @@ import jax
 
 from benchmarks.cases import Case
 from benchmarks.suites import SUITES, Suite
-from benchmarks.timing import Timing, time_in_turns
+from jaxgemm._cuda.tuning.timing import Timing, time_in_turns
 
 _START, _END = "<!-- {} -->\n", "<!-- end -->\n"
 

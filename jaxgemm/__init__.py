@@ -7,6 +7,7 @@ from jaxgemm._axpy import axpy
 from jaxgemm._checkpoint.safetensors import load_safetensors, save_safetensors
 from jaxgemm._concatenate import concatenate
 from jaxgemm._cuda.kernel_table import kernels
+from jaxgemm._explain import autotune, explain
 from jaxgemm._gemm import gemm
 from jaxgemm._products import dot_general, einsum, matmul
 from jaxgemm._quantize import dequantize, prepare, quantize
@@ -16,17 +17,18 @@ from jaxgemm._scaled_array import ScaledArray
 from jaxgemm._scaled_matmul import scaled_matmul
 from jaxgemm._swizzle import swizzle_scales, unswizzle_scales
 from jaxgemm._training import quantized_dot_general
-
-__version__ = "0.1.0"
+from jaxgemm._version import __version__ as __version__
 
 __all__ = [
     "ScaledArray",
+    "autotune",
     "axpy",
     "concatenate",
     "dequantize",
     "dot_general",
     "dots_saveable",
     "einsum",
+    "explain",
     "gemm",
     "kernels",
     "load_safetensors",

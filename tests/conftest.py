@@ -1,23 +1,34 @@
 import functools
 import os
+import tempfile
 
 # Before JAX starts: CPU devices to shard over, and a GPU that several workers can share.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# Nothing that a user has tuned reaches the tests, or the other way round.
+os.environ["JAXGEMM_CACHE_DIR"] = (_CACHE := tempfile.TemporaryDirectory()).name
 
 import jax
 import numpy as np
 import pytest
 
-from jaxgemm._cuda import conversions, device, gemm, library
-from jaxgemm._primitives import conversions as conversion_primitives
-from jaxgemm._primitives import product as product_primitive
+from jaxgemm import _primitives
+from jaxgemm._cuda import axpy, conversions, device, gemm, grouped, library, mx, routes
+from jaxgemm._primitives.define import Operation
 from tests import emulator, handlers
+
+OPERATIONS = {
+    value
+    for module in vars(_primitives).values()
+    for value in getattr(module, "__dict__", {}).values()
+    if isinstance(value, Operation)
+}
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail tests that would need a GPU")
+    parser.addoption("--cases", type=int, default=24, help="how many random products to check")
     parser.addoption(
         "--require-library", action="store_true", help="fail tests that would need the library"
     )
@@ -26,7 +37,7 @@ def pytest_addoption(parser):
 @functools.cache
 def has_gpu():
     gpu = device.local_gpu()
-    return gpu is not None and gpu.has_kernels
+    return gpu is not None and gpu.is_hopper
 
 
 @functools.cache
@@ -62,17 +73,13 @@ def backend(request, monkeypatch):
         return
     calls = []
 
-    def call(*arguments):
+    def call(*arguments, **options):
         calls.append(handlers.describe(*arguments))
         return emulator.call(*arguments)
 
-    monkeypatch.setattr(gemm, "call", call)
-    monkeypatch.setattr(conversions, "call", call)
-    for operation in (
-        product_primitive._product,
-        conversion_primitives._quantize,
-        conversion_primitives._dequantize,
-    ):
+    for module in (axpy, conversions, gemm, grouped, mx):
+        monkeypatch.setattr(module, "call", call)
+    for operation in OPERATIONS:
         lowering = functools.partial(operation._cuda, gpu=device.H100)
         monkeypatch.setattr(operation, "_portable", lowering)
     jax.clear_caches()
@@ -81,6 +88,13 @@ def backend(request, monkeypatch):
     if has_library():
         for described in calls:
             assert handlers.ACCEPTED in handlers.verdict(*described)
+
+
+@pytest.fixture
+def fast_mx_route(monkeypatch):
+    """Sends MX x MX to FP8 tensor cores even at sizes where decoding is quicker."""
+    monkeypatch.setattr(routes, "_GUARD_MICROSECONDS", -1e9)
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -5,12 +5,14 @@ import jax.numpy as jnp
 
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import library
-from jaxgemm._formats import F32, FORMATS
+from jaxgemm._epilogue import Epilogue, sums_dtype
+from jaxgemm._formats import E4M3, F32, FORMATS
+from jaxgemm._nibbles import reorder
 from jaxgemm._portable.dequantize import dequantize, scales_as_float32
-from jaxgemm._portable.quantize import quantize
+from jaxgemm._portable.quantize import quantize, quantize_both
 
 
-def call(target, arguments, results, attributes):
+def call(target, arguments, results, attributes, overwrites=None):
     inputs = {name: jnp.einsum(f"{x.layout}->ijrc", x.array) for name, x in arguments.items()}
     outputs = _TARGETS[target](inputs, results, attributes)
     arrays = {name: jnp.zeros(x.array.shape, x.array.dtype) for name, x in results.items()}
@@ -21,17 +23,47 @@ def call(target, arguments, results, attributes):
 
 
 def _gemm(inputs, results, attributes, block=128):
-    depth = min(inputs["a"].shape[-1], inputs["b"].shape[-1])
+    out, depth = results["out"], min(inputs["a"].shape[-1], inputs["b"].shape[-1])
+    wide = sums_dtype(out.array.dtype)
 
     def operand(name, rows):
-        x = inputs[name][..., :rows, :depth].astype(F32)
-        if f"{name}_scales" in inputs:
-            scales = scales_as_float32(inputs[f"{name}_scales"]).repeat(block, axis=-1)
+        x = inputs[name]
+        if attributes.get(f"{name}_interleaved"):
+            x = reorder(x, to_interleaved=False)
+        x = x[..., :rows, :depth].astype(wide)
+        if (scales := inputs.get(f"{name}_scales")) is not None:
+            scales = scales.astype(F32) if scales.dtype == E4M3 else scales_as_float32(scales)
+            scales = scales.repeat(attributes.get(f"{name}_scale_cols", block), axis=-1)
             x *= scales.repeat(attributes.get(f"{name}_scale_rows", 1), axis=-2)[..., :rows, :depth]
         return x * inputs.get(f"{name}_factors", 1)
 
-    out = results["out"]
-    return {"out": operand("a", out.size("r")) @ operand("b", out.size("c")).mT}
+    a, b = operand("a", out.size("r")), operand("b", out.size("c"))
+    if attributes.get("grouped_axis") == "rows":
+        inside = _membership(inputs["group_sizes"], a.shape[-2]).mT
+        return {"out": jnp.where(inside, a @ b.mT, 0).sum(1, keepdims=True)}
+    if attributes.get("grouped_axis") == "depth":
+        a, b = (jnp.where(_membership(inputs["group_sizes"], depth), x, 0) for x in (a, b))
+    terms = {name: inputs.get(name) for name in ("alpha", "beta", "c", "bias")}
+    activation = attributes.get("activation", "none")
+    epilogue = Epilogue(**terms, activation=None if activation == "none" else activation)
+    return {"out": epilogue.apply(a @ b.mT)}
+
+
+def _membership(sizes, extent):
+    """[outer, group, 1, position]"""
+    ends = jnp.clip(sizes, 0, extent).cumsum(-1).transpose(0, 3, 1, 2)
+    begins = jnp.pad(ends, ((0, 0), (1, 0), (0, 0), (0, 0)))[:, :-1]
+    return (begins <= jnp.arange(extent)) & (jnp.arange(extent) < ends)
+
+
+def _axpy(inputs, results, attributes):
+    return {"out": inputs["alpha"] * inputs["x"] + inputs["y"]}
+
+
+def _quantize_both(inputs, results, attributes):
+    format = _format(results["values"].array, attributes)
+    both = quantize_both(inputs["dense"], format=format, rounding=attributes["scale_rounding"])
+    return dict(zip(results, jax.tree.leaves(both), strict=True))
 
 
 def _format(values, attributes):
@@ -65,5 +97,7 @@ _TARGETS = {
     library.GEMM: _gemm,
     library.MX_GEMM: lambda *call: _gemm(*call, block=32),
     library.QUANTIZE: _quantize,
+    library.QUANTIZE_BOTH: _quantize_both,
+    library.AXPY: _axpy,
     library.DEQUANTIZE: _dequantize,
 }

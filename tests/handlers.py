@@ -32,6 +32,12 @@ def verdict(target, arguments, results, attributes):
     """The error that the handler returns."""
     cpu = jax.devices("cpu")[0]
     _register()
+    wide = any(x.array.dtype == np.float64 for x in results.values())
+    with jax.enable_x64(wide):
+        return _verdict(cpu, target, arguments, results, attributes)
+
+
+def _verdict(cpu, target, arguments, results, attributes):
     zeros = {
         name: Buffer(jax.device_put(np.zeros(x.array.shape, x.array.dtype), cpu), x.layout)
         for name, x in arguments.items()

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.__main__ import replace_table
-from benchmarks.timing import Activity, busy_microseconds, split_at_flushes
+from jaxgemm._cuda.tuning.timing import Activity, busy_microseconds, split_at_flushes
 
 
 def test_busy_time_skips_gaps_and_counts_overlaps_once():

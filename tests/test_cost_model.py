@@ -9,14 +9,14 @@ import jaxgemm
 from jaxgemm._cuda import cost_model
 from jaxgemm._cuda.device import H100
 from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda.problem import Problem
 from jaxgemm._formats import ceil_div
 
 FAMILIES = sorted({kernel.family for kernel in kernel_table().values()})
 
 
 def problem(m, n, k, batch=1, family="fp8_block"):
-    operand_bytes = 1 if family.startswith("fp8") else 2
-    return cost_model.Problem((family,), batch, m, n, k, batch, batch, operand_bytes, 2)
+    return Problem((family,), batch, m, n, k, batch, batch, 2)
 
 
 def blocks(problem, choice):
@@ -27,7 +27,9 @@ def blocks(problem, choice):
 
 def test_names_say_what_the_table_says():
     table = kernel_table().values()
-    assert jaxgemm.kernels() == tuple(f"sm90_{k.family}_{k.tile_m}x{k.tile_n}" for k in table)
+    assert [name[5:] for name in jaxgemm.kernels()] == [
+        f"{k.family}_{k.tile_m}x{k.tile_n}" for k in table
+    ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -36,7 +38,14 @@ def test_every_problem_gets_a_schedule_it_can_run(family):
         case = problem(*sizes, family=family)
         choice = cost_model.choose(case, H100)
         assert kernel_table()[choice.kernel].family == family
-        assert 1 <= choice.splits <= min(case.steps, 8 // (choice.cluster_m * choice.cluster_n))
+        assert (
+            1
+            <= choice.splits
+            <= min(
+                case.steps(kernel_table()[choice.kernel]),
+                8 // (choice.cluster_m * choice.cluster_n),
+            )
+        )
 
 
 @pytest.mark.parametrize("family", ["half", "fp8_block"])

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxgemm
-from jaxgemm._cuda import device
+from jaxgemm._cuda import device, library
 from tests.reference import BF16, F32, FORMATS, cuda_text, custom_calls, data_movement
 
 
@@ -88,7 +88,7 @@ def test_gradients_are_two_launches(result):
 )
 def test_routes(formats, precision, calls, family):
     function = jax.vmap(functools.partial(times_transposed, precision=precision), (0, None))
-    a, b = scaled(formats[0], 3, 512, 256), scaled(formats[1], 576, 256)
+    a, b = scaled(formats[0], 3, 4096, 4096), scaled(formats[1], 8256, 4096)
     assert f' kernel = "sm90_{family}_' in assert_only_launches(calls, function, a, b)
 
 
@@ -107,7 +107,7 @@ def test_only_the_misaligned_operand_is_padded():
     assert data_movement(cuda_text(jaxgemm.matmul, array(63, 17), array(17, 32))) == ["pad"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32", "complex64"])
+@pytest.mark.parametrize("dtype", ["int8", "int32", "complex64"])
 def test_other_types_go_to_xla(dtype):
     text = cuda_text(jaxgemm.matmul, array(8, 8, dtype=dtype), array(8, 8, dtype=dtype))
     assert (custom_calls(text), data_movement(text)) == ([], ["dot_general"])
@@ -118,8 +118,72 @@ def test_a_forced_kernel_is_used():
     assert 'kernel = "sm90_half_128x192"' in cuda_text(forced, array(8, 8), array(8, 8))
 
 
-def test_other_gpus_get_xla_and_a_warning(monkeypatch):
-    monkeypatch.setattr(device, "local_gpu", lambda: device.Gpu("A100", (8, 0), 0, 0, 0))
-    with pytest.warns(UserWarning, match="A100.*XLA"):
-        text = cuda_text(lambda a: jaxgemm.matmul(a, a), array(8, 8))
+@pytest.mark.parametrize(
+    ("dtype", "precision", "kernel"),
+    [(F32, None, "sm90_tf32"), (F32, "highest", "sm80_f32"), ("float64", None, "sm90_f64_tall")],
+)
+def test_wide_types_have_kernels(dtype, precision, kernel):
+    function = functools.partial(jaxgemm.matmul, precision=precision)
+    with jax.enable_x64(True):
+        x = array(512, 512, dtype=dtype)
+        assert f'kernel = "{kernel}_' in assert_only_launches(["gemm"], function, x, x)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_few_rows_read_their_weights_undecoded(format):
+    def layer(x, w, bias):
+        return jaxgemm.gemm(x, w.mT, bias=bias, activation="silu")
+
+    w = jax.eval_shape(jaxgemm.prepare, scaled(format, 4096, 4096))
+    text = cuda_text(layer, array(16, 4096), w, array(4096))
+    assert custom_calls(text) == ["gemm"]
+    assert 'kernel = "sm90_weights' in text and 'activation = "silu"' in text
+    assert "4096x4096xbf16" not in text
+
+
+def test_grouped_products_and_their_gradients_are_one_launch_each():
+    def pullback(x, w, sizes):
+        out, vjp = jax.vjp(lambda x, w: jaxgemm.ragged_dot(x, w, sizes), x, w)
+        return vjp(out)
+
+    text = cuda_text(pullback, array(512, 64), array(4, 64, 128), array(4, dtype="int32"))
+    assert custom_calls(text) == ["gemm"] * 3
+    assert set(data_movement(text)) <= {"broadcast_in_dim"}
+
+
+def test_a_long_sum_with_a_small_result_is_cut_into_a_batch():
+    text = cuda_text(jaxgemm.matmul, array(32, 2**20), array(2**20, 32))
+    assert custom_calls(text) == ["gemm"] and "stablehlo.reduce" in text
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def be(name, capability):
+        monkeypatch.setattr(device, "local_gpu", lambda: device.Gpu(name, capability, 108, 2e12))
+        monkeypatch.setattr(library, "register", lambda: None)
+
+    return be
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_ampere_decodes_into_the_portable_kernels(pretend, format):
+    pretend("A100", (8, 0))
+    q = scaled(format, 512, 512)
+    text = cuda_text(lambda a, b: a @ b.mT, q, q)
+    assert custom_calls(text) == ["dequantize", "dequantize", "gemm"]
+    assert 'kernel = "sm80_half' in text
+
+
+def test_ampere_refuses_a_hopper_kernel(pretend):
+    pretend("A100", (8, 0))
+    with pytest.raises(ValueError, match=r"cannot run this product on an A100.*sm80_half"):
+        cuda_text(lambda a: jaxgemm.matmul(a, a, kernel="sm90_half_64x64"), array(8, 8))
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "fp8_1x128"])
+def test_newer_gpus_get_xla_and_a_warning(pretend, format):
+    pretend("B200", (10, 0))
+    with pytest.warns(UserWarning, match="B200.*XLA"):
+        text = cuda_text(lambda q: q @ q.mT, scaled(format, 64, 128))
     assert custom_calls(text) == []
+    assert ("scaled_dot" in text) == (format != "fp8_1x128")

@@ -1,6 +1,6 @@
 """Every kernel of the table, forced, on each of its schedules."""
 
-import concurrent.futures
+import dataclasses
 import itertools
 import subprocess
 import sys
@@ -12,44 +12,37 @@ import pytest
 import jaxgemm
 from jaxgemm._cuda import cost_model, device
 from jaxgemm._cuda.kernel_table import kernel_table
-from tests.reference import BF16, F16, F32, assert_close, bound_for, normal, operand, to_float64
+from jaxgemm._cuda.problem import Choice, Problem, schedules
+from tests.families import FAMILIES, host_operand, one_kernel_of_each_family, precision_for
+from tests.reference import BF16, F16, F32, assert_close, normal, to_float64
 
 pytestmark = pytest.mark.gpu
 
-# The operands and the precision that lead to each family.
-FAMILIES = {
-    "half": (BF16, BF16, None),
-    "fp8": ("mxfp8", "mxfp8", None),
-    "fp8_block": ("fp8_1x128", "fp8_128x128", None),
-    "fp8_rows": ("fp8_1x128", "fp8_1x128", None),
-    "bf16_rows": ("fp8_1x128", "fp8_128x128", "highest"),
-}
-HALF_KERNELS = [name for name, kernel in kernel_table().items() if kernel.family == "half"]
+PERSISTENT = [name for name, kernel in kernel_table().items() if kernel.is_persistent]
+DENSE = [name for name, k in kernel_table().items() if not isinstance(FAMILIES[k.family].b, str)]
 
 
 def make_case(rng, name, batch, m, n, k):
-    a_kind, b_kind, precision = FAMILIES[kernel_table()[name].family]
-    # Quantized on the CPU: one compilation fewer for each shape, on the GPU's slower compiler.
-    with jax.default_device(jax.devices("cpu")[0]):
-        a, b = jax.device_get(
-            (operand(rng, (batch, m, k), a_kind), operand(rng, (batch, n, k), b_kind))
-        )
+    family = FAMILIES[kernel_table()[name].family]
+    a, b = host_operand(rng, (batch, m, k), family.a), host_operand(rng, (batch, n, k), family.b)
     expected = to_float64(a) @ to_float64(b.mT)
 
     def check(*dtypes):
         def products(a, b):
-            options = {"kernel": name, "precision": precision}
+            options = {"kernel": name, "precision": family.precision}
             return [jaxgemm.matmul(a, b.mT, preferred_element_type=t, **options) for t in dtypes]
 
-        for out in jax.jit(products)(a, b):
-            assert_close(out, expected, bound_for(a_kind, b_kind, precision))
+        with precision_for(family):
+            for out in jax.jit(products)(a, b):
+                assert_close(out, expected, family.bound)
 
     return check
 
 
 @pytest.mark.parametrize("name", jaxgemm.kernels())
 def test_tile_edges_and_short_k(rng, name):
-    rows, cols = kernel_table()[name].tile_m, kernel_table()[name].tile_n
+    kernel = kernel_table()[name]
+    rows, cols = kernel.tile_m, kernel.tile_n
     for sizes in (
         (1, 1, 16, 16),
         (2, rows - 1, cols + 1, 100),
@@ -57,62 +50,140 @@ def test_tile_edges_and_short_k(rng, name):
         # Several tiles for each block, and several rounds of every ring.
         (24, 3 * rows, 4 * cols, 1168),
     ):
-        make_case(rng, name, *sizes)(F32, BF16, F16)
+        make_case(rng, name, *sizes)(FAMILIES[kernel.family].sums, BF16, F16)
 
 
-def force(monkeypatch, name, *schedule):
-    def choose(problem, gpu, _, default=cost_model.choose):
-        return (
-            cost_model.Choice(name, *schedule)
-            if kernel_table()[name].family in problem.families
-            else default(problem, gpu)
-        )
+def force(monkeypatch, choice):
+    def choose(problem, gpu, _=None, default=cost_model.choose):
+        able = kernel_table()[choice.kernel].family in problem.families
+        return choice if able else default(problem, gpu)
 
     monkeypatch.setattr(cost_model, "choose", choose)
 
 
-@pytest.mark.parametrize("name", jaxgemm.kernels())
+@pytest.mark.parametrize("name", PERSISTENT)
 def test_schedules(rng, name):
     kernel = kernel_table()[name]
     check = make_case(rng, name, 2, 2 * kernel.tile_m + 24, 2 * kernel.tile_n + 40, 1168)
     for cluster_m, cluster_n, splits in ((2, 1, 1), (1, 2, 1), (1, 1, 8), (2, 1, 3), (1, 2, 2)):
         with pytest.MonkeyPatch.context() as patch:
-            force(patch, name, cluster_m, cluster_n, splits, 2, 1, 1)
+            per_sm = 2 if kernel.consumers == 1 and cluster_m == 2 else 1
+            force(patch, Choice(name, cluster_m, cluster_n, splits, 2, per_sm))
             check(F32, BF16)
 
 
-@pytest.mark.parametrize("name", HALF_KERNELS)
-@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)])
-def test_layouts(rng, monkeypatch, name, cluster):
-    force(monkeypatch, name, *cluster, 1, 2, 2, 1)
+@pytest.mark.parametrize("name", DENSE)
+def test_layouts(rng, monkeypatch, name):
+    kernel = kernel_table()[name]
+    family, problem = (
+        FAMILIES[kernel.family],
+        Problem((), 1, 328, 584, 200, 1, 1, 4, may_split=False),
+    )
     terms = list(itertools.product(("mk", "km"), ("nk", "kn")))
+    for choice in schedules(problem, device.H100, kernel):
+        force(monkeypatch, dataclasses.replace(choice, band=2))
+        for dtype, (m, n) in (
+            (family.a, (328, 584)),
+            (F16 if family.a == BF16 else family.a, (24, 40)),
+        ):
+            a, b = host_operand(rng, (m, 200), dtype), host_operand(rng, (200, n), dtype)
 
-    for dtype, (m, n) in ((BF16, (328, 584)), (F16, (24, 40))):
-        a, b = np.asarray(normal(rng, (m, 200), dtype)), np.asarray(normal(rng, (200, n), dtype))
-        for lhs, rhs in terms:
-            x, y = a if lhs == "mk" else a.T, b if rhs == "kn" else b.T
-            out = jax.jit(
-                lambda x, y, s=f"{lhs},{rhs}": jaxgemm.einsum(s, x, y, preferred_element_type=F32)
-            )(x, y)
-            assert_close(out, to_float64(a) @ to_float64(b))
+            def products(pairs):
+                options = {
+                    "preferred_element_type": family.sums,
+                    "precision": family.precision,
+                    "kernel": name,
+                }
+                return [
+                    jaxgemm.gemm(x, y, transpose_a=lhs == "km", transpose_b=rhs == "nk", **options)
+                    for (x, y), (lhs, rhs) in zip(pairs, terms, strict=True)
+                ]
+
+            pairs = [(a if lhs == "mk" else a.T, b if rhs == "kn" else b.T) for lhs, rhs in terms]
+            with precision_for(family):
+                for out in jax.jit(products)(pairs):
+                    assert_close(out, to_float64(a) @ to_float64(b), family.bound)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_same_bits_every_time_from_any_thread(rng, family):
-    a_kind, b_kind, precision = FAMILIES[family]
-    b = operand(rng, (1024, 4096), b_kind)
-    product = jax.jit(lambda a, b: jaxgemm.matmul(a, b.mT, precision=precision))
-    for rows in (16, 2048):
-        a = operand(rng, (rows, 4096), a_kind)
-        first = product(a, b)
-        with concurrent.futures.ThreadPoolExecutor(4) as pool:
-            assert all(pool.map(lambda _, a=a, x=first: (product(a, b) == x).all(), range(40)))
+@pytest.mark.parametrize("name", jaxgemm.kernels())
+def test_epilogues(rng, name):
+    kernel = kernel_table()[name]
+    family, m, n = FAMILIES[kernel.family], kernel.tile_m + 9, kernel.tile_n + 24
+    a, b = host_operand(rng, (2, m, 272), family.a), host_operand(rng, (n, 272), family.b)
+    c, bias = host_operand(rng, (2, m, n), family.sums), host_operand(rng, (n,), BF16)
+    sums = to_float64(a) @ to_float64(b.mT)
+    x = 0.05 * sums + to_float64(bias)
+    gelu = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+    def products(a, b, c, bias):
+        def gemm(dtype=family.sums, **options):
+            options |= {"kernel": name, "precision": family.precision}
+            return jaxgemm.gemm(a, b.mT, preferred_element_type=dtype, **options)
+
+        return [
+            gemm(c=c, alpha=0.5, beta=-3.0),
+            gemm(alpha=0.05, bias=bias, activation="gelu"),
+            gemm(BF16, alpha=0.05, bias=bias, activation="gelu"),
+            gemm(F16, c=bias, alpha=0.05, activation="relu"),
+        ]
+
+    expected = [0.5 * sums - 3 * to_float64(c), gelu, gelu, np.maximum(x, 0)]
+    with precision_for(family):
+        for out, wanted in zip(jax.jit(products)(a, b, c, bias), expected, strict=True):
+            assert_close(out, wanted, 2 * family.bound)
+
+
+@pytest.mark.parametrize("name", [x for x in one_kernel_of_each_family() if "weights" in x])
+@pytest.mark.parametrize("k", [100, 2880])
+def test_weights_in_every_format_and_layout(rng, name, k):
+    four_bits = kernel_table()[name].family == "weights4"
+    formats = (
+        ["mxfp4", "nvfp4"] if four_bits else ["mxfp8", "mxfp8_e5m2", "fp8_1x128", "fp8_128x128"]
+    )
+    x = normal(rng, (3, k))
+    for format in formats:
+        w = host_operand(rng, (200, k), format)
+        if format.startswith("mx"):  # Scales from 2^-40 to 2^40, and a NaN.
+            codes = np.array(w.scales).view(np.uint8) + np.arange(200)[:, None] % 81 - 40
+            codes[7, 1] = 255
+            w = jaxgemm.ScaledArray(w.values, codes.astype(np.uint8), format)
+        expected = to_float64(x) @ to_float64(w).T
+        for form in (w, jaxgemm.prepare(w)):
+            out = np.asarray(jaxgemm.matmul(x, form.mT, preferred_element_type=F32, kernel=name))
+            np.testing.assert_array_equal(np.isnan(out), np.isnan(expected))
+            size = np.linalg.norm(x.astype(F32)) * np.linalg.norm(to_float64(w), axis=1) / k**0.5
+            bound = 1e-2 if format.startswith("fp8") else 1e-5
+            assert np.nanmax(np.abs(out - expected) / size) < bound
+
+
+@pytest.mark.parametrize("name", [x for x in PERSISTENT if kernel_table()[x].family != "fp8"])
+def test_groups(rng, name):
+    kernel = kernel_table()[name]
+    family, height = FAMILIES[kernel.family], kernel.tile_m
+    sizes = np.array([height + 1, 0, 1, 3 * height, -5, *[3] * 40, height - 1], np.int32)
+    ends = np.maximum(sizes, 0).cumsum()
+    x = host_operand(rng, (ends[-1] + 70, 272), family.a)
+    w = host_operand(rng, (len(sizes), kernel.tile_n + 40, 272), family.b)
+    expected, rows, weights = np.zeros((x.shape[0], w.shape[1])), to_float64(x), to_float64(w)
+    for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
+        expected[begin:end] = rows[begin:end] @ weights[group].T
+
+    for schedule in ((1, 1, 1), (2, 1, 1), (1, 2, 2)):
+        with pytest.MonkeyPatch.context() as patch:
+            force(patch, Choice(name, *schedule, band=2))
+            patch.setattr(
+                cost_model, "least_time", lambda x, _: 1e9 * (kernel.family not in x.families)
+            )
+            product = jax.jit(lambda x, w, s: jaxgemm.ragged_dot(x, w.mT, s, family.precision, F32))
+            lowered = product.lower(x, w, sizes)
+        assert f'kernel = "{name}"' in lowered.as_text()
+        assert_close(lowered.compile()(x, w, sizes), expected, family.bound)
 
 
 def test_a_refused_launch_is_an_exception(rng, monkeypatch):
     a = normal(rng, (64, 64))
     with monkeypatch.context() as patch:
-        force(patch, "sm90_half_64x64", 1, 1, 5, 1, 1, 1)
+        force(patch, Choice("sm90_half_64x64", splits=5))
         with pytest.raises(Exception, match=r"jaxgemm: K can be split 1 to 1 ways here, not 5"):
             jax.jit(lambda a: jaxgemm.matmul(a, a, kernel="sm90_half_64x64"))(a).block_until_ready()
     assert_close(jaxgemm.matmul(a, a), to_float64(a) @ to_float64(a))

@@ -9,10 +9,11 @@ import pytest
 
 from jaxgemm._cuda import cost_model, device, library
 from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda.problem import Choice, Problem
 from jaxgemm._formats import BF16, E2M1, E4M3, F16, F32
 from tests.handlers import ACCEPTED, buffer, verdict
 
-SCHEDULE = dataclasses.asdict(cost_model.Choice("sm90_half_128x128", 1, 1, 1, 1, 1, 1))
+SCHEDULE = dataclasses.asdict(Choice("sm90_half_128x128"))
 DENSE = {"a": buffer((1, 2, 64, 256), BF16), "b": buffer((1, 1, 32, 256), BF16)}
 BLOCK_FP8 = {
     "a": buffer((1, 2, 64, 256), E4M3),
@@ -21,7 +22,7 @@ BLOCK_FP8 = {
     "b_scales": buffer((1, 1, 1, 2), F32),
 }
 OUT = {"out": buffer((1, 2, 64, 32), F32)}
-FP8_KERNEL = {"kernel": "sm90_fp8_block_128x128", "b_scale_rows": 128}
+FP8_KERNEL = {"kernel": "sm90_fp8_block_128x128", "b_scale_rows": 128, "b_scale_cols": 128}
 
 
 @pytest.mark.library
@@ -38,16 +39,21 @@ def test_exports_its_handlers_and_needs_no_cuda_installation():
 @pytest.mark.library
 @pytest.mark.parametrize("kernel", kernel_table().values(), ids=lambda kernel: kernel.name)
 def test_accepts_every_schedule_that_the_cost_model_offers(kernel):
-    dtype = E4M3 if kernel.family.startswith("fp8") else BF16
-    arguments = {"a": buffer((1, 1, 300, 1024), dtype), "b": buffer((1, 1, 300, 1024), dtype)}
-    if kernel.family not in ("half", "fp8"):
+    types = {4: E2M1, 8: E4M3, 16: BF16, 32: F32, 64: np.float64}
+    a_type, b_type = types[kernel.traits.a_bits], types[kernel.traits.b_bits]
+    arguments = {"a": buffer((1, 1, 300, 1024), a_type), "b": buffer((1, 1, 300, 1024), b_type)}
+    blocking = {"b_scale_rows": 128, "b_scale_cols": 128}
+    if b_type == E2M1:
+        arguments["b_scales"] = buffer((1, 1, 300, 32), np.uint8)
+        blocking = {"b_scale_rows": 1, "b_scale_cols": 32}
+    elif "_" in kernel.family.removesuffix("_tall") or kernel.family == "weights8":
         arguments["b_scales"] = buffer((1, 1, 3, 8), F32)
-    problem = cost_model.Problem((kernel.family,), 1, 300, 300, 1024, 1, 1, dtype.itemsize, 4)
-    choices = [c for c in cost_model.candidates(problem, device.H100) if c.kernel == kernel.name]
+    problem = Problem((kernel.family,), 1, 300, 300, 1024, 1, 1, 4)
+    choices = list(cost_model.candidates(problem, device.H100, kernel.name))
     assert choices
     for choice in choices:
-        attributes = dataclasses.asdict(choice) | {"b_scale_rows": 128}
-        out = {"out": buffer((1, 1, 300, 300), F32)}
+        attributes = dataclasses.asdict(choice) | blocking
+        out = {"out": buffer((1, 1, 300, 300), a_type if a_type == np.float64 else F32)}
         assert ACCEPTED in verdict(library.GEMM, arguments, out, attributes)
 
 
@@ -62,17 +68,21 @@ def test_accepts_every_schedule_that_the_cost_model_offers(kernel):
         (DENSE, {"splits": 5}, "split 1 to 4 ways here, not 5"),
         (DENSE, {"cluster_m": 2, "cluster_n": 2}, "not 2x2"),
         (DENSE, {"blocks_per_sm": 2}, "1 to 1 blocks"),
-        (DENSE, {"store_slots": 0}, "store slots, not 0"),
+        (DENSE, {"activation": "tanh"}, "no activation 'tanh'"),
+        (DENSE | {"bias": buffer((1, 1, 1, 31), BF16)}, {}, "must broadcast to 64 x 32"),
+        (DENSE | {"alpha": buffer((1, 1, 1, 1), BF16)}, {}, "must be f32"),
+        (DENSE, {"grouped_axis": "rows"}, "lacks the buffer 'group_sizes'"),
+        (DENSE, {"kernel": "sm80_half_64x64", "splits": 2}, "does not split K"),
         (DENSE, FP8_KERNEL, "K-major FP8 operands, not bf16[1,2,64,256]"),
         ({"a": DENSE["a"]}, {}, "lacks the buffer 'b'"),
         (DENSE | {"b": buffer((32, 256), BF16)}, {}, "4 dimensions, not 2"),
         (DENSE | {"b": buffer((1, 1, 32, 256), BF16, "ijrr")}, {}, "but is 'ijrr'"),
         (DENSE | {"b": buffer((1, 1, 32, 256), F16)}, {}, "two bf16 or two f16"),
-        (DENSE | {"b": buffer((1, 1, 32, 256), np.int32)}, {}, "no kernel takes 'b'"),
+        (DENSE | {"b": buffer((1, 1, 32, 256), np.int16)}, {}, "no kernel takes 'b'"),
         (DENSE | {"b": buffer((1, 1, 31, 256), BF16)}, {}, "too few rows"),
         (DENSE | {"b": buffer((1, 3, 32, 256), BF16)}, {}, "does not broadcast"),
         (DENSE | {"b": buffer((1, 1, 32, 257), BF16)}, {}, "multiple of 16 bytes"),
-        (DENSE | {"b_factors": buffer((1, 1, 31, 1), F32)}, {}, "1 or 32 rows"),
+        (DENSE | {"b_factors": buffer((1, 1, 31, 1), F32)}, {}, "must broadcast to 1 x 32"),
         (BLOCK_FP8 | {"a_scales": buffer((1, 2, 64, 1), F32)}, FP8_KERNEL, "64 rows and 2 columns"),
     ],
 )

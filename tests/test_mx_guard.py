@@ -9,8 +9,10 @@ import pytest
 
 import jaxgemm
 from jaxgemm import ScaledArray
-from jaxgemm._cuda import gemm, library
+from jaxgemm._cuda import library, mx
 from tests.reference import FP8_SUM, MX_FORMATS, cuda_text, relative_error, same_bits, to_float64
+
+pytestmark = pytest.mark.usefixtures("fast_mx_route")
 
 M, N, K = 200, 264, 1024
 SHIFT_BOUND = 5e-4
@@ -81,7 +83,7 @@ def traced(monkeypatch):
     """Multiplies, and returns the result, the rows redone, and the exact product of the shifted."""
     seen = {}
 
-    def spy(target, *rest, call=gemm.call):
+    def spy(target, *rest, call=mx.call):
         arrays = call(target, *rest)
         assert target == library.MX_GEMM
         names = ("a_shifted", "a_factors", "b_shifted", "b_factors", "redone")
@@ -98,7 +100,7 @@ def traced(monkeypatch):
         redone = np.unpackbits(np.asarray(seen["redone"]).view(np.uint8), bitorder="little")
         return out, redone[: len(out)].astype(bool), x @ y.T
 
-    monkeypatch.setattr(gemm, "call", spy)
+    monkeypatch.setattr(mx, "call", spy)
     return multiply
 
 
@@ -192,9 +194,28 @@ def test_logging_routes(backend, rng, monkeypatch, capsys):
     monkeypatch.setenv("JAXGEMM_LOG_ROUTES", "1")
     jax.jit(lambda a, b: a @ b.mT)(*quantized("mxfp8", *wild_row(rng, *normal_pair(rng))))
     jax.effects_barrier()
-    line = f"jaxgemm: MX product 1x{M}x{N}x{K}: {{}} rows fast, {{}} rows exact\n"
+    line = f"jaxgemm: MX product [{M}, {N}]: {{}} rows fast, {{}} rows exact\n"
     expected = {"kernels": line.format(M - 1, 1), "emulated": line.format(M, 0), "portable": ""}
     assert capsys.readouterr().err == expected[backend]
+
+
+def test_logging_the_exact_route(backend, rng, monkeypatch, capsys):
+    monkeypatch.setenv("JAXGEMM_LOG_ROUTES", "1")
+    a, b = quantized("mxfp8", *normal_pair(rng))
+    jax.jit(lambda a, b: jaxgemm.matmul(a, b.mT, precision="highest"))(a, b)
+    jax.effects_barrier()
+    assert ("all rows exact" in capsys.readouterr().err) == (backend != "portable")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+def test_the_guard_weighs_the_result_after_its_epilogue(rng, activation):
+    a, b = quantized("mxfp8", *outliers_meet_zeros(rng, *normal_pair(rng)))
+    bias = rng.standard_normal(N).astype(np.float32)
+    out = jaxgemm.gemm(a, b.mT, alpha=300.0, bias=bias, activation=activation)
+    expected = 300 * to_float64(a) @ to_float64(b).T + bias
+    expected = getattr(jax.nn, activation)(expected) if activation else expected
+    assert relative_error(out, to_float64(expected)) < FP8_SUM
 
 
 def test_the_host_is_never_asked():

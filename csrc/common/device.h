@@ -22,9 +22,12 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int sm_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
+// The oldest GPU that a kernel is compiled for. None is compiled for a GPU after Hopper.
+enum class Gpu { kAmpere = 8, kHopper = 9 };
+
 // Loads a kernel and sets its shared-memory limit, once for each device, and returns it. Threads
 // that race here both do the same harmless work.
-template <auto kKernel>
+template <auto kKernel, Gpu kOldest = Gpu::kAmpere>
 auto load_kernel(int shared_bytes = 0) {
   static std::atomic<uint64_t> loaded_devices{0};
   const int device = current_device();
@@ -33,7 +36,8 @@ auto load_kernel(int shared_bytes = 0) {
 
   const int major = device_attribute(cudaDevAttrComputeCapabilityMajor);
   const int minor = device_attribute(cudaDevAttrComputeCapabilityMinor);
-  require(major == 9, "this function was compiled for a Hopper GPU (sm_90), but GPU ", device,
+  require(major >= int(kOldest) && major <= int(Gpu::kHopper), "this function was compiled for ",
+          kOldest == Gpu::kHopper ? "sm_90" : "sm_80 to sm_90", ", but GPU ", device,
           " is sm_", major, minor, ": compile or export it again on this GPU");
   check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel),
                                   cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
@@ -42,12 +46,18 @@ auto load_kernel(int shared_bytes = 0) {
   return kKernel;
 }
 
+struct Launch {
+  dim3 grid;
+  int threads;
+  cudaStream_t stream;
+  int shared_bytes = 0;
+};
+
 template <class... Parameters>
-void launch_kernel(void (*kernel)(Parameters...), dim3 grid, int threads, cudaStream_t stream,
-                   Parameters... arguments) {
+void launch_kernel(void (*kernel)(Parameters...), const Launch& launch, Parameters... arguments) {
   void* addresses[] = {&arguments...};
-  check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, dim3(threads), addresses,
-                              0, stream),
+  check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), launch.grid, dim3(launch.threads), addresses,
+                              launch.shared_bytes, launch.stream),
              "launching a kernel");
 }
 

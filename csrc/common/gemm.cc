@@ -3,6 +3,7 @@
 #include <map>
 
 #include "common/error.h"
+#include "common/tile_scheduler.h"
 
 namespace jaxgemm {
 namespace {
@@ -15,8 +16,7 @@ std::map<std::string_view, GemmKernel>& registry() {
 bool fits(int size, int full) { return size == 1 || size == full; }
 
 void check_batch(const char* name, const Matrix& m, const GemmProblem& p) {
-  const bool of_b = name[0] == 'b' && p.groups.axis == Groups::Axis::kRows;
-  require(fits(m.outer, p.out.outer) && fits(m.inner, of_b ? p.groups.count : p.out.inner),
+  require(fits(m.outer, p.out.outer) && fits(m.inner, std::max(p.row_groups(), p.out.inner)),
           "the batch of ", name, " ", m, " does not broadcast to that of the result ", p.out);
 }
 
@@ -61,7 +61,7 @@ void check_fusion(const GemmProblem& p) {
 void check_groups(const GemmProblem& p) {
   const Groups& groups = p.groups;
   if (groups.axis == Groups::Axis::kRows) {
-    require(p.out.inner == 1, "with groups of rows, the result ", p.out, " has one batch level");
+    require(p.out.inner == 1 && p.a.inner == 1, "with groups of rows, ", p.a, " and the result ", p.out, " have one batch level");
   } else if (groups.axis == Groups::Axis::kDepth) {
     require(p.out.inner == groups.count && p.a.inner == 1 && p.b.inner == 1 &&
                 p.a.cols == p.b.cols && !p.a.row_major() && !p.b.row_major(),
@@ -88,7 +88,6 @@ const GemmKernel& find_gemm_kernel(std::string_view name) {
 void check_problem(const GemmProblem& p) {
   require(p.a.dtype == DType::kF64 ? p.out.dtype == DType::kF64 : is_wide(p.out.dtype),
           "the result must be f32, bf16 or f16 (f64, of f64 operands), not ", p.out.dtype);
-  require(p.out.row_major() || p.n() == 1, "the rows of the result must be contiguous");
   require(p.a.rows >= p.m() && p.b.rows >= p.n(), "operands ", p.a, " and ", p.b,
           " have too few rows for the result ", p.out);
   check_batch("a", p.a, p);
@@ -97,6 +96,15 @@ void check_problem(const GemmProblem& p) {
   check_scales("b_scales", p.b_scales, p.b_scale_rows, p.b_scale_cols, p.n(), p);
   check_fusion(p);
   check_groups(p);
+}
+
+void check_tiles(const GemmProblem& p, const Schedule& schedule, int tile_rows, int tile_cols) {
+  // Leaves room to step past the last tile in 32 bits.
+  constexpr int64_t kMaxTiles = int64_t{1} << 30;
+  require(schedule.band >= 1, "a band needs at least one row of tiles, not ", schedule.band);
+  const int64_t tiles = TileScheduler::count(p.out, tile_rows, tile_cols, p.row_groups()) * schedule.splits;
+  require(tiles <= kMaxTiles, "the result ", p.out, " has ", tiles, " tiles, over the limit of ",
+          kMaxTiles, ": split the batch");
 }
 
 }  // namespace jaxgemm

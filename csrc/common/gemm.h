@@ -53,6 +53,7 @@ struct GemmProblem {
   RowMask row_mask;  // Optional.
   Groups groups;     // Optional.
 
+  int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }
   int m() const { return out.rows; }
   int n() const { return out.cols; }
   int k() const { return a.cols < b.cols ? a.cols : b.cols; }
@@ -81,5 +82,8 @@ const GemmKernel& find_gemm_kernel(std::string_view name);
 
 // Throws unless the shapes and types agree with each other, whatever the kernel.
 void check_problem(const GemmProblem& problem);
+
+// Throws unless the tile scheduler can walk the result in tiles of this size.
+void check_tiles(const GemmProblem& problem, const Schedule& schedule, int tile_rows, int tile_cols);
 
 }  // namespace jaxgemm

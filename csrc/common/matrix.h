@@ -10,7 +10,7 @@ namespace jaxgemm {
 
 enum class DType { kF64, kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kE8M0, kI32 };
 
-constexpr int bit_width(DType dtype) {
+JAXGEMM_HOST_DEVICE constexpr int bit_width(DType dtype) {
   switch (dtype) {
     case DType::kF64:
       return 64;
@@ -27,7 +27,7 @@ constexpr int bit_width(DType dtype) {
   }
 }
 
-constexpr bool is_half(DType dtype) { return bit_width(dtype) == 16; }
+JAXGEMM_HOST_DEVICE constexpr bool is_half(DType dtype) { return bit_width(dtype) == 16; }
 constexpr bool is_wide(DType dtype) { return is_half(dtype) || dtype == DType::kF32; }
 constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
 
@@ -70,6 +70,16 @@ struct Matrix {
   int64_t total_rows() const { return batch_size() * rows; }
   bool row_major() const { return col_stride == 1; }
 };
+
+// TMA and vector loads need one contiguous axis, and every other stride a multiple of 16 bytes.
+inline bool has_aligned_lines(const Matrix& m) {
+  const auto aligned = [&](int64_t elements) { return elements * bit_width(m.dtype) % 128 == 0; };
+  const bool lines_aligned = m.row_major()
+                                 ? aligned(m.cols) && aligned(m.row_stride)
+                                 : m.row_stride == 1 && aligned(m.rows) && aligned(m.col_stride);
+  return lines_aligned && aligned(m.inner_stride) && aligned(m.outer_stride) &&
+         reinterpret_cast<uintptr_t>(m.data) % 16 == 0;
+}
 
 inline std::ostream& operator<<(std::ostream& out, const Matrix& m) {
   return out << m.dtype << "[" << m.outer << "," << m.inner << "," << m.rows << "," << m.cols

@@ -8,6 +8,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -35,6 +36,15 @@ class Call {
   template <class T>
   T attribute_or(std::string_view name, T fallback) const {
     return attributes_.contains(name) ? attribute<T>(name) : fallback;
+  }
+
+  // The position of an optional attribute's value among `names`. Absent, it is the first.
+  template <class Enum>
+  Enum option(std::string_view name, std::initializer_list<std::string_view> names) const {
+    const std::string_view value = attribute_or(name, *names.begin());
+    const auto found = std::find(names.begin(), names.end(), value);
+    require(found != names.end(), "there is no ", name, " '", value, "'");
+    return static_cast<Enum>(found - names.begin());
   }
 
   int integer(std::string_view name) const { return attribute<int32_t>(name); }

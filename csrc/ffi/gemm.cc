@@ -2,8 +2,6 @@
 // call would not survive needs a new target.
 #include "common/gemm.h"
 
-#include <algorithm>
-
 #include "ffi/call.h"
 #include "mx/route.h"
 
@@ -21,28 +19,18 @@ Schedule read_schedule(const Call& call, const std::string& prefix = "") {
           read("blocks_per_sm")};
 }
 
-// The position of an optional attribute's value among `names`. Absent, it is the first.
-template <class Enum>
-Enum read_option(const Call& call, const char* name,
-                 std::initializer_list<std::string_view> names) {
-  const std::string_view value = call.attribute_or(name, *names.begin());
-  const auto found = std::find(names.begin(), names.end(), value);
-  require(found != names.end(), "there is no ", name, " '", value, "'");
-  return static_cast<Enum>(found - names.begin());
-}
-
 Fusion read_fusion(const Call& call) {
   Fusion fusion;
   fusion.alpha = call.optional_matrix("alpha");
   fusion.beta = call.optional_matrix("beta");
   fusion.c = call.optional_matrix("c");
   fusion.bias = call.optional_matrix("bias");
-  fusion.activation = read_option<Activation>(call, "activation", {"none", "relu", "gelu", "silu"});
+  fusion.activation = call.option<Activation>("activation", {"none", "relu", "gelu", "silu"});
   return fusion;
 }
 
 Groups read_groups(const Call& call, const GemmProblem& p) {
-  const auto axis = read_option<Groups::Axis>(call, "grouped_axis", {"none", "rows", "depth"});
+  const auto axis = call.option<Groups::Axis>("grouped_axis", {"none", "rows", "depth"});
   if (axis == Groups::Axis::kNone) return {};
   const Matrix sizes = call.matrix("group_sizes");
   require(sizes.dtype == DType::kI32 && (sizes.outer == 1 || sizes.outer == p.out.outer) &&

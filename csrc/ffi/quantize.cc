@@ -12,13 +12,29 @@ Conversion read_conversion(const Call& call) {
           call.integer("block_rows"), call.integer("block_cols")};
 }
 
+QuantizeProblem read_quantize(const Call& call) {
+  return {read_conversion(call), call.optional_matrix("tensor_amax"),
+          call.option<Rounding>("scale_rounding", {"nearest", "down", "up", "exact_up"})};
+}
+
 void prepare_quantize(const Call& call) { load_quantize(read_conversion(call)); }
 
 void run_quantize(const Call& call) {
-  const QuantizeProblem problem{read_conversion(call), call.optional_matrix("tensor_amax"),
-                                call.text("scale_rounding") == "up"};
+  const QuantizeProblem problem = read_quantize(call);
   check_quantize(problem);
   launch_quantize(problem, call.stream());
+}
+
+void prepare_quantize_both(const Call& call) { load_quantize_both(read_conversion(call)); }
+
+void run_quantize_both(const Call& call) {
+  QuantizeBoth problem{read_quantize(call), read_quantize(call)};
+  Conversion& other = problem.along_cols.conversion;
+  other.dense = other.dense.transposed();
+  other.values = call.matrix("transposed_values");
+  other.scales = call.matrix("transposed_scales");
+  check_quantize_both(problem);
+  launch_quantize_both(problem, call.stream());
 }
 
 void prepare_dequantize(const Call& call) { load_dequantize(read_conversion(call)); }
@@ -33,4 +49,5 @@ void run_dequantize(const Call& call) {
 }  // namespace jaxgemm
 
 JAXGEMM_HANDLER(jaxgemm_quantize_v1, jaxgemm::prepare_quantize, jaxgemm::run_quantize);
+JAXGEMM_HANDLER(jaxgemm_quantize_both_v1, jaxgemm::prepare_quantize_both, jaxgemm::run_quantize_both);
 JAXGEMM_HANDLER(jaxgemm_dequantize_v1, jaxgemm::prepare_dequantize, jaxgemm::run_dequantize);

@@ -153,7 +153,7 @@ void launch_guard(const Route& route, cudaStream_t stream) {
   const int64_t blocks = out.batch_size() * blocks_per_member;
   require(blocks <= INT32_MAX, "the result ", out, " has too many rows: split the batch");
   const bool gated = route.fusion.activation > Activation::kRelu;
-  launch_kernel(loaded_kernel(out.dtype), static_cast<unsigned>(blocks), kThreads, stream,
+  launch_kernel(loaded_kernel(out.dtype), {dim3(blocks), kThreads, stream},
                 Params{route.a.factors, route.a.bounds, route.b.factors, route.b.bounds, out,
                        route.fusion.alpha, gated ? 1.13f : 1.0f, route.redone,
                        Divisor(blocks_per_member), Divisor(out.inner)});

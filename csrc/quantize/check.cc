@@ -59,4 +59,13 @@ void check_quantize(const QuantizeProblem& p) {
           "NVFP4 needs a tensor scale, and an f32 tensor amax of the same shape");
 }
 
+void check_quantize_both(const QuantizeBoth& p) {
+  for (const QuantizeProblem* each : {&p.along_rows, &p.along_cols}) {
+    check_quantize(*each);
+    const Conversion& c = each->conversion;
+    require(c.values.dtype == DType::kE4M3 && c.dense.row_major() == (each == &p.along_rows),
+            "both orientations come only from contiguous rows, and only as E4M3, not ", c.values);
+  }
+}
+
 }  // namespace jaxgemm

@@ -19,7 +19,8 @@ JAXGEMM_DEVICE float max_across_lanes(float amax) {
   return __uint_as_float(bits);
 }
 
-template <int kRows>
+// Each orientation has its own shared words, so that one can follow the other with no barrier.
+template <bool kTransposed, int kRows>
 JAXGEMM_DEVICE void max_across_tile(float (&amaxes)[kRows]) {
   __shared__ uint32_t warp_bits[kTileThreads / 32];
   uint32_t bits = 0;
@@ -35,12 +36,11 @@ JAXGEMM_DEVICE void max_across_tile(float (&amaxes)[kRows]) {
 }
 
 template <class Rule, DType kDense, bool kTransposed>
-__global__ void __launch_bounds__(kTileThreads, kDense == DType::kBF16 ? 3 : 2)
-    quantize_kernel(const __grid_constant__ QuantizeProblem problem, const TileGrid grid) {
+JAXGEMM_DEVICE void quantize_tile(const QuantizeProblem& problem, const TileGrid::Tile& tile) {
   using Codec = Element<Rule::kElement>;
   using Source = Patch<kDense, kTransposed, kRunLength>;
   const Conversion& c = problem.conversion;
-  Source patch(grid.tile(blockIdx.x));
+  Source patch(tile);
   patch.load(c.dense);
 
   float amaxes[Source::kRows];
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kTileThreads, kDense == DType::kBF16 ? 3 : 2)
     amaxes[r] = max_across_lanes<Rule::kBlockCols / kRunLength>(amax);
   }
   const bool square_blocks = Rule::kBlockCols == kTileSize && c.block_rows == kTileSize;
-  if (square_blocks) max_across_tile(amaxes);
+  if (square_blocks) max_across_tile<kTransposed>(amaxes);
 
 #pragma unroll
   for (int r = 0; r < Source::kRows; ++r) {
@@ -87,6 +87,39 @@ __global__ void __launch_bounds__(kTileThreads, kDense == DType::kBF16 ? 3 : 2)
   }
 }
 
+// Ampere converts to FP8 in software, which takes more registers.
+template <DType kDense>
+#if __CUDA_ARCH__ >= 900
+constexpr int kBlocksPerSm = kDense == DType::kBF16 ? 3 : 2;
+#else
+constexpr int kBlocksPerSm = 1;
+#endif
+
+template <class Rule, DType kDense, bool kTransposed>
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kDense>)
+    quantize_kernel(const __grid_constant__ QuantizeProblem problem, const TileGrid grid) {
+  quantize_tile<Rule, kDense, kTransposed>(problem, grid.tile(blockIdx.x));
+}
+
+// The second orientation finds its tile in the cache, so memory is read once.
+template <class Rule, DType kDense>
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kDense>)
+    quantize_both_kernel(const __grid_constant__ QuantizeBoth problem, const TileGrid grid) {
+  const TileGrid::Tile tile = grid.tile(blockIdx.x);
+  quantize_tile<Rule, kDense, false>(problem.along_rows, tile);
+  quantize_tile<Rule, kDense, true>(problem.along_cols, {tile.batch, tile.col, tile.row});
+}
+
+auto loaded_kernel_for_both(const Conversion& c) {
+  void (*kernel)(QuantizeBoth, TileGrid);
+  with_dense_layout(c.dense, [&](auto type, auto) {
+    kernel = c.block_cols == BlockFp8Rule::kBlockCols
+                 ? load_kernel<quantize_both_kernel<BlockFp8Rule, type.value>>()
+                 : load_kernel<quantize_both_kernel<MxRule<DType::kE4M3>, type.value>>();
+  });
+  return kernel;
+}
+
 using Kernel = void (*)(QuantizeProblem, TileGrid);
 
 template <class Rule>
@@ -117,8 +150,15 @@ void load_quantize(const Conversion& conversion) { loaded_kernel(conversion); }
 
 void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream) {
   const TileGrid grid(problem.conversion.dense);
-  launch_kernel(loaded_kernel(problem.conversion), grid.count(), kTileThreads, stream, problem,
-                grid);
+  launch_kernel(loaded_kernel(problem.conversion), {dim3(grid.count()), kTileThreads, stream}, problem, grid);
+}
+
+void load_quantize_both(const Conversion& along_rows) { loaded_kernel_for_both(along_rows); }
+
+void launch_quantize_both(const QuantizeBoth& problem, cudaStream_t stream) {
+  const Conversion& c = problem.along_rows.conversion;
+  const TileGrid grid(c.dense);
+  launch_kernel(loaded_kernel_for_both(c), {dim3(grid.count()), kTileThreads, stream}, problem, grid);
 }
 
 }  // namespace jaxgemm

@@ -20,17 +20,29 @@ struct Conversion {
   int block_rows = 1, block_cols = 32;
 };
 
+// kExactUp is training's rule for block FP8: MX's "up", with no least amax.
+enum class Rounding { kNearest, kDown, kUp, kExactUp };
+
 struct QuantizeProblem {
   Conversion conversion;
   Matrix tensor_amax;  // NVFP4 only: what the tensor scale derives from, in the same shape.
-  bool round_scales_up = false;
+  Rounding rounding;
+};
+
+// A matrix with contiguous rows, and its transpose, to E4M3 in the same format.
+struct QuantizeBoth {
+  QuantizeProblem along_rows, along_cols;
 };
 
 void check_conversion(const Conversion& conversion);
 void check_quantize(const QuantizeProblem& problem);
+void check_quantize_both(const QuantizeBoth& problem);
 
 void load_quantize(const Conversion& conversion);
 void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
+
+void load_quantize_both(const Conversion& along_rows);
+void launch_quantize_both(const QuantizeBoth& problem, cudaStream_t stream);
 
 void load_dequantize(const Conversion& conversion);
 void launch_dequantize(const Conversion& conversion, cudaStream_t stream);

@@ -13,6 +13,15 @@ constexpr uint32_t kMantissaMask = 0x7FFFFF;
 
 JAXGEMM_DEVICE bool is_finite(float amax) { return __float_as_uint(amax) < kInfinityBits; }
 
+// The biased exponent of a block's power-of-two scale. It may be negative.
+template <DType kType>
+JAXGEMM_DEVICE int scale_exponent(float amax, bool round_up) {
+  constexpr uint32_t kMax = Element<kType>::kMaxBits;
+  const uint32_t bits = __float_as_uint(amax);
+  const bool would_clip = (bits & kMantissaMask) > (kMax & kMantissaMask);
+  return int(bits >> 23) - int(kMax >> 23) + 127 + (round_up && would_clip);
+}
+
 template <DType kType>
 class MxRule {
  public:
@@ -20,11 +29,7 @@ class MxRule {
   static constexpr int kBlockCols = 32;
 
   JAXGEMM_DEVICE MxRule(const QuantizeProblem& problem, float amax, BatchIndex, int) {
-    constexpr uint32_t kMax = Element<kType>::kMaxBits;
-    const uint32_t bits = __float_as_uint(amax);
-    const bool would_clip = (bits & kMantissaMask) > (kMax & kMantissaMask);
-    const int code =
-        int(bits >> 23) - int(kMax >> 23) + 127 + (problem.round_scales_up && would_clip);
+    const int code = scale_exponent<kType>(amax, problem.rounding == Rounding::kUp);
     scale = is_finite(amax) ? max(code, 0) : kE8M0Nan;
     reciprocal_ = __uint_as_float((254 - max(code, 0)) << 23);
   }
@@ -43,12 +48,18 @@ class BlockFp8Rule {
   static constexpr int kBlockCols = 128;
 
   JAXGEMM_DEVICE BlockFp8Rule(const QuantizeProblem& problem, float amax, BatchIndex, int) {
-    constexpr float kLeastAmax = 1e-4f;  // DeepSeek's.
-    scale = __fdiv_rn(fmaxf(amax, kLeastAmax), 448.0f);
-    if (problem.round_scales_up) {
-      scale = __uint_as_float((__float_as_uint(scale) + kMantissaMask) & ~kMantissaMask);
+    if (problem.rounding == Rounding::kExactUp) {
+      const int exponent = max(scale_exponent<kElement>(amax, true), 1);
+      scale = __uint_as_float(exponent << 23);
+      reciprocal_ = __uint_as_float((254 - exponent) << 23);
+    } else {
+      constexpr float kLeastAmax = 1e-4f;  // DeepSeek's.
+      scale = __fdiv_rn(fmaxf(amax, kLeastAmax), 448.0f);
+      if (problem.rounding == Rounding::kUp) {
+        scale = __uint_as_float((__float_as_uint(scale) + kMantissaMask) & ~kMantissaMask);
+      }
+      reciprocal_ = __frcp_rn(scale);
     }
-    reciprocal_ = __frcp_rn(scale);
     if (!is_finite(amax)) scale = __uint_as_float(kNanBits);
   }
 

@@ -29,10 +29,10 @@ struct Tf32Feed {
 
     JAXGEMM_DEVICE void start_step(const uint8_t* next) { stage = next; }
 
-    JAXGEMM_DEVICE void read(int half, uint32_t (&registers)[2][4]) const {
+    JAXGEMM_DEVICE void read(int part, uint32_t (&registers)[2][4]) const {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int n = row + i % 2 * 8, k = half * 16 + i / 2 * 4 + lane_index() % 4;
+        const int n = row + i % 2 * 8, k = part * 16 + i / 2 * 4 + lane_index() % 4;
         const int offset =
             kMnMajor ? swizzled_offset(n / 32 * 32 + k, n % 32 * 4) : swizzled_offset(n, k * 4);
         registers[i / 4][i % 4] = *reinterpret_cast<const uint32_t*>(stage + offset);

@@ -12,10 +12,12 @@
 
 namespace jaxgemm::sm90 {
 
-// What a thread gives the four wgmmas of half a step.
-using HalfStep = uint32_t[4][4];
+// What a thread gives the wgmmas of one part of a step: two for each run.
+template <int kMmas>
+using Part = uint32_t[kMmas][4];
 
-JAXGEMM_DEVICE uint32_t& pair_register(HalfStep& registers, int run, int pair, int lower) {
+template <int kMmas>
+JAXGEMM_DEVICE uint32_t& pair_register(Part<kMmas>& registers, int run, int pair, int lower) {
   return registers[2 * run + pair / 2][pair % 2 * 2 + lower];
 }
 
@@ -50,12 +52,13 @@ class Fp4Reader {
     }
   }
 
-  JAXGEMM_DEVICE void read(int half, HalfStep& registers) const {
-    kInterleaved ? spread_words(half, registers) : spread_bytes(half, registers);
-    scale(half, registers, scales_);
+  template <int kMmas>
+  JAXGEMM_DEVICE void read(int part, Part<kMmas>& registers) const {
+    kInterleaved ? spread_words(part, registers) : spread_bytes(part, registers);
+    scale(part, registers, scales_);
     if (!kNvfp4 && any_excess_) {
       const uint32_t nan = __vcmpeq2(excess_, both(kE8M0Nan - 128));
-      scale(half, registers, {(excess_ + both(127)) << 7 | nan});
+      scale(part, registers, {(excess_ + both(127)) << 7 | nan});
     }
   }
 
@@ -73,13 +76,18 @@ class Fp4Reader {
   // `prepare` has gathered a thread's eight codes of a run in one word, partners 16 bits apart. A
   // multiplication puts one copy of each code under the sign and one under the magnitude, and does
   // not need the integer pipe, which is the busy one.
-  JAXGEMM_DEVICE void spread_words(int half, HalfStep& registers) const {
+  template <int kMmas>
+  JAXGEMM_DEVICE void spread_words(int part, Part<kMmas>& registers) const {
     uint32_t words[4];
-    const uint8_t* run = run_of(row_ + lane_index() % 16, 2 * half + lane_index() / 16);
-    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(run), words[0],
-                                  words[1], words[2], words[3]);
+    const auto& run = *reinterpret_cast<const cute::uint128_t*>(
+        run_of(row_ + lane_index() % 16, part * kMmas / 2 + lane_index() / 16 % (kMmas / 2)));
+    if constexpr (kMmas == 4) {
+      cute::SM75_U32x4_LDSM_N::copy(run, words[0], words[1], words[2], words[3]);
+    } else {
+      cute::SM75_U32x2_LDSM_N::copy(run, words[0], words[1]);
+    }
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < 4 * kMmas; ++i) {
       const int word = i / 4, pair = i % 4, shift = pair % 2 * 4;
       const uint32_t codes = words[word] >> pair / 2 * 8 & both(0xF << shift);
       pair_register(registers, word / 2, pair, word % 2) =
@@ -87,24 +95,26 @@ class Fp4Reader {
     }
   }
 
-  JAXGEMM_DEVICE void spread_bytes(int half, HalfStep& registers) const {
+  template <int kMmas>
+  JAXGEMM_DEVICE void spread_bytes(int part, Part<kMmas>& registers) const {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < 4 * kMmas; ++i) {
       const int run = i / 8, lower = i / 4 % 2, pair = i % 4;
       const uint32_t byte = run_of(row_ + lane_index() / 4,
-                                   2 * half + run)[lower * 8 * 64 + 4 * pair + lane_index() % 4];
+                                   part * kMmas / 2 + run)[lower * 8 * 64 + 4 * pair + lane_index() % 4];
       pair_register(registers, run, pair, lower) =
           (byte * 0x1001 & both(0xF)) * 0x1040 & kSignAndMagnitude;
     }
   }
 
   // A word of `scales` has the upper row's in its low half.
-  static JAXGEMM_DEVICE void scale(int half, HalfStep& registers,
+  template <int kMmas>
+  static JAXGEMM_DEVICE void scale(int part, Part<kMmas>& registers,
                                    const uint32_t (&scales)[kLoads]) {
 #pragma unroll
-    for (int mma = 0; mma < 4; ++mma) {
-      const uint32_t word =
-          kNvfp4 ? from_quad(scales[half % kLoads], mma) : from_quad(scales[0], 2 * half + mma / 2);
+    for (int mma = 0; mma < kMmas; ++mma) {
+      const int block = (part * kMmas + mma) * kLoads / 2;
+      const uint32_t word = from_quad(scales[block / 4], block % 4);
       const auto two = bit_cast<__nv_bfloat162>(word);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -136,13 +146,14 @@ class Fp8Reader {
     scales_.start_step();
   }
 
-  JAXGEMM_DEVICE void read(int half, HalfStep& registers) const {
+  template <int kMmas>
+  JAXGEMM_DEVICE void read(int part, Part<kMmas>& registers) const {
 #pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      const float2 scales = scales_.of_run(2 * half + run);
+    for (int run = 0; run < kMmas / 2; ++run) {
+      const float2 scales = scales_.of_run(part * kMmas / 2 + run);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int lower = i / 4, pair = i % 4, unit = 4 * half + 2 * run + pair / 2;
+        const int lower = i / 4, pair = i % 4, unit = part * kMmas + 2 * run + pair / 2;
         const uint8_t* codes =
             stage_ + (unit ^ row_ % 8) * 16 + lower * 8 * kLineBytes + pair % 2 * 8;
         const float2 two =

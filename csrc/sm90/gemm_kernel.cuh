@@ -91,7 +91,7 @@ GemmKernel describe_kernel(std::string_view name) {
       Mainloop::kMaxBlocksPerSm, Mainloop::kStepElements, Mainloop::Stage::kBytes,
       Mainloop::kScaleBytes,     Mainloop::kStoreBytes,   Mainloop::kSwapped};
   static constexpr auto load = [] {
-    load_kernel<gemm_kernel<Mainloop>>(shared_bytes_per_block(1));
+    load_kernel<gemm_kernel<Mainloop>, Gpu::kHopper>(shared_bytes_per_block(1));
   };
   return {name,
           [](const GemmProblem& problem, const Schedule& schedule) {

@@ -13,12 +13,14 @@ namespace jaxgemm::sm90 {
 //   Element, kStepElements, kRowBytes   what wgmma multiplies, and one step of one row of B
 //   check, prefetch                     as a mainloop has them
 //   with_reader(params, tile, row, f)   calls f(reader) for a warp's 16 rows of B, from `row`
-// and a reader has `start_step(stage)` and `read(half, registers)`.
+// and a reader has `start_step(stage)` and `read(part, registers)`.
 template <class Feed, int kRows, int kCols>
 class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> {
   using Element = typename Feed::Element;
   static constexpr int kLines = Feed::kStepElements * sizeof(Element) / kLineBytes;
-  static constexpr int kMmasPerHalf = kLines * kMmasPerLine / 2;
+  // Beside the widest sums there is room only for quarters of a long step.
+  static constexpr int kParts = kRows == 256 && kLines > 1 ? 4 : 2;
+  static constexpr int kMmasPerPart = kLines * kMmasPerLine / kParts;
 
  public:
   using Shape = TileShape<kRows, kCols, true>;
@@ -49,30 +51,30 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true>
   }
 
  private:
-  // Each half of a step has its own registers, so one is read while the other is multiplied.
+  // Two sets of registers take turns, so one part of a step is read while another is multiplied.
   template <class Reader>
   JAXGEMM_DEVICE void sum_steps(Reader& feed, typename Shape::Fragment& sums, int steps) {
-    uint32_t registers[2][kMmasPerHalf][4];
+    uint32_t registers[2][kMmasPerPart][4];
     int step = 0, previous = 0;
 #pragma unroll 1
     do {
       const int stage = reader_.acquire();
       feed.start_step(first_b_ + stage * Stage::kBytes);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        feed.read(half, registers[half]);
+      for (int part = 0; part < kParts; ++part) {
+        feed.read(part, registers[part % 2]);
 #pragma unroll
-        for (auto& four : registers[half]) pin(four);
+        for (auto& four : registers[part % 2]) pin(four);
         cute::warpgroup_arrive();
 #pragma unroll
-        for (int i = 0; i < kMmasPerHalf; ++i) {
-          const int mma = half * kMmasPerHalf + i;
+        for (int i = 0; i < kMmasPerPart; ++i) {
+          const int mma = part * kMmasPerPart + i;
           const OperandTile<Element> line(reader_.a_address(stage), mma / kMmasPerLine * kRows);
-          issue_from_registers(registers[half][i], line, mma % kMmasPerLine, sums);
+          issue_from_registers(registers[part % 2][i], line, mma % kMmasPerLine, sums);
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
-        if (half == 0 && step > 0) reader_.release(previous);
+        if (part == 0 && step > 0) reader_.release(previous);
       }
       previous = stage;
     } while (++step < steps);

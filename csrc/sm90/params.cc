@@ -8,15 +8,8 @@
 namespace jaxgemm::sm90 {
 namespace {
 
-// Leaves room to step past the last tile, and to multiply a step by a split, in 32 bits.
-constexpr int64_t kMaxTiles = int64_t{1} << 30;
-
 int step_count(const KernelTraits& kernel, const GemmProblem& problem) {
   return ceil_div(problem.k(), kernel.step_elements);
-}
-
-int row_groups(const GemmProblem& p) {
-  return p.groups.axis == Groups::Axis::kRows ? p.groups.count : 0;
 }
 
 // The pipeline gets all the shared memory that nothing else needs.
@@ -39,7 +32,7 @@ Matrix sliding_along_depth(Matrix m) {
 OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, int tile_rows,
                            bool multicast) {
   // A short operand leaves the rest of its stage stale. That reaches only rows never stored.
-  const int rows = std::min(tile_rows, round_up(m.rows, kWarpRows));
+  const int rows = std::min(tile_rows, multicast ? round_up(m.rows, 16) : m.rows);
   const bool mn_major = !m.row_major();
   const int element_bytes = ceil_div(bit_width(m.dtype), 8);
   const int step_bytes = kernel.step_elements * bit_width(m.dtype) / 8;
@@ -65,12 +58,12 @@ int bytes_per_step(const OperandParams& operand) {
 EpilogueParams make_epilogue(const KernelTraits& kernel, const GemmProblem& p, int splits) {
   const Output output(p.out, p.fusion);
   const bool use_tma =
-      !kernel.swapped && !p.row_mask && p.out.row_major() && tma_can_address(p.out);
+      !kernel.swapped && !p.row_mask && p.out.row_major() && has_aligned_lines(p.out);
   return {use_tma ? make_tensor_map(p.out, kWarpRows, kLineBytes, false) : CUtensorMap{},
           kernel.swapped ? output.transposed() : output,
           p.row_mask,
           use_tma,
-          output.fuses || splits > 1 || row_groups(p) > 0,
+          output.fuses || splits > 1 || p.row_groups() > 0,
           p.out.inner > 1};
 }
 
@@ -87,7 +80,7 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
   params.b_interleaved = p.b_interleaved;
   params.scheduler =
       TileScheduler(p.out, kernel.tile_rows * schedule.cluster_m,
-                    kernel.tile_cols * schedule.cluster_n, schedule.band, row_groups(p));
+                    kernel.tile_cols * schedule.cluster_n, schedule.band, p.row_groups());
   params.groups = p.groups;
   params.rows = p.m();
   params.cols = p.n();
@@ -106,16 +99,16 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
 
 void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Schedule& s) {
   for (const Matrix* operand : {&p.a, &p.b}) {
-    require(tma_can_address(*operand), "TMA cannot address the operand ", *operand,
+    require(has_aligned_lines(*operand), "TMA cannot address the operand ", *operand,
             ": its contiguous axis must be padded to a multiple of 16 bytes");
   }
+  require(kernel.swapped || p.out.row_major() || p.n() == 1, "the rows of the result must be contiguous");
   require(s.cluster_m >= 1 && s.cluster_n >= 1 && s.cluster_m + s.cluster_n <= 3,
           "a cluster must be 1x1, 2x1 or 1x2, not ", s.cluster_m, "x", s.cluster_n);
   const int sure_steps = p.groups.axis == Groups::Axis::kDepth ? 1 : step_count(kernel, p);
   const int max_splits = std::min(kMaxClusterSize / (s.cluster_m * s.cluster_n), sure_steps);
   require(s.splits >= 1 && s.splits <= max_splits, "K can be split 1 to ", max_splits,
           " ways here, not ", s.splits);
-  require(s.band >= 1, "a band needs at least one row of tiles, not ", s.band);
   require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= kernel.max_blocks_per_sm, "an SM holds 1 to ",
           kernel.max_blocks_per_sm, " blocks of this kernel, not ", s.blocks_per_sm);
 
@@ -123,10 +116,7 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
   const int partial_sum_bytes = s.splits > 1 ? kernel.tile_rows * kernel.tile_cols * 4 : 0;
   require(stages >= 2 && stages * kernel.stage_bytes >= partial_sum_bytes,
           "this schedule leaves shared memory for only ", stages, " stages");
-  const int64_t tiles =
-      TileScheduler::count(p.out, kernel.tile_rows, kernel.tile_cols, row_groups(p)) * s.splits;
-  require(tiles <= kMaxTiles, "the result ", p.out, " has ", tiles, " tiles, over the limit of ",
-          kMaxTiles, ": split the batch");
+  check_tiles(p, s, kernel.tile_rows, kernel.tile_cols);
 }
 
 void launch(const void* function, const KernelTraits& kernel, const GemmProblem& problem,
@@ -136,7 +126,8 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
   // Blocks are persistent, unless K is split: the reduction overwrites the pipeline's stages.
   const int resident = std::max(sm_count() * schedule.blocks_per_sm / cluster_size, 1);
   const int tiles = params.scheduler.count();
-  const int clusters = schedule.splits > 1 ? tiles : std::min(tiles, resident);
+  const int knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0; params.knob = knob;
+  const int clusters = schedule.splits > 1 ? tiles : knob & 1 ? ceil_div(tiles, ceil_div(tiles, resident)) : std::min(tiles, resident);
 
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;

@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "common/gemm.h"
-#include "sm90/tile_scheduler.h"
+#include "common/tile_scheduler.h"
 #include "sm90/tile_shape.h"
 
 namespace jaxgemm::sm90 {
@@ -48,7 +48,7 @@ struct Params {
   bool b_interleaved;
   TileScheduler scheduler;
   Groups groups;
-  int rows, cols;
+  int rows, cols, knob;
   Divisor splits;
   int cluster_m, cluster_n;
   int steps, stages, bytes_per_step;

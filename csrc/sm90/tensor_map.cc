@@ -31,17 +31,6 @@ CUtensorMapDataType type_of_size(int bytes, bool rounds_to_tf32) {
 
 }  // namespace
 
-bool tma_can_address(const Matrix& m) {
-  const auto aligned = [&](int64_t elements) {
-    return elements * bit_width(m.dtype) % (8 * kTmaAlignment) == 0;
-  };
-  const bool lines_aligned = m.row_major()
-                                 ? aligned(m.cols) && aligned(m.row_stride)
-                                 : m.row_stride == 1 && aligned(m.rows) && aligned(m.col_stride);
-  return lines_aligned && aligned(m.inner_stride) && aligned(m.outer_stride) &&
-         reinterpret_cast<uintptr_t>(m.data) % kTmaAlignment == 0;
-}
-
 CUtensorMap make_tensor_map(const Matrix& m, int lines, int line_bytes, bool rounds_to_tf32) {
   static const auto encode = find_encoder();
   const int bits = bit_width(m.dtype), bytes = ceil_div(bits, 8);
@@ -62,7 +51,7 @@ CUtensorMap make_tensor_map(const Matrix& m, int lines, int line_bytes, bool rou
       encode(&map, type_of_size(bytes, rounds_to_tf32), 4, m.data, sizes, strides, box, unit_steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE,
              line_bytes == kLineBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             getenv("KNOB") && atoi(getenv("KNOB")) & 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the driver refused a TMA descriptor for ", m, " (error ", status,
           ")");
   return map;

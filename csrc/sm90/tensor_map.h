@@ -7,9 +7,6 @@
 
 namespace jaxgemm::sm90 {
 
-// TMA needs one contiguous axis, and every other stride a multiple of 16 bytes.
-bool tma_can_address(const Matrix& matrix);
-
 // Describes `matrix` with axes (contiguous, other, inner batch, outer batch). A copy moves `lines`
 // swizzled lines of 64 or 128 bytes. FP4 counts as bytes. Loads out of range give zeros; stores out
 // of range are dropped.

@@ -56,11 +56,11 @@ struct TileShape {
 
   // Consumer warpgroups lie one above another. Four would get too few registers, so in a tile 256
   // high two make two passes each.
-  static constexpr int kPasses = kDown == 256 ? 2 : 1;
+  static constexpr int kPasses = kDown == 256 && !kSwapped ? 2 : 1;
   static constexpr int kConsumers = kDown / (kMmaRows * kPasses);
   static constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
   static constexpr int kThreads = (kConsumers + 1) * kGroupSize;
-  static constexpr int kMaxBlocksPerSm = kConsumers == 1 || kAcross == 16 ? 2 : 1;
+  static constexpr int kMaxBlocksPerSm = kConsumers == 1 ? 2 : 1;
 
   // The producer gives up registers so that the consumers can share the rest of the SM's 64K.
   static constexpr int kProducerRegisters = kConsumers * kMaxBlocksPerSm > 2 ? 32 : 40;

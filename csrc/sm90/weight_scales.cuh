@@ -20,19 +20,18 @@ JAXGEMM_DEVICE int64_t scale_row_offset(const Params& params, const Tile& tile, 
   return b.scales.offset(tile.batch, min(tile.col + row, params.cols - 1) >> b.row_shift);
 }
 
+// The scales of a tile's rows lie together. The blocks of a split K each ask for their share.
 JAXGEMM_DEVICE void prefetch_weight_scales(const Params& params, const Tile& tile, int rows) {
   const Matrix& scales = params.b_scales.scales;
+  if (scales.row_stride > scales.cols || tile.blank || params.knob & 4) return;
   const int size = bit_width(scales.dtype) / 8;
-  const int step_bytes = kScaleBlock / params.b_scales.block_cols * size;
-  const int end = min(tile.steps.end * step_bytes, scales.cols * size);
-#pragma unroll 1
-  for (int row = lane_index(); row < rows; row += kWarpSize) {
-    const char* first =
-        static_cast<const char*>(scales.data) + scale_row_offset(params, tile, row) * size;
-#pragma unroll 1
-    for (int byte = tile.steps.begin * step_bytes; byte < end; byte += 64) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(first + byte));
-    }
+  const int64_t first = scale_row_offset(params, tile, 0) * size;
+  const float per_step = __fdividef((scale_row_offset(params, tile, rows - 1) + scales.cols) * size - first, params.steps);
+  const auto share = [&](int step) { return first + static_cast<int>(per_step * step) & ~15; };
+  const int64_t begin = share(tile.steps.begin);
+  const uint32_t bytes = share(tile.steps.end) - begin;
+  if (bytes > 0 && cute::elect_one_sync()) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(scales.data) + begin), "r"(bytes));
   }
 }
 
@@ -44,6 +43,7 @@ class ScaleCodes {
     const Matrix& scales = params.b_scales.scales;
     const int first = tile.steps.begin * 4 * kLoads + lane_index() % 4;
     left_ = min(tile.steps.end * 4 * kLoads, scales.cols) - first;
+    if (params.knob & 8) left_ = 0;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       rows_[lower] = static_cast<const uint8_t*>(scales.data) + first +

@@ -5,56 +5,87 @@ import math
 import jax
 import numpy as np
 
-from jaxgemm._axes import swap_last_two
+from jaxgemm._axes import oriented
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import library
 from jaxgemm._cuda.call import COLUMN_MAJOR, ROW_MAJOR, Buffer, call, pad_to_multiples
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._formats import F32, Format
+from jaxgemm._formats import E4M3, F32, Format
 from jaxgemm._portable.dequantize import dequantize as portable_dequantize
 from jaxgemm._portable.quantize import finite_amax
 from jaxgemm._portable.quantize import quantize as portable_quantize
+from jaxgemm._portable.quantize import quantize_both as portable_quantize_both
 
 # The kernels move whole vectors: see csrc/quantize/quantize.h. Padding to a run adds no block.
-RUN_LENGTH = 16
+_RUN_LENGTH = 16
 _TRANSPOSED_ROW_MULTIPLE = 8
 
 
 def quantize(x: jax.Array, *, gpu: Gpu, format: Format, rounding: str, transposed: bool) -> Blocks:
-    if x.size == 0:
+    if x.size == 0 or not gpu.has_kernels:
         return portable_quantize(x, format=format, rounding=rounding, transposed=transposed)
-    *batch, rows, cols = swap_last_two(x.shape) if transposed else x.shape
-    multiples = (RUN_LENGTH, _TRANSPOSED_ROW_MULTIPLE) if transposed else (RUN_LENGTH,)
+    *batch, rows, cols = oriented(x.shape, transposed)
+    multiples = (_RUN_LENGTH, _TRANSPOSED_ROW_MULTIPLE) if transposed else (_RUN_LENGTH,)
     padded = pad_to_multiples(x, *multiples)
     fold = _folds(format, transposed) and (rows == 1 or not format.has_tensor_scale)
     dense = Buffer(_as_matrices(padded, fold), COLUMN_MAJOR if transposed else ROW_MAJOR)
     shape = tuple(dense.size(axis) for axis in ROW_MAJOR)
 
     arguments = {"dense": dense}
-    results = {
-        "values": Buffer(jax.ShapeDtypeStruct(shape, format.element)),
-        "scales": Buffer(jax.ShapeDtypeStruct(format.scales_shape(shape), format.scale_dtypes[0])),
-    }
+    results = _results(shape, format)
     if format.has_tensor_scale:
         arguments["tensor_amax"] = Buffer(_as_matrices(finite_amax(x)[..., None, None], fold))
         results["tensor_scale"] = arguments["tensor_amax"].like(F32)
     out = call(
         library.QUANTIZE, arguments, results, _blocking(format) | {"scale_rounding": rounding}
     )
+    blocks = _restored(out["values"], out["scales"], (*batch, rows, cols), format)
+    if format.has_tensor_scale:
+        return blocks.replace(tensor_scale=out["tensor_scale"].reshape(batch))
+    return blocks
 
-    def restored(matrices: jax.Array, rows: int, cols: int) -> jax.Array:
-        return matrices.reshape(*batch, -1, matrices.shape[-1])[..., :rows, :cols]
 
-    return Blocks(
-        restored(out["values"], rows, cols),
-        restored(out["scales"], *format.scales_shape((rows, cols))),
-        out["tensor_scale"].reshape(batch) if format.has_tensor_scale else None,
-        format,
+def quantize_both(x: jax.Array, *, gpu: Gpu, format: Format, rounding: str) -> tuple[Blocks, ...]:
+    if x.size == 0 or not gpu.has_kernels:
+        return portable_quantize_both(x, format=format, rounding=rounding)
+    assert format.element == E4M3, "training uses no other"
+    dense = _as_matrices(pad_to_multiples(x, _RUN_LENGTH, _RUN_LENGTH), fold=False)
+    orientations = {"": False, "transposed_": True}
+    results = {
+        prefix + name: result
+        for prefix, transposed in orientations.items()
+        for name, result in _results(oriented(dense.shape, transposed), format).items()
+    }
+    attributes = _blocking(format) | {"scale_rounding": rounding}
+    out = call(library.QUANTIZE_BOTH, {"dense": Buffer(dense)}, results, attributes)
+    return tuple(
+        _restored(
+            out[f"{prefix}values"], out[f"{prefix}scales"], oriented(x.shape, transposed), format
+        )
+        for prefix, transposed in orientations.items()
     )
 
 
+def _results(shape: tuple[int, ...], format: Format) -> dict[str, Buffer]:
+    return {
+        "values": Buffer(jax.ShapeDtypeStruct(shape, format.element)),
+        "scales": Buffer(jax.ShapeDtypeStruct(format.scales_shape(shape), format.scale_dtypes[0])),
+    }
+
+
+def _restored(
+    values: jax.Array, scales: jax.Array, shape: tuple[int, ...], format: Format
+) -> Blocks:
+    """Without the padding, and with the batch axes again."""
+
+    def cut(matrices: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return matrices.reshape(*shape[:-2], -1, matrices.shape[-1])[..., : shape[-2], : shape[-1]]
+
+    return Blocks(cut(values, shape), cut(scales, format.scales_shape(shape)), None, format)
+
+
 def dequantize(blocks: Blocks, *, gpu: Gpu, dtype: np.dtype, transposed: bool) -> jax.Array:
-    if math.prod(blocks.shape) == 0:
+    if math.prod(blocks.shape) == 0 or not gpu.has_kernels:
         return portable_dequantize(blocks, dtype=dtype, transposed=transposed)
     blocks = blocks.plain()
     if blocks.ndim == 1:
@@ -63,7 +94,7 @@ def dequantize(blocks: Blocks, *, gpu: Gpu, dtype: np.dtype, transposed: bool) -
     format, (*batch, rows, cols) = blocks.format, blocks.shape
     row_multiple = _TRANSPOSED_ROW_MULTIPLE if transposed else 1
     leaves = {
-        "values": pad_to_multiples(blocks.values, row_multiple, RUN_LENGTH),
+        "values": pad_to_multiples(blocks.values, row_multiple, _RUN_LENGTH),
         "scales": pad_to_multiples(blocks.scales, row_multiple if format.block_rows == 1 else 1, 1),
     }
     fold = _folds(format, transposed)

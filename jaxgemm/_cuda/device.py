@@ -17,14 +17,21 @@ class Gpu:
     compute_capability: tuple[int, int]
     sm_count: int
     memory_bandwidth: float  # Bytes a second, by the data sheet.
-    l2_bytes: int
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.compute_capability[0] == 9
+
+    @property
+    def has_scaled_tensor_cores(self) -> bool:
+        return self.compute_capability[0] >= 10
 
     @property
     def has_kernels(self) -> bool:
-        return self.compute_capability[0] == 9
+        return self.compute_capability[0] in (8, 9)
 
 
-H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3.35e12, 50 * 2**20)
+H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3.35e12)
 
 
 def lowering_target() -> Gpu:
@@ -37,7 +44,7 @@ def lowering_target() -> Gpu:
     else:
         major, minor = gpu.compute_capability
         warnings.warn(
-            f"jaxgemm has kernels only for Hopper (sm_90). On this {gpu.name} (sm_{major}{minor}) "
+            f"jaxgemm has kernels only for sm_80 to sm_90. On this {gpu.name} (sm_{major}{minor}) "
             "it runs XLA's own operations.",
             stacklevel=1,
         )
@@ -51,12 +58,13 @@ def local_gpu() -> Gpu | None:
     except RuntimeError:
         return None
     major, minor = map(int, device.compute_capability.split("."))
-    if major != 9:
-        return Gpu(device.device_kind, (major, minor), 0, 0, 0)
-    return Gpu(device.device_kind, (major, minor), *_query_driver(device.local_hardware_id))
+    gpu = Gpu(device.device_kind, (major, minor), 0, 0)
+    if not gpu.has_kernels:
+        return gpu
+    return Gpu(gpu.name, gpu.compute_capability, *_query_driver(device.local_hardware_id))
 
 
-def _query_driver(ordinal: int) -> tuple[int, float, int]:
+def _query_driver(ordinal: int) -> tuple[int, float]:
     try:
         driver = importlib.import_module("cuda.bindings.driver")
     except ImportError:
@@ -79,4 +87,4 @@ def _query_driver(ordinal: int) -> tuple[int, float, int]:
 
     transfers_a_second = 2e3 * attribute("MEMORY_CLOCK_RATE")  # In kHz, at double data rate.
     bandwidth = transfers_a_second * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-    return attribute("MULTIPROCESSOR_COUNT"), bandwidth, attribute("L2_CACHE_SIZE")
+    return attribute("MULTIPROCESSOR_COUNT"), bandwidth

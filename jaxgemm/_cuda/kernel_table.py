@@ -4,39 +4,89 @@ import csv
 import dataclasses
 import functools
 from importlib import resources
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    """A mainloop: see families.cuh in csrc/sm90 and csrc/sm80."""
+
+    step: int  # Elements of K that one stage holds.
+    a_bits: int
+    b_bits: int
+    rate: int  # Multiply-adds in one cycle of a Hopper SM's tensor cores.
+    promotes: bool = False  # Partial sums pass through the CUDA cores at every step.
+    swapped: bool = False  # B takes wgmma's 64-row side, through registers.
+
+
+_FAMILIES = {
+    ("sm90", "half"): Family(64, 16, 16, 2048),
+    ("sm90", "fp8"): Family(128, 8, 8, 4096, promotes=True),
+    ("sm90", "fp8_block"): Family(128, 8, 8, 4096, promotes=True),
+    ("sm90", "fp8_rows"): Family(128, 8, 8, 4096, promotes=True),
+    ("sm90", "bf16_rows"): Family(64, 16, 16, 2048, promotes=True),
+    ("sm90", "tf32"): Family(32, 32, 32, 1024, swapped=True),
+    ("sm90", "weights4"): Family(128, 16, 4, 2048, swapped=True),
+    ("sm90", "weights8"): Family(128, 16, 8, 2048, swapped=True),
+    ("sm80", "half"): Family(32, 16, 16, 1280),
+    ("sm80", "tf32"): Family(16, 32, 32, 640),
+    ("sm80", "f32"): Family(16, 32, 32, 160),
+    ("sm80", "f64"): Family(16, 64, 64, 64),
+    ("sm80", "f64_tall"): Family(16, 64, 64, 128),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
-    family: str  # Its mainloop: see csrc/sm90/families.cuh.
+    folder: str  # Of csrc: sm90's kernel is persistent, and sm80's portable.
+    family: str
     tile_m: int
     tile_n: int
+
+    @property
+    def traits(self) -> Family:
+        return _FAMILIES[self.folder, self.family]
+
+    @property
+    def needs_hopper(self) -> bool:
+        return self.name.startswith("sm90")
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.folder == "sm90"
 
     # How csrc/sm90/tile_shape.h and the mainloops divide a tile.
 
     @property
+    def down(self) -> int:
+        return self.tile_n if self.traits.swapped else self.tile_m
+
+    @property
+    def across(self) -> int:
+        return self.tile_m if self.traits.swapped else self.tile_n
+
+    @property
     def row_passes(self) -> int:
-        return 2 if self.tile_m == 256 else 1
+        return 2 if self.down == 256 and not self.traits.swapped else 1
 
     @property
     def col_passes(self) -> int:
-        return 2 if self.tile_n > 208 and self.family != "half" else 1
+        return 2 if self.across > 208 and self.traits.promotes else 1
 
     @property
     def consumers(self) -> int:
-        return self.tile_m // (64 * self.row_passes)
+        return self.down // (64 * self.row_passes)
 
 
 @functools.cache
 def kernel_table() -> dict[str, Kernel]:
     text = resources.files(__package__).joinpath("kernels.csv").read_text()
     return {
-        row["name"]: Kernel(row["name"], row["family"], int(row["tile_m"]), int(row["tile_n"]))
-        for row in csv.DictReader(text.splitlines())
+        name: Kernel(name, folder, family, int(tile_m), int(tile_n))
+        for name, folder, family, tile_m, tile_n in csv.reader(text.splitlines()[1:])
     }
 
 
 def kernels() -> tuple[str, ...]:
-    """The names that `kernel=` takes, each `<architecture>_<family>_<tile rows>x<tile columns>`."""
+    """The names that `kernel=` takes, each `<oldest GPU>_<family>_<tile rows>x<tile columns>`."""
     return tuple(kernel_table())

@@ -10,13 +10,19 @@ import math
 from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._axes import Axes, Labels, positions
-from jaxgemm._cuda.call import Buffer
+from jaxgemm._cuda.call import Buffer, nominal
+from jaxgemm._cuda.notes import note
 
 # The roles of each tensor's axes: batch levels i and j, then its rows and its columns.
 _ROLES = {"lhs": "ijmk", "rhs": "ijnk", "out": "ijmn"}
+
+
+class TooManyAxes(Exception):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +45,24 @@ class View:
         """Also takes the tensor's scales, whose axes are the same but shorter."""
         sizes = dict(zip(self.labels, x.shape, strict=True))
         if _long(self._order, sizes) != _long(self.labels, sizes):
+            note(f"copy: {x.dtype} {list(x.shape)} is transposed")
             x = lax.transpose(x, positions(self._order, self.labels))
         return Buffer(x.reshape(self.shape(sizes)), self.layout)
+
+    def broadcast_buffer(self, x: jax.Array, sizes: Mapping[int, int]) -> Buffer:
+        """For an array whose axes have the tensor's sizes or 1. Merged axes must agree in that."""
+        shape = dict(zip(self.labels, x.shape, strict=True))
+        for group in self.groups:
+            if any(shape[label] != 1 for label in group):
+                shape |= {label: sizes[label] for label in group}
+        return self.to_buffer(jnp.broadcast_to(x, tuple(shape.values())))
 
     def from_buffer(self, x: jax.Array, sizes: Mapping[int, int]) -> jax.Array:
         order = self._order
         if _long(order, sizes) == _long(self.labels, sizes):
             order = self.labels
+        else:
+            note("copy: the result is transposed")
         x = x.reshape([sizes[label] for label in order])
         return lax.transpose(x, positions(self.labels, order))
 
@@ -55,6 +72,7 @@ class Plan:
     lhs: View
     rhs: View
     out: View
+    copied: int  # Elements.
 
 
 def wants_swap(axes: Axes, sizes: Mapping[int, int]) -> bool:
@@ -64,14 +82,28 @@ def wants_swap(axes: Axes, sizes: Mapping[int, int]) -> bool:
 
 
 def plan_layout(
-    axes: Axes, sizes: Mapping[int, int], *, k_major: bool = False, column: int | None = None
+    axes: Axes,
+    sizes: Mapping[int, int],
+    k_major: str = "",
+    column: int | None = None,
+    free_result: bool = False,
+    apart: Sequence[Labels] = (),
 ) -> Plan:
     """Plans the buffers of a product with no empty axis.
 
     Args:
-        k_major: Both operands must have K contiguous.
+        k_major: The operands, of "a" and "b", that must have K contiguous.
         column: N must be exactly this label of rhs.
+        free_result: The result's contiguous axis may also be M.
+        apart: Two labels merge only if each of these has both or neither.
     """
+    sizes = {label: nominal(size) for label, size in sizes.items()}
+    apart = [*apart, *([(column,)] if column is not None else [])]
+    contiguous = {
+        "lhs": "k" if "a" in k_major else "mk",
+        "rhs": "k" if "b" in k_major else "nk",
+        "out": "mn" if free_result else "n",
+    }
     tensors = {name: _long(labels, sizes) for name, labels in axes._asdict().items()}
 
     def copied_elements(kept: Sequence[str]) -> int:
@@ -80,21 +112,18 @@ def plan_layout(
 
     subsets = (kept for count in (3, 2, 1, 0) for kept in itertools.combinations(tensors, count))
     for kept in sorted(subsets, key=copied_elements):
-        roles = _assign_roles(tensors, kept, sizes, column)
+        roles = _assign_roles(tensors, kept, sizes, column, apart)
         if roles is None:
             continue
         orders = {
             name: _order_of_roles(name, tensors[name], roles, name in kept) for name in tensors
         }
-        contiguous = {"lhs": "k" if k_major else "mk", "rhs": "k" if k_major else "nk", "out": "n"}
         if all(orders[name][-1] in contiguous[name] for name in tensors):
-            return Plan(
-                *(
-                    _view(name, labels, orders[name], roles)
-                    for name, labels in axes._asdict().items()
-                )
+            lhs, rhs, out = (
+                _view(name, labels, orders[name], roles) for name, labels in axes._asdict().items()
             )
-    raise AssertionError("copying all three tensors always works")
+            return Plan(lhs, rhs, out, copied_elements(kept))
+    raise TooManyAxes("copying all three tensors works unless axes are kept apart")
 
 
 def _long(labels: Sequence[int], sizes: Mapping[int, int]) -> Labels:
@@ -102,18 +131,18 @@ def _long(labels: Sequence[int], sizes: Mapping[int, int]) -> Labels:
     return tuple(label for label in labels if sizes[label] != 1)
 
 
-def _merge(tensors: Mapping[str, Labels], kept: Sequence[str], column: int | None) -> list[Labels]:
+def _merge(
+    tensors: Mapping[str, Labels], kept: Sequence[str], apart: Sequence[Labels]
+) -> list[Labels]:
     """Groups the labels that act alike, and follow each other in every tensor that stays put."""
 
     def follows(first: int, second: int) -> bool:
-        return (
-            column not in (first, second)
-            and all((first in labels) == (second in labels) for labels in tensors.values())
-            and all(
-                tensors[name].index(second) == tensors[name].index(first) + 1
-                for name in kept
-                if first in tensors[name]
-            )
+        return all(
+            (first in labels) == (second in labels) for labels in (*tensors.values(), *apart)
+        ) and all(
+            tensors[name].index(second) == tensors[name].index(first) + 1
+            for name in kept
+            if first in tensors[name]
         )
 
     groups: list[Labels] = []
@@ -127,9 +156,13 @@ def _merge(tensors: Mapping[str, Labels], kept: Sequence[str], column: int | Non
 
 
 def _assign_roles(
-    tensors: Mapping[str, Labels], kept: Sequence[str], sizes: Mapping[int, int], column: int | None
+    tensors: Mapping[str, Labels],
+    kept: Sequence[str],
+    sizes: Mapping[int, int],
+    column: int | None,
+    apart: Sequence[Labels],
 ) -> dict[str, Labels] | None:
-    groups = _merge(tensors, kept, column)
+    groups = _merge(tensors, kept, apart)
 
     def missing_from(name: str) -> list[Labels]:
         return [group for group in groups if group[0] not in tensors[name]]

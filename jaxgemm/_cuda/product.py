@@ -1,5 +1,6 @@
-"""Chooses the route that a product takes on a GPU, from its operands' types and axes."""
+"""The product primitive on a GPU."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -10,46 +11,75 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._axes import Axes, Labels, swap_last_two
+from jaxgemm._axes import Axes
 from jaxgemm._blocks import Blocks, Operand
+from jaxgemm._cuda import cost_model, mx, xla
 from jaxgemm._cuda.call import pad_to_multiples
-from jaxgemm._cuda.conversions import RUN_LENGTH, dequantize
+from jaxgemm._cuda.coarse_scales import with_square_blocks
 from jaxgemm._cuda.device import H100, Gpu
-from jaxgemm._cuda.gemm import Request, Side, gemm, mx_gemm
+from jaxgemm._cuda.gemm import Operands, gemm
 from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda.launch import Pick, Request
+from jaxgemm._cuda.layout import wants_swap
+from jaxgemm._cuda.notes import note
+from jaxgemm._cuda.problem import Problem
+from jaxgemm._cuda.routes import Factor, choose_route, estimate
+from jaxgemm._cuda.tuning.jobs import tunable
+from jaxgemm._epilogue import Epilogue
 from jaxgemm._formats import BF16, F16, F32
-from jaxgemm._portable.product import dense_product
 from jaxgemm._precision import Precision, is_highest
 
+_LEAST_SLICE = 1024  # Of K. A shorter one is not worth the extra launch that sums the slices.
 
-def product(
+
+def _product(
     lhs: Operand,
     rhs: Operand,
+    epilogue: Epilogue | None = None,
     *,
     gpu: Gpu,
     axes: Axes,
     dtype: np.dtype,
     precision: Precision,
-    kernel: str | None,
+    kernel: Pick,
+    coarse_scales: bool = False,
 ) -> jax.Array:
-    if math.prod(lhs.shape) * math.prod(rhs.shape) == 0:
-        return jnp.zeros(axes.out_shape(lhs.shape, rhs.shape), dtype)
-    if isinstance(lhs, Blocks) != isinstance(rhs, Blocks) and F16 in _dense_dtypes(lhs, rhs):
-        multiply = functools.partial(product, gpu=gpu, precision=precision, kernel=kernel)
-        return _in_two_bf16_parts(multiply, lhs, rhs, axes).astype(dtype)
-    operands = [(lhs, axes.lhs), (rhs, axes.rhs)]
-    request = Request(gpu, axes.out, dtype if dtype in (BF16, F16) else F32, kernel)
-    out = _on_kernels(operands, axes.summed, request, is_highest(precision))
-    if out is not None:
-        return out.astype(dtype)
+    request = Request(gpu, dtype, kernel)
+    if xla.takes_over(lhs, rhs, request, precision):
+        return xla.product(lhs, rhs, epilogue, gpu=gpu, axes=axes, dtype=dtype, precision=precision)
+    multiply = functools.partial(_product, gpu=gpu, precision=precision, kernel=kernel)
 
-    if kernel is not None:
-        kinds = " x ".join(str(x.format if isinstance(x, Blocks) else x.dtype) for x in (lhs, rhs))
-        raise ValueError(f"Kernel {kernel!r} cannot run this {kinds} product. Pass `kernel=None`.")
-    if _dense_dtypes(lhs, rhs) <= {BF16}:  # These routes promise more than TF32 gives.
-        precision = lax.Precision.HIGHEST
-    a, b = (_decoded(x, F32, gpu) for x in (lhs, rhs))
-    return dense_product(a, b, axes, dtype, precision)
+    def summing_first_axis(stacked: Callable[..., jax.Array]) -> jax.Array:
+        return (epilogue or Epilogue()).after(lambda dtype: stacked(dtype=dtype).sum(0), dtype)
+
+    if splits_in_two(lhs, rhs, precision):
+        if isinstance(lhs, Blocks):
+            lhs, rhs, axes = rhs, lhs, axes.swapped()
+        part = axes.unused_label()
+        axes = Axes((part, *axes.lhs), axes.rhs, (part, *axes.out))
+        return summing_first_axis(functools.partial(multiply, bf16_parts(lhs), rhs, axes=axes))
+
+    a, b = Factor(lhs, axes.lhs), Factor(rhs, axes.rhs)
+    sizes = estimate(a, b, axes.out, request)
+    route = choose_route(a, b, axes.summed, sizes, request, is_highest(precision))
+    operands = Operands(route.a, route.b, axes.out, epilogue)
+    if route.families == ("fp8",):
+        return mx.guarded_gemm(operands, request)
+    if all(isinstance(x, Blocks) and x.format.is_mx for x in (lhs, rhs)):
+        mx.log_exact_route(axes.out_shape(lhs.shape, rhs.shape))
+    if coarse_scales and "fp8_block" in route.families and not wants_swap(axes, operands.sizes):
+        operands = operands._replace(b=with_square_blocks(route.b))
+    if not (a.is_scaled or b.is_scaled) and len(axes.summed) == 1:
+        slices = _slice_count(dataclasses.replace(sizes, families=route.families), gpu)
+        if slices > 1 and isinstance(operands.sizes[axes.summed[0]], int):
+            sliced = _in_slices(operands, slices)
+            return summing_first_axis(
+                lambda dtype: gemm(route.families, sliced, request._replace(dtype=dtype))
+            )
+    return gemm(route.families, operands, request)
+
+
+product = tunable("product", _product)
 
 
 def check_forced_kernel(lhs: Operand, rhs: Operand, **params: Any) -> None:
@@ -57,92 +87,63 @@ def check_forced_kernel(lhs: Operand, rhs: Operand, **params: Any) -> None:
     if params["kernel"] not in kernel_table():
         raise ValueError(f"Unknown kernel {params['kernel']!r}. `jaxgemm.kernels()` lists them.")
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (lhs, rhs))
-    jax.eval_shape(functools.partial(product, gpu=H100, **params), *types)
+    jax.eval_shape(functools.partial(_product, gpu=H100, **params), *types)
 
 
-def _in_two_bf16_parts(
-    multiply: Callable[..., jax.Array], lhs: Any, rhs: Any, axes: Axes
-) -> jax.Array:
-    """f16 x scaled. Scales overflow f16, but an f16 number is exactly the sum of two bf16 ones."""
+def splits_in_two(lhs: Operand, rhs: Operand, precision: Precision) -> bool:
+    """Whether the dense operand of a dense x scaled product goes in as two bf16 ones.
+
+    Scales overflow f16, and two parts hold it exactly. They hold 16 bits of a float32, which beats
+    TF32 provided that the scaled operand is exact in bf16 too.
+    """
     if isinstance(lhs, Blocks):
-        lhs, rhs, axes = rhs, lhs, axes.swapped()
-    x = lhs.astype(F32)
-    high = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-    parts = jnp.stack([high, jnp.where(jnp.isfinite(x), x - high, 0)]).astype(BF16)
-    part = axes.unused_label()
-    stacked = Axes((part, *axes.lhs), axes.rhs, (part, *axes.out))
-    return multiply(parts, rhs, axes=stacked, dtype=F32).sum(0)
-
-
-def _on_kernels(
-    operands: list[tuple[Any, Labels]], summed: Labels, request: Request, highest: bool
-) -> jax.Array | None:
-    """The product, or None if XLA has to do it."""
-    formats = [x.format for x, _ in operands if isinstance(x, Blocks)]
-    if not _dense_dtypes(*(x for x, _ in operands)) <= {BF16, F16}:
-        return None
-    if any(_tensor_scale_is_summed(x, labels, summed) for x, labels in operands):
-        return None
-    forced_family = kernel_table()[request.kernel].family if request.kernel else None
-    narrow = [_along_blocks(x, labels, summed) for x, labels in operands]
-
-    if narrow[0] and narrow[1] and not highest and forced_family != "half":
-        if all(format.is_block_fp8 for format in formats):
-            return gemm(narrow[0], narrow[1], request)
-        if all(format.is_mx for format in formats) and _has_columns(operands):
-            return mx_gemm(narrow[0], narrow[1], request)
-
-    sides = []
-    for (x, labels), side in zip(operands, narrow, strict=True):
-        if not (highest and isinstance(x, Blocks) and x.format.is_block_fp8):
-            sides.append(_half_side(x, labels, summed, request.gpu))
-        elif side is not None:
-            # Decoding would round. The codes alone are exact in bf16, and the scales meet the sums.
-            sides.append(side._replace(values=side.values.astype(BF16)))
-        else:
-            return None
-    return gemm(sides[0], sides[1], request)
-
-
-def _has_columns(operands: list[tuple[Any, Labels]]) -> bool:
-    """Whether rhs's stored rows are the result's columns, which the MX guard relies on."""
-    (_, lhs), (_, rhs) = operands
-    return len(rhs) > 1 and rhs[-2] not in lhs
-
-
-def _along_blocks(x: Operand, labels: Labels, summed: Labels) -> Side | None:
-    """`x` undecoded, if the product sums along its blocks and nothing else."""
-    if not isinstance(x, Blocks):
-        return None
-    values, scales = x.plain().values, x.scales
-    if x.format.block_rows > 1 and summed == labels[-2:-1]:
-        values, scales, labels = values.mT, scales.mT, swap_last_two(labels)
-    if summed != labels[-1:]:
-        return None
-    return Side(pad_to_multiples(values, RUN_LENGTH), labels, scales, x.format.block_rows)
-
-
-def _half_side(x: Operand, labels: Labels, summed: Labels, gpu: Gpu) -> Side:
-    if not isinstance(x, Blocks) or x.tensor_scale is None:
-        return Side(_decoded(x, BF16, gpu), labels)
-    # Without its tensor scale NVFP4 is exact in bf16, so that scale waits for the float32 sums.
-    values = _decoded(x.replace(tensor_scale=None), BF16, gpu)
-    factors = x.broadcastable_tensor_scale()
-    if factors.size > 1:
-        shape = [1 if label in summed else n for label, n in zip(labels, x.shape, strict=True)]
-        factors = jnp.broadcast_to(factors, shape)
-    return Side(values, labels, factors=factors)
-
-
-def _tensor_scale_is_summed(x: Operand, labels: Labels, summed: Labels) -> bool:
-    if not isinstance(x, Blocks) or x.tensor_scale is None:
+        lhs, rhs = rhs, lhs
+    if isinstance(lhs, Blocks) or not isinstance(rhs, Blocks):
         return False
-    return any(n > 1 and k in summed for k, n in zip(labels, x.tensor_scale.shape, strict=False))
+    exact = not rhs.format.is_block_fp8
+    return lhs.dtype == F16 or (lhs.dtype == F32 and exact and not is_highest(precision))
 
 
-def _dense_dtypes(*operands: Operand) -> set[np.dtype]:
-    return {x.dtype for x in operands if not isinstance(x, Blocks)}
+def bf16_parts(x: Any) -> jax.Array:
+    note(f"copy: {x.dtype} {list(x.shape)} is split into two bf16 parts, whose products XLA sums")
+    x = x.astype(F32)
+    # Cut, not rounded: rounding up could overflow.
+    high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint32) >> 16 << 16, F32)
+    finite = jnp.isfinite(x)
+    return jnp.stack([jnp.where(finite, high, x), jnp.where(finite, x - high, 0)]).astype(BF16)
 
 
-def _decoded(x: Operand, dtype: np.dtype, gpu: Gpu) -> jax.Array:
-    return dequantize(x, gpu=gpu, dtype=dtype, transposed=False) if isinstance(x, Blocks) else x
+def _slice_count(problem: Problem, gpu: Gpu) -> int:
+    """More than 1 if the result is too small to fill the GPU, even with K split in a cluster."""
+    if problem.k < 4 * _LEAST_SLICE:
+        return 1
+    most = min(problem.k // _LEAST_SLICE, gpu.sm_count)
+
+    def time(count: int) -> float:
+        batches = {name: getattr(problem, name) * count for name in ("batch", "a_batch", "b_batch")}
+        sliced = dataclasses.replace(problem, k=problem.k // count, **batches)
+        if count == 1:
+            return cost_model.least_time(problem, gpu)
+        sums = sliced.batch * problem.m * problem.n * 8
+        padding = (
+            problem.k % (8 * count) and (problem.m + problem.n) * problem.k * problem.batch * 8
+        )
+        extra = sum(cost_model.streaming_time(gpu, size) for size in (sums, padding))
+        return cost_model.least_time(sliced, gpu) + extra
+
+    return min((2**power for power in range(int(math.log2(most)) + 1)), key=time)
+
+
+def _in_slices(operands: Operands, count: int) -> Operands:
+    """K as a batch of `count` shorter sums."""
+    note(f"XLA: sums {count} slices of K, which the kernel multiplies as a batch")
+    (k,), label = operands.axes.summed, operands.axes.unused_label()
+
+    def sliced(side: Any) -> Any:
+        at = side.labels.index(k)
+        multiples = [8 * count if x == k else 1 for x in side.labels]
+        values = pad_to_multiples(side.values, *multiples)
+        values = values.reshape(*values.shape[:at], count, -1, *values.shape[at + 1 :])
+        return side._replace(values=values, labels=(*side.labels[:at], label, *side.labels[at:]))
+
+    return Operands(sliced(operands.a), sliced(operands.b), (label, *operands.out))

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
+from jaxgemm._cuda import axpy as cuda
 from jaxgemm._portable import axpy as portable
 from jaxgemm._primitives.bilinear import product_tangent, result_spec, total
-from jaxgemm._primitives.define import Operation, without_kernel
+from jaxgemm._primitives.define import Operation
 
 
 def axpy(alpha: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -49,7 +50,7 @@ def _transpose(cotangent: jax.Array, operands: list[Any]) -> dict[int, jax.Array
     return results
 
 
-_axpy = Operation("axpy", _result_type, portable.axpy, without_kernel(portable.axpy))
+_axpy = Operation("axpy", _result_type, portable.axpy, cuda.axpy)
 _axpy.define_batching(_batch)
 _axpy.define_jvp(_jvp)
 _axpy.define_transpose(_transpose)

@@ -16,7 +16,7 @@ from jaxgemm._formats import F32, Format
 from jaxgemm._portable.dequantize import dequantize as portable_dequantize
 from jaxgemm._portable.quantize import quantize as portable_quantize
 from jaxgemm._portable.quantize import quantize_both as portable_quantize_both
-from jaxgemm._primitives.define import Operation, without_kernel
+from jaxgemm._primitives.define import Operation
 from jaxgemm._primitives.meshes import explicit_spec
 
 
@@ -94,9 +94,7 @@ _quantize = Operation("quantize", _quantized_type, portable_quantize, cuda.quant
 _quantize.define_batching(_batch_in_front(quantize))
 _quantize.forbid_differentiation("through `quantize`")
 
-_quantize_both = Operation(
-    "quantize_both", _both_types, portable_quantize_both, without_kernel(portable_quantize_both)
-)
+_quantize_both = Operation("quantize_both", _both_types, portable_quantize_both, cuda.quantize_both)
 _quantize_both.define_batching(_batch_in_front(quantize_both))
 _quantize_both.forbid_differentiation("twice through `quantized_dot_general`")
 

@@ -47,8 +47,8 @@ class Operation:
     """A primitive whose operands and result are arrays or Blocks.
 
     Each function takes the operands, then the parameters by keyword. `result_type` returns the
-    result with a ShapeDtypeStruct for each leaf. `cuda` also takes `gpu`, and runs on GPUs that
-    have kernels; `portable` runs everywhere else.
+    result with a ShapeDtypeStruct for each leaf. `cuda` also takes `gpu`, and runs on NVIDIA
+    GPUs; `portable` runs everywhere else.
     """
 
     def __init__(
@@ -166,14 +166,7 @@ class Operation:
 
     def _lower_for_cuda(self, context: Any, *args: Any, **params: Any) -> Any:
         gpu = device.lowering_target()
-        if not gpu.has_kernels:
-            return self._lower_portably(context, *args, **params)
         return _lowering(functools.partial(self._cuda, gpu=gpu))(context, *args, **params)
-
-
-def without_kernel(portable: Callable[..., Any]) -> Callable[..., Any]:
-    """A portable lowering, in the place of a CUDA one."""
-    return lambda *operands, gpu, **params: portable(*operands, **params)
 
 
 def _not_differentiable(what: str) -> TypeError:

@@ -15,13 +15,14 @@ from jax.interpreters import ad
 
 from jaxgemm._axes import Axes, oriented
 from jaxgemm._blocks import Blocks, Operand
+from jaxgemm._cuda import grouped as cuda
 from jaxgemm._epilogue import sums_dtype
 from jaxgemm._formats import BF16, F32
 from jaxgemm._portable import grouped as portable
 from jaxgemm._precision import Precision, is_highest
 from jaxgemm._primitives.bilinear import gradient_operands, product_tangent, result_spec
 from jaxgemm._primitives.conversions import dequantize
-from jaxgemm._primitives.define import Operation, without_kernel
+from jaxgemm._primitives.define import Operation
 
 _B, _G, _M, _K, _N = range(5)
 _OUTER_AXES = Axes((_B, _M, _K), (_B, _M, _N), (_B, _G, _K, _N))
@@ -155,9 +156,7 @@ def _outer_product_gradient(
     return product(other, cotangent, rhs_is_nk=side == 0, **params)
 
 
-_product = Operation(
-    "grouped_product", _result_type, portable.product, without_kernel(portable.product)
-)
+_product = Operation("grouped_product", _result_type, portable.product, cuda.product)
 _product.define_batching(functools.partial(_batch, product))
 _product.define_jvp(functools.partial(_jvp, product))
 _product.define_transpose(functools.partial(_transpose, _product_gradient))
@@ -166,7 +165,7 @@ _outer_product = Operation(
     "grouped_outer_product",
     _result_type,
     portable.outer_product,
-    without_kernel(portable.outer_product),
+    cuda.outer_product,
 )
 _outer_product.define_batching(functools.partial(_batch, outer_product))
 _outer_product.define_jvp(functools.partial(_jvp, outer_product))

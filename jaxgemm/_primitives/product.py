@@ -126,20 +126,7 @@ def _transpose(
     return {side: gradient}
 
 
-def _cuda_unfused(
-    lhs: Operand,
-    rhs: Operand,
-    epilogue: Epilogue | None = None,
-    *,
-    dtype: np.dtype,
-    coarse_scales: bool,
-    **params: Any,
-) -> jax.Array:
-    multiply = functools.partial(cuda.product, lhs, rhs, **params)
-    return multiply(dtype=dtype) if epilogue is None else epilogue.after(multiply, dtype)
-
-
-_product = Operation("product", _result_type, portable.product, _cuda_unfused)
+_product = Operation("product", _result_type, portable.product, cuda.product)
 _product.define_batching(_batch)
 _product.define_jvp(_jvp)
 _product.define_transpose(_transpose)

@@ -70,7 +70,7 @@ def _gpu_activities(trace: Path) -> list[Activity]:
             event.start_ns,
             event.start_ns + event.duration_ns,
             event.name,
-            flush_l2.__name__ in str(dict(event.stats).get("hlo_module")),
+            "flush_l2" in str(dict(event.stats).get("hlo_module")),
         )
         for plane in profile.planes
         if plane.name.startswith("/device:GPU")

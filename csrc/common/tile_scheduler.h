@@ -5,7 +5,7 @@
 
 #include "common/matrix.h"
 
-namespace jaxgemm::sm90 {
+namespace jaxgemm {
 
 struct TileOrigin {
   int member;  // Position in the flattened batch.
@@ -99,4 +99,4 @@ JAXGEMM_HOST_DEVICE StepRange split_steps(int steps, const Divisor& splits, int 
   return {splits.divide(steps * split).quotient, splits.divide(steps * (split + 1)).quotient};
 }
 
-}  // namespace jaxgemm::sm90
+}  // namespace jaxgemm

@@ -1,0 +1,84 @@
+"""From buffers to a kernel and its schedule."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgemm._cuda import cost_model
+from jaxgemm._cuda.call import Buffer, nominal
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.kernel_table import Kernel, kernel_table
+from jaxgemm._cuda.notes import Channel, note
+from jaxgemm._cuda.problem import Choice, Problem, able_kernels
+
+XLA = "xla"
+# What replaces the cost model's choice: a kernel's name, a kernel with its schedule, or XLA.
+Pick = str | Choice | None
+
+problems = Channel[Problem]("problems")
+
+
+class CannotRun(ValueError):
+    pass
+
+
+class Request(NamedTuple):
+    gpu: Gpu
+    dtype: np.dtype  # The result's.
+    pick: Pick
+
+    @property
+    def forced(self) -> Kernel | None:
+        name = self.pick.kernel if isinstance(self.pick, Choice) else self.pick
+        return None if name is None else kernel_table()[name]
+
+    def allows(self, *families: str) -> bool:
+        """Whether a route through one of these persistent families is open."""
+        return self.gpu.is_hopper and (self.forced is None or self.forced.family in families)
+
+    @property
+    def is_portable(self) -> bool:
+        return not self.gpu.is_hopper or not (self.forced is None or self.forced.is_persistent)
+
+
+def problem_of(
+    families: tuple[str, ...], a: Buffer, b: Buffer, out: Buffer, **details: Any
+) -> Problem:
+    def members(x: Buffer) -> int:
+        return nominal(x.size("i") * x.size("j"))
+
+    depths = a.size("c"), b.size("c")
+    problem = Problem(
+        families=families,
+        batch=members(out),
+        m=nominal(out.size("r")),
+        n=nominal(out.size("c")),
+        k=min(map(nominal, depths)),
+        a_batch=members(a),
+        b_batch=members(b),
+        result_bytes=out.array.dtype.itemsize,
+        may_split=all(isinstance(depth, int) for depth in depths),
+    )
+    return dataclasses.replace(problem, **details)
+
+
+def schedule(problem: Problem, request: Request) -> dict[str, int | str]:
+    """The attributes that name a kernel and its schedule."""
+    gpu, forced = request.gpu, request.forced
+    able = able_kernels(problem, gpu)
+    if forced is not None and forced not in able:
+        raise CannotRun(
+            f"Kernel {forced.name!r} cannot run this product on an {gpu.name}. Pass `kernel=None`, "
+            f"or one of {[kernel.name for kernel in able]}."
+        )
+    if isinstance(request.pick, Choice):
+        choice = request.pick
+    else:
+        choice = cost_model.choose(problem, gpu, request.pick)
+    problems(problem)
+    note(
+        f"kernel: {choice}, on {problem.batch} x {problem.m} x {problem.n} x {problem.k} "
+        f"(batch, M, N, K); predicted {cost_model.predict(problem, gpu, choice):.1f} us"
+    )
+    return dataclasses.asdict(choice)

@@ -1,0 +1,101 @@
+"""A product as one kernel sees it, and the ways to run it."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.kernel_table import Kernel, kernel_table
+from jaxgemm._formats import ceil_div
+
+_MAX_CLUSTER = 8
+_BAND_ROWS = 2048
+# Only the device knows the groups' sizes. These are typical ones, as multiples of the mean.
+_GROUP_SIZES = (0.4, 0.7, 0.9, 1.2, 1.8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    families: tuple[str, ...]  # Those that can run it.
+    batch: int
+    m: int
+    n: int
+    k: int
+    a_batch: int  # Distinct matrices: fewer than `batch` if the operand is shared.
+    b_batch: int
+    result_bytes: int
+    row_groups: int = 0  # Of M, each with its own B.
+    may_split: bool = True  # False if only the device knows K.
+    needs_persistent: bool = False  # The portable kernel has no groups and no row mask.
+
+    def rows_of_tiles(self, height: int) -> int:
+        if not self.row_groups:
+            return ceil_div(self.m, height)
+        groups = min(self.row_groups, self.m)
+        each = [ceil_div(round(size * self.m / groups), height) for size in _GROUP_SIZES]
+        return max(ceil_div(sum(each) * groups, len(each)), ceil_div(self.m, height))
+
+    def steps(self, kernel: Kernel) -> int:
+        return ceil_div(self.k, kernel.traits.step)
+
+    def least_bytes(self, kernel: Kernel) -> int:
+        b_batch = min(self.b_batch, self.batch * self.m)
+        bits = (
+            self.a_batch * self.m * kernel.traits.a_bits + b_batch * self.n * kernel.traits.b_bits
+        )
+        return bits * self.k // 8 + self.batch * self.m * self.n * self.result_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A kernel and its schedule: see `Schedule` in csrc/common/gemm.h."""
+
+    kernel: str
+    cluster_m: int = 1
+    cluster_n: int = 1
+    splits: int = 1
+    band: int = 1
+    blocks_per_sm: int = 1
+
+    def __str__(self) -> str:
+        parts = {
+            f"{self.cluster_m}x{self.cluster_n} clusters": self.cluster_m * self.cluster_n > 1,
+            f"K split {self.splits} ways": self.splits > 1,
+            f"{self.blocks_per_sm} blocks an SM": self.blocks_per_sm > 1,
+        }
+        return ", ".join([self.kernel, *(text for text, holds in parts.items() if holds)])
+
+    def blocks(self, problem: Problem) -> int:
+        kernel = kernel_table()[self.kernel]
+        down = problem.rows_of_tiles(kernel.tile_m * self.cluster_m) * self.cluster_m
+        across = ceil_div(problem.n, kernel.tile_n * self.cluster_n) * self.cluster_n
+        return problem.batch * down * across * self.splits
+
+
+def able_kernels(problem: Problem, gpu: Gpu) -> list[Kernel]:
+    return [
+        kernel
+        for kernel in kernel_table().values()
+        if kernel.family in problem.families
+        and (gpu.is_hopper or not kernel.needs_hopper)
+        and (kernel.is_persistent or not problem.needs_persistent)
+    ]
+
+
+def schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
+    if not kernel.is_persistent:
+        yield Choice(kernel.name, band=_BAND_ROWS // kernel.tile_m // 2)
+        return
+    for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2)):
+        if (cluster_m - 1) * kernel.tile_m >= problem.m:
+            continue
+        if (cluster_n - 1) * kernel.tile_n >= problem.n:
+            continue
+        band = _BAND_ROWS // (kernel.tile_m * cluster_m)
+        blocks = Choice(kernel.name, cluster_m, cluster_n).blocks(problem)
+        most_splits = min(_MAX_CLUSTER // (cluster_m * cluster_n), problem.steps(kernel))
+        for per_sm in (1, 2) if kernel.consumers == 1 else (1,):
+            # K is split only to fill the GPU: split blocks are not persistent.
+            room = gpu.sm_count * per_sm // blocks if problem.may_split else 1
+            for splits in range(1, max(min(most_splits, room), 1) + 1):
+                if per_sm == 1 or blocks * splits > gpu.sm_count // 2:
+                    yield Choice(kernel.name, cluster_m, cluster_n, splits, band, per_sm)

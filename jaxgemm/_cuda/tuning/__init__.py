@@ -1,0 +1,1 @@
+"""Measuring the kernels on a problem, and remembering the quickest."""

@@ -1,0 +1,67 @@
+"""Runs every family of kernels once, on awkward sizes. `make sanitize` runs it under each tool."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgemm
+from jaxgemm._cuda import cost_model
+from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda.problem import Choice
+from tests.families import FAMILIES, host_operand, one_kernel_of_each_family, precision_for
+from tests.reference import BF16, FORMATS, assert_close, to_float64
+
+
+def products(rng):
+    for name in one_kernel_of_each_family():
+        kernel = kernel_table()[name]
+        family, m, n = FAMILIES[kernel.family], kernel.tile_m + 3, kernel.tile_n + 8
+        a, b = host_operand(rng, (m, 416), family.a), host_operand(rng, (n, 416), family.b)
+        bias = host_operand(rng, (n,), family.sums)
+        choices = [Choice(name), Choice(name, cluster_m=2, splits=2)]
+        for choice in choices if kernel.is_persistent else choices[:1]:
+
+            def choose(problem, gpu, forced=None, choice=choice, default=cost_model.choose):
+                return choice if forced else default(problem, gpu)
+
+            options = {"kernel": name, "precision": family.precision, "transpose_b": True}
+            gemm = functools.partial(jaxgemm.gemm, preferred_element_type=family.sums, **options)
+            with pytest.MonkeyPatch.context() as patch, precision_for(family):
+                patch.setattr(cost_model, "choose", choose)
+                out = jax.jit(gemm)(a, b, bias=bias)
+            assert_close(out, to_float64(a) @ to_float64(b.mT) + bias, family.bound)
+
+
+@jax.jit
+def the_rest(x, w, sizes):
+    results = [jaxgemm.axpy(2.0, x[:, :33], x[:, :33])]
+    for format in FORMATS:
+        results += [jaxgemm.dequantize(jaxgemm.quantize(x, format, axis=i)) for i in (-1, -2)]
+    for recipe in ("fp8_block", "mxfp8"):
+        dot = jaxgemm.quantized_dot_general(recipe)
+        results.append(
+            jax.grad(lambda x, w, dot=dot: dot(x, w, (((1,), (0,)), ((), ()))).sum(), (0, 1))(
+                x, w[0]
+            )
+        )
+    results.append(
+        jax.value_and_grad(lambda x, w: jaxgemm.ragged_dot(x, w, sizes).sum(), (0, 1))(x, w)
+    )
+    # One wild row, so that the MX guard's exact route runs too.
+    a, b = (
+        jaxgemm.quantize(x.at[3, 5].set(1e9), "mxfp8"),
+        jaxgemm.quantize(x.at[:, 5].set(0), "mxfp4"),
+    )
+    return results, jaxgemm.matmul(a, b.mT, kernel="sm90_fp8_128x128")
+
+
+if __name__ == "__main__":
+    rng = np.random.default_rng(0)
+    products(rng)
+    x, w = host_operand(rng, (136, 160), BF16), host_operand(rng, (4, 160, 72), BF16)
+    for leaf in jax.tree.leaves(the_rest(x, w, jnp.array([70, 0, 1, 60]))):
+        assert np.isfinite(to_float64(leaf)).all()
+    print("Every family ran.")
