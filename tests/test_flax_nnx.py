@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxgemm
 from jaxgemm.flax import QuantizedLinear, quantize_weights
 from tests.flax_reference import rounded
+from tests.jaxprs import primitives
 from tests.reference import (
     BF16,
     F32,
@@ -158,6 +159,23 @@ def test_activations_are_quantized_and_gradients_go_straight_through(backend, rn
     out, pullback = jax.vjp(jax.jit(jax.checkpoint(lambda x: layer(x))), x)
     assert_close(out, to_float64(jaxgemm.quantize(x, "mxfp8")) @ to_float64(w).T, FP8_SUM)
     assert_close(pullback(dy)[0], to_float64(dy) @ to_float64(w))
+
+
+@pytest.mark.parametrize("activations", [None, "mxfp8"])
+def test_the_bias_is_fused_and_has_its_gradient(rng, activations):
+    w, bias = operand(rng, (24, 128), "mxfp8"), normal(rng, (24,))
+    x, dy = normal(rng, (2, 5, 128)), normal(rng, (2, 5, 24))
+
+    def apply(x, bias):
+        return QuantizedLinear(w, bias, activations=activations)(x)
+
+    assert "add" not in primitives(jax.make_jaxpr(apply)(x, bias).jaxpr)
+    out, pullback = jax.vjp(jax.jit(apply), x, bias)
+    seen = jaxgemm.quantize(x, activations) if activations else x
+    assert_close(out, to_float64(seen) @ to_float64(w).T + to_float64(bias), FP8_SUM)
+    dx, dbias = pullback(dy)
+    assert_close(dx, to_float64(dy) @ to_float64(w))
+    assert_close(dbias, to_float64(dy).sum((0, 1)), 1e-2)
 
 
 @pytest.mark.parametrize("activations", [None, "fp8_1x128"])

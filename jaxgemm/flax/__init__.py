@@ -7,7 +7,8 @@ except ModuleNotFoundError as error:
         "jaxgemm.flax needs Flax. Run `pip install flax`.", name=error.name
     ) from error
 
+from jaxgemm.flax._accelerate import accelerate
 from jaxgemm.flax._layers import QuantizedLinear
 from jaxgemm.flax._quantize_weights import quantize_weights
 
-__all__ = ["QuantizedLinear", "quantize_weights"]
+__all__ = ["QuantizedLinear", "accelerate", "quantize_weights"]

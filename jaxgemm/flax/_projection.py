@@ -5,21 +5,22 @@ import functools
 import math
 import string
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgemm._axes import Axes, Labels, positions
+from jaxgemm._gemm import gemm
 from jaxgemm._primitives.define import NOT_DIFFERENTIABLE
 from jaxgemm._products import einsum
 from jaxgemm._quantize import quantize
 from jaxgemm._scaled_array import ScaledArray
 from jaxgemm._signatures import dot_general_axes
 from jaxgemm.flax._packing import Packing
+from jaxgemm.flax._sharding import regrouped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +71,14 @@ def project(
     """The layer's result. `axes` are those of its product with the dense kernel."""
     x, bias, dtype = _promote(x, bias, numerics)
     options = {"precision": numerics.precision, "preferred_element_type": dtype}
+    if bias is not None:
+        sizes = dict(zip(axes.rhs, packing.kernel_shape(weight), strict=True))
+        bias = bias.reshape([sizes.get(label, 1) for label in axes.out])
     if fits(packing, axes):
-        y = _packed_product(x, weight, packing, axes, numerics.activations, options, out_sharding)
+        arguments = packing, axes, numerics.activations, options, out_sharding
+        if bias is not None and out_sharding is None and _fuses(weight, bias, axes, dtype):
+            return _packed_product(x, weight, bias, *arguments)
+        y = _packed_product(x, weight, None, *arguments)
     else:
         warnings.warn(
             f"{_subscripts(axes)!r} does not sum along the axes that this weight was quantized "
@@ -80,10 +87,17 @@ def project(
         )
         kernel = packing.unpack(weight, dtype)
         y = einsum(_subscripts(axes), x, kernel, out_sharding=out_sharding, **options)
-    if bias is None:
-        return y
-    sizes = dict(zip(axes.rhs, packing.kernel_shape(weight), strict=True))
-    return y + bias.reshape([sizes.get(label, 1) for label in axes.out])
+    return y if bias is None else y + bias
+
+
+def _fuses(weight: ScaledArray, bias: jax.Array, axes: Axes, dtype: Any) -> bool:
+    """Whether `gemm` gives the shape, dtype and sharding that adding the bias afterwards would."""
+    return (
+        weight.ndim == 2
+        and set(axes.lhs) <= set(axes.rhs + axes.out)
+        and jnp.result_type(dtype, bias) == dtype
+        and not any(jax.typeof(bias).sharding.spec)
+    )
 
 
 def _promote(
@@ -103,6 +117,7 @@ def _promote(
 def _packed_product(
     x: jax.Array,
     weight: ScaledArray,
+    bias: jax.Array | None,
     packing: Packing,
     axes: Axes,
     activations: str | None,
@@ -116,36 +131,42 @@ def _packed_product(
     x = x.transpose(positions(rows + summed, axes.lhs))
     x = x.reshape(*x.shape[: len(rows)], math.prod(packing.in_features))
 
-    multiply: Callable[..., jax.Array] = functools.partial(
-        einsum,
-        _subscripts(merged),
-        out_sharding=_regrouped(out_sharding, axes.out, [*zip(kept), free]),
-        **options,
-    )
-    y = (
-        multiply(x, weight)
-        if activations is None
-        else _quantizing(multiply, activations, x, weight)
-    )
+    if bias is not None:
+        kept = rows  # `gemm` leaves them in their order.
+        bias = bias.transpose(positions(kept + free, axes.out)).ravel()
+    fused, sharding = bias is not None, regrouped(out_sharding, axes.out, [*zip(kept), free])
+
+    def multiply(x: Any, weight: ScaledArray, bias: jax.Array | None) -> jax.Array:
+        if fused:
+            return gemm(x, weight.mT, bias=bias, **options)
+        return einsum(_subscripts(merged), x, weight, out_sharding=sharding, **options)
+
+    if activations is None:
+        y = multiply(x, weight, bias)
+    else:
+        y = _quantizing(multiply, activations, x, weight, bias)
     y = y.reshape(
         y.shape[:-1] + packing.out_features,
-        out_sharding=_regrouped(out_sharding, axes.out, [*zip(kept + free)]),
+        out_sharding=regrouped(out_sharding, axes.out, [*zip(kept + free)]),
     )
     return y.transpose(positions(axes.out, kept + free))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _quantizing(multiply: Any, format: str, x: jax.Array, weight: ScaledArray) -> jax.Array:
-    return multiply(quantize(x, format), weight)
+def _quantizing(multiply: Any, format: str, x: jax.Array, weight: Any, bias: Any) -> jax.Array:
+    return multiply(quantize(x, format), weight, bias)
 
 
 @functools.partial(_quantizing.defjvp, symbolic_zeros=True)
 def _straight_through(multiply: Any, format: str, primals: Any, tangents: Any) -> Any:
-    (x, weight), (dx, dweight) = primals, tangents
+    (x, weight, bias), (dx, dweight, dbias) = primals, tangents
     if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(dweight)):
         raise TypeError(f"Cannot differentiate with respect to a ScaledArray. {NOT_DIFFERENTIABLE}")
     dx = jnp.zeros_like(x) if isinstance(dx, SymbolicZero) else dx
-    return _quantizing(multiply, format, x, weight), multiply(dx, weight)
+    dy = multiply(dx, weight, None)
+    if bias is not None and not isinstance(dbias, SymbolicZero):
+        dy += jnp.broadcast_to(dbias, dy.shape)
+    return _quantizing(multiply, format, x, weight, bias), dy
 
 
 def _without(labels: Labels, removed: Labels) -> Labels:
@@ -154,19 +175,3 @@ def _without(labels: Labels, removed: Labels) -> Labels:
 
 def _subscripts(axes: Axes) -> str:
     return "{},{}->{}".format(*("".join(string.ascii_letters[i] for i in x) for x in axes))
-
-
-def _regrouped(sharding: Any, labels: Labels, groups: list[Labels]) -> Any:
-    """A sharding of axes with `labels`, for an array that has one axis for each group of them."""
-    if sharding is None:
-        return None
-    if isinstance(sharding, NamedSharding):
-        return sharding.update(spec=_regrouped(sharding.spec, labels, groups))
-    if not isinstance(sharding, PartitionSpec) or len(sharding) > len(labels):
-        raise ValueError(
-            f"out_sharding must be a PartitionSpec or a NamedSharding for {len(labels)} axes, "
-            f"not {sharding!r}."
-        )
-    entries = dict(zip(labels, sharding, strict=False))
-    names = (tuple(jax.tree.leaves([entries.get(x) for x in group])) for group in groups)
-    return sharding.update(partitions=[group or None for group in names])

@@ -9,6 +9,8 @@ from flax import linen, nnx
 from jax import lax
 
 from jaxgemm._products import dot_general, einsum
+from jaxgemm._training import _QuantizedDotGeneral
+from jaxgemm.flax._hooks import RecipeEinsum
 
 Path = tuple[Any, ...]
 Where = Callable[[Path, Any], bool]
@@ -19,8 +21,10 @@ _PLAIN_HOOKS = {
     "dot_general": (None, lax.dot_general, dot_general),
     "dot_general_cls": (None,),
     "einsum_op": (jnp.einsum, einsum),
-    "promote_dtype": (nnx.nn.dtypes.promote_dtype, linen.dtypes.promote_dtype),
 }
+_RECIPE_HOOKS = (_QuantizedDotGeneral, RecipeEinsum)
+_PLAIN_PROMOTIONS = (nnx.nn.dtypes.promote_dtype, linen.dtypes.promote_dtype)
+ORIGINAL_TYPE = "_jaxgemm_original_type"  # An attribute of the classes that `accelerate` makes.
 
 
 class Unconvertible(Exception):
@@ -49,6 +53,10 @@ class Selection:
         self._converted += 1
         return result
 
+    @property
+    def has_skipped(self) -> bool:
+        return bool(self._skipped)
+
     def report(self) -> None:
         """Warns the caller of the public function, if there is anything to say."""
         if self._skipped:
@@ -67,12 +75,24 @@ def describe(path: Path) -> str:
     return "/".join(map(str, path)) or "the model"
 
 
+def type_of(layer: Any) -> type:
+    return vars(type(layer)).get(ORIGINAL_TYPE, type(layer))
+
+
 def require_plain(layer: Any) -> None:
     """Raises Unconvertible if a replacement for `layer` would lose some of what it does."""
-    if type(layer) not in NNX_TYPES + LINEN_TYPES:
+    require_hookable(layer)
+    if layer.promote_dtype not in _PLAIN_PROMOTIONS:
+        raise Unconvertible("it has its own promote_dtype")
+
+
+def require_hookable(layer: Any) -> None:
+    """Raises Unconvertible if `layer` might ignore a new product, or has one of its own."""
+    if type_of(layer) not in NNX_TYPES + LINEN_TYPES:
         parents = [base.__name__ for base in NNX_TYPES + LINEN_TYPES if isinstance(layer, base)]
         relation = f"a subclass of {parents[0]}" if parents else "not a dense or einsum layer"
         raise Unconvertible(f"{type(layer).__name__} is {relation}")
     for hook, plain in _PLAIN_HOOKS.items():
-        if hasattr(layer, hook) and getattr(layer, hook) not in plain:
+        product = getattr(layer, hook, plain[0])
+        if product not in plain and not isinstance(product, _RECIPE_HOOKS):
             raise Unconvertible(f"it has its own {hook}")
