@@ -1,4 +1,4 @@
-"""The benchmark cases. Sizes are batch, M, N, K; a goal is a speed-up over the named peers."""
+"""The benchmark cases. Sizes are batch, M, N, K unless noted; a goal is a speed-up over peers."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,21 @@ class Case(NamedTuple):
     sizes: tuple[int, int, int, int]
     goal: float | None = None
     label: str = ""
+    axis: int = -1  # For `quantize`.
+    in_mean: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}, {self.label}" if self.label else self.kind
+
+
+def shrunk(cases: list[Case]) -> list[Case]:
+    """A tiny case of each kind, for checking the benchmarks themselves on a CPU."""
+    last_of_each_kind = {(case.kind, case.axis): case for case in cases}
+    return [
+        case._replace(sizes=tuple(map(min, case.sizes, (2, 32, 384, 256))))
+        for case in last_of_each_kind.values()
+    ]
 
 
 DENSE = [
@@ -18,9 +33,20 @@ DENSE = [
     Case("bfloat16", (32, 2048, 128, 2048), 0.95),
     Case("bfloat16", (2048, 64, 64, 64), 0.95),
     Case("bfloat16", (1, 16, 8192, 8192), 0.95),
-    Case("bfloat16", (1, 2047, 3001, 1023), 2.3),
+    Case("bfloat16", (1, 2047, 3001, 1023), 2.3, "odd sizes", in_mean=False),
     Case("float16", (16, 1024, 1024, 1024), 0.95),
+    Case("float32", (1, 4096, 4096, 4096), 0.95, "TF32"),
 ]
+
+FLOAT64 = [Case("float64", (1, 4096, 4096, 4096), 0.85)]
+
+BIAS_AND_GELU = [
+    Case("bfloat16", (1, 4096, 4096, 4096), 1.0),
+    Case("bfloat16", (1, 16, 8192, 8192), 1.0),
+]
+
+# A matrix M x K.
+AXPY = [Case(dtype, (1, 8192, 1, 8192)) for dtype in ("bfloat16", "float32", "float64")]
 
 BLOCK_FP8 = [
     Case("block FP8", (1, 4096, 7168, 16384), 1.11),
@@ -85,5 +111,26 @@ QUANTIZE = [
     Case("mxfp4", (1, 8192, 1, 8192), 1 / 0.75),
     Case("nvfp4", (1, 8192, 1, 8192)),
     Case("fp8_1x128", (1, 8192, 1, 8192)),
-    Case("mxfp8", (1, 8192, 1, 8192), label="axis=-2"),
+    Case("mxfp8", (1, 8192, 1, 8192), label="axis=-2", axis=-2),
 ]
+
+# The batch is the number of groups, which share the M rows.
+GROUPED = [
+    Case("bfloat16", (8, 16384, 4096, 7168), 1.0),
+    Case("bfloat16", (32, 8192, 2880, 2880), 1.15),
+    Case("bfloat16", (32, 256, 2880, 2880), 1.15),
+]
+
+QUANTIZED_EXPERTS = [
+    Case("block FP8", GROUPED[0].sizes, 1.6),
+    Case("mxfp4", GROUPED[-1].sizes, 2.5, "weights"),
+]
+
+TRAINING = [
+    Case("fp8_block", (1, 8192, 14336, 4096), 1.45),
+    Case("mxfp8", (1, 8192, 14336, 4096)),
+]
+
+# Sequences, the tokens in each, the MLP's width and the model's, which are Llama-3-8B's.
+DECODING = [Case("mxfp4", (batch, 256, 14336, 4096), 2.2) for batch in (1, 16)]
+TRAINING_STEP = [Case(recipe, (4, 2048, 14336, 4096)) for recipe in ("fp8_block", "mxfp8")]

@@ -1,4 +1,4 @@
-"""cuBLAS and cuBLASLt, through PyTorch. They get the same numbers, in the layouts they prefer."""
+"""The peers that run through PyTorch. They get the same numbers, in the layouts they prefer."""
 
 import functools
 from collections.abc import Callable
@@ -13,6 +13,8 @@ try:
     import torch
 except ImportError:
     torch = None
+
+NAMES = ("cuBLAS", "cuBLASLt", "torch._grouped_mm")  # Left out of the tables without PyTorch.
 
 
 def available() -> bool:
@@ -29,16 +31,36 @@ def to_jax(x: Any) -> jax.Array:
     return jnp.from_dlpack(torch.stack(x) if isinstance(x, list) else x)
 
 
-def _finished(function: Callable[[], Any]) -> Any:
-    out = function()
-    torch.cuda.synchronize()
-    return out
+def _peer(set_up: Callable[..., Callable[[], Any]]) -> Callable[..., Callable[[], Any]]:
+    """Puts the set-up off until the first run, and makes each run wait for the GPU."""
+
+    @functools.wraps(set_up)
+    def make(*args: Any) -> Callable[[], Any]:
+        ready = functools.cache(lambda: set_up(*args))
+
+        def run() -> Any:
+            out = ready()()
+            torch.cuda.synchronize()
+            return out
+
+        return run
+
+    return make
 
 
+@_peer
 def bmm(a: jax.Array, b: jax.Array) -> Callable[[], Any]:
-    return functools.partial(_finished, functools.partial(torch.bmm, to_torch(a), to_torch(b)))
+    torch.backends.cuda.matmul.allow_tf32 = True  # As JAX does by default.
+    return functools.partial(torch.bmm, to_torch(a), to_torch(b))
 
 
+@_peer
+def grouped_mm(a: jax.Array, b: jax.Array, sizes: jax.Array) -> Callable[[], Any]:
+    ends = to_torch(sizes).cumsum(0, dtype=torch.int32)
+    return functools.partial(torch._grouped_mm, to_torch(a), to_torch(b), offs=ends)
+
+
+@_peer
 def block_fp8(a: jaxgemm.ScaledArray, b: jaxgemm.ScaledArray) -> Callable[[], Any]:
     """`a @ b.mT`, one member at a time. M is padded to a multiple of 4, as cuBLASLt demands."""
     rows, blocks = a.scales.shape[-2:]
@@ -54,4 +76,4 @@ def block_fp8(a: jaxgemm.ScaledArray, b: jaxgemm.ScaledArray) -> Callable[[], An
             for x, w, x_scales, w_scales in zip(a_values, b_values, a_scales, b_scales, strict=True)
         ]
 
-    return functools.partial(_finished, multiply)
+    return multiply

@@ -1,0 +1,77 @@
+"""A Llama 3 block with random weights, whose products and attention are the caller's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from benchmarks.contenders import F32, normal
+
+HEAD_SIZE = 128
+Weights = dict[str, Any]
+
+
+def head_counts(width: int) -> tuple[int, int]:
+    """Of queries, and of keys and values."""
+    return width // HEAD_SIZE, max(width // HEAD_SIZE // 4, 1)
+
+
+def random_weights(width: int, hidden: int, dtype: Any, seed: int = 0) -> Weights:
+    """Matrices are `[out, in]`. Q, K and V are joined, and so are the gate and up projections."""
+    heads, kv_heads = head_counts(width)
+    shapes = {
+        "qkv": ((heads + 2 * kv_heads) * HEAD_SIZE, width),
+        "out": (width, width),
+        "gate_up": (2 * hidden, width),
+        "down": (width, hidden),
+    }
+    matrices = {
+        name: normal(shape, dtype, seed=4 * seed + index + 1, scale=shape[1] ** -0.5)
+        for index, (name, shape) in enumerate(shapes.items())
+    }
+    return matrices | {name: jnp.ones(width, dtype) for name in ("attention_norm", "mlp_norm")}
+
+
+def block(
+    weights: Weights,
+    x: jax.Array,
+    positions: jax.Array,
+    linear: Callable[..., jax.Array],
+    attend: Callable[..., tuple[jax.Array, Any]],
+) -> tuple[jax.Array, Any]:
+    """The block's result for `x[batch, time, width]`, and the cache that `attend` returned.
+
+    Args:
+        linear: `linear(x, weight, residual=None)` is `x @ weight.T + residual`.
+        attend: Takes Q, K and V as `[batch, time, heads, HEAD_SIZE]`.
+    """
+    heads, kv_heads = head_counts(x.shape[-1])
+    qkv = linear(_normalize(x, weights["attention_norm"]), weights["qkv"])
+    q, k, v = jnp.split(qkv.reshape(*x.shape[:2], -1, HEAD_SIZE), [heads, heads + kv_heads], 2)
+    mixed, cache = attend(_rotate(q, positions), _rotate(k, positions), v)
+    x = linear(mixed.reshape(x.shape), weights["out"], x)
+    gate, up = jnp.split(linear(_normalize(x, weights["mlp_norm"]), weights["gate_up"]), 2, -1)
+    return linear(jax.nn.silu(gate) * up, weights["down"], x), cache
+
+
+def linear_with(dot_general: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    def linear(x: jax.Array, weight: jax.Array, residual: jax.Array | None = None) -> jax.Array:
+        y = dot_general(x, weight.astype(x.dtype), (((2,), (1,)), ((), ())))
+        return y if residual is None else y + residual
+
+    return linear
+
+
+def _normalize(x: jax.Array, gain: jax.Array) -> jax.Array:
+    wide = x.astype(F32)
+    return (wide * lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5) * gain).astype(x.dtype)
+
+
+def _rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
+    frequencies = 500_000 ** -np.linspace(0, 1, HEAD_SIZE // 2, endpoint=False, dtype=np.float32)
+    angles = positions[:, None, None] * frequencies
+    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
