@@ -14,7 +14,17 @@ import numpy as np
 import pytest
 
 from jaxgemm import _primitives
-from jaxgemm._cuda import axpy, conversions, device, gemm, grouped, library, mx, routes
+from jaxgemm._cuda import (
+    axpy,
+    coarse_scales,
+    conversions,
+    device,
+    gemm,
+    grouped,
+    library,
+    mx,
+    routes,
+)
 from jaxgemm._primitives.define import Operation
 from tests import emulator, handlers
 
@@ -77,7 +87,7 @@ def backend(request, monkeypatch):
         calls.append(handlers.describe(*arguments))
         return emulator.call(*arguments)
 
-    for module in (axpy, conversions, gemm, grouped, mx):
+    for module in (axpy, coarse_scales, conversions, gemm, grouped, mx):
         monkeypatch.setattr(module, "call", call)
     for operation in OPERATIONS:
         lowering = functools.partial(operation._cuda, gpu=device.H100)

@@ -60,6 +60,10 @@ def _axpy(inputs, results, attributes):
     return {"out": inputs["alpha"] * inputs["x"] + inputs["y"]}
 
 
+def _rescale(inputs, results, attributes):
+    return {"out": inputs["values"].astype(F32) * inputs["factors"].repeat(128, axis=-1)}
+
+
 def _quantize_both(inputs, results, attributes):
     format = _format(results["values"].array, attributes)
     both = quantize_both(inputs["dense"], format=format, rounding=attributes["scale_rounding"])
@@ -98,6 +102,7 @@ _TARGETS = {
     library.MX_GEMM: lambda *call: _gemm(*call, block=32),
     library.QUANTIZE: _quantize,
     library.QUANTIZE_BOTH: _quantize_both,
+    library.RESCALE: _rescale,
     library.AXPY: _axpy,
     library.DEQUANTIZE: _dequantize,
 }

@@ -105,9 +105,10 @@ def test_promotes_as_lax_does(rng, dtypes):
         rng.integers(-3, 3, s).astype(d) for s, d in zip([(6, 4), (2, 4, 3)], dtypes, strict=True)
     )
     sizes = np.array([2, 3], np.int32)
-    np.testing.assert_array_equal(
-        jaxgemm.ragged_dot(x, w, sizes), jax.lax.ragged_dot(x, w, sizes), strict=True
-    )
+    # XLA's GPU compiler crashes on a complex `lax.ragged_dot`.
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.lax.ragged_dot(x, w, sizes)
+    np.testing.assert_array_equal(jaxgemm.ragged_dot(x, w, sizes), expected, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -73,8 +73,10 @@ void load_axpy(DType dtype) { loaded_kernel(dtype); }
 
 void launch_axpy(const Axpy& p, cudaStream_t stream) {
   const int64_t size = size_of(p.out), bytes = size * bit_width(p.out.dtype) / 8;
-  launch_kernel(loaded_kernel(p.out.dtype), {dim3(ceil_div(bytes, kThreads * kVectorBytes)), kThreads, stream},
-                Params{p.alpha.data, p.x.data, p.y.data, p.out.data, size, size / p.out.batch_size()});
+  launch_kernel(
+      loaded_kernel(p.out.dtype),
+      {dim3(ceil_div(bytes, kThreads * kVectorBytes)), kThreads, stream},
+      Params{p.alpha.data, p.x.data, p.y.data, p.out.data, size, size / p.out.batch_size()});
 }
 
 }  // namespace jaxgemm

@@ -37,8 +37,8 @@ auto load_kernel(int shared_bytes = 0) {
   const int major = device_attribute(cudaDevAttrComputeCapabilityMajor);
   const int minor = device_attribute(cudaDevAttrComputeCapabilityMinor);
   require(major >= int(kOldest) && major <= int(Gpu::kHopper), "this function was compiled for ",
-          kOldest == Gpu::kHopper ? "sm_90" : "sm_80 to sm_90", ", but GPU ", device,
-          " is sm_", major, minor, ": compile or export it again on this GPU");
+          kOldest == Gpu::kHopper ? "sm_90" : "sm_80 to sm_90", ", but GPU ", device, " is sm_",
+          major, minor, ": compile or export it again on this GPU");
   check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel),
                                   cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
              "loading a kernel");
@@ -56,8 +56,8 @@ struct Launch {
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), const Launch& launch, Parameters... arguments) {
   void* addresses[] = {&arguments...};
-  check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), launch.grid, dim3(launch.threads), addresses,
-                              launch.shared_bytes, launch.stream),
+  check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), launch.grid,
+                              dim3(launch.threads), addresses, launch.shared_bytes, launch.stream),
              "launching a kernel");
 }
 

@@ -61,7 +61,8 @@ void check_fusion(const GemmProblem& p) {
 void check_groups(const GemmProblem& p) {
   const Groups& groups = p.groups;
   if (groups.axis == Groups::Axis::kRows) {
-    require(p.out.inner == 1 && p.a.inner == 1, "with groups of rows, ", p.a, " and the result ", p.out, " have one batch level");
+    require(p.out.inner == 1 && p.a.inner == 1, "with groups of rows, ", p.a, " and the result ",
+            p.out, " have one batch level");
   } else if (groups.axis == Groups::Axis::kDepth) {
     require(p.out.inner == groups.count && p.a.inner == 1 && p.b.inner == 1 &&
                 p.a.cols == p.b.cols && !p.a.row_major() && !p.b.row_major(),
@@ -102,7 +103,8 @@ void check_tiles(const GemmProblem& p, const Schedule& schedule, int tile_rows, 
   // Leaves room to step past the last tile in 32 bits.
   constexpr int64_t kMaxTiles = int64_t{1} << 30;
   require(schedule.band >= 1, "a band needs at least one row of tiles, not ", schedule.band);
-  const int64_t tiles = TileScheduler::count(p.out, tile_rows, tile_cols, p.row_groups()) * schedule.splits;
+  const int64_t tiles =
+      TileScheduler::count(p.out, tile_rows, tile_cols, p.row_groups()) * schedule.splits;
   require(tiles <= kMaxTiles, "the result ", p.out, " has ", tiles, " tiles, over the limit of ",
           kMaxTiles, ": split the batch");
 }

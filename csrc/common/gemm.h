@@ -84,6 +84,7 @@ const GemmKernel& find_gemm_kernel(std::string_view name);
 void check_problem(const GemmProblem& problem);
 
 // Throws unless the tile scheduler can walk the result in tiles of this size.
-void check_tiles(const GemmProblem& problem, const Schedule& schedule, int tile_rows, int tile_cols);
+void check_tiles(const GemmProblem& problem, const Schedule& schedule, int tile_rows,
+                 int tile_cols);
 
 }  // namespace jaxgemm

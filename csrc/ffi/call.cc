@@ -25,6 +25,7 @@ DType to_dtype(std::string_view name, ffi::DataType type) {
     case ffi::DataType::F8E5M2:
       return DType::kE5M2;
     case ffi::DataType::F4E2M1FN:
+    case ffi::DataType::S4:  // Prepared.
       return DType::kE2M1;
     case ffi::DataType::U8:
       return DType::kE8M0;

@@ -37,6 +37,17 @@ void run_quantize_both(const Call& call) {
   launch_quantize_both(problem, call.stream());
 }
 
+void prepare_rescale(const Call&) { load_rescale(); }
+
+void run_rescale(const Call& call) {
+  const Matrix values = call.matrix("out"), factors = call.matrix("factors");
+  check_rescale(values, factors);
+  const cudaStream_t stream = call.stream();
+  require(call.matrix("values").data == values.data,
+          "the result must take the place of the values");
+  launch_rescale(values, factors, stream);
+}
+
 void prepare_dequantize(const Call& call) { load_dequantize(read_conversion(call)); }
 
 void run_dequantize(const Call& call) {
@@ -49,5 +60,7 @@ void run_dequantize(const Call& call) {
 }  // namespace jaxgemm
 
 JAXGEMM_HANDLER(jaxgemm_quantize_v1, jaxgemm::prepare_quantize, jaxgemm::run_quantize);
-JAXGEMM_HANDLER(jaxgemm_quantize_both_v1, jaxgemm::prepare_quantize_both, jaxgemm::run_quantize_both);
+JAXGEMM_HANDLER(jaxgemm_quantize_both_v1, jaxgemm::prepare_quantize_both,
+                jaxgemm::run_quantize_both);
+JAXGEMM_HANDLER(jaxgemm_rescale_v1, jaxgemm::prepare_rescale, jaxgemm::run_rescale);
 JAXGEMM_HANDLER(jaxgemm_dequantize_v1, jaxgemm::prepare_dequantize, jaxgemm::run_dequantize);

@@ -191,7 +191,8 @@ void load_shift() { load_kernel<shift_kernel>(); }
 void launch_shift(const Route& route, cudaStream_t stream) {
   const int a_rows = static_cast<int>(route.a.values.total_rows());
   const int all_rows = a_rows + static_cast<int>(route.b.values.total_rows());
-  launch_kernel(load_kernel<shift_kernel>(), {dim3(ceil_div(all_rows, kWarps)), kWarps * 32, stream},
+  launch_kernel(load_kernel<shift_kernel>(),
+                {dim3(ceil_div(all_rows, kWarps)), kWarps * 32, stream},
                 Params{{route.a, route.b}, a_rows, all_rows, route.redone.any});
 }
 

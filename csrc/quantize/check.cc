@@ -59,6 +59,13 @@ void check_quantize(const QuantizeProblem& p) {
           "NVFP4 needs a tensor scale, and an f32 tensor amax of the same shape");
 }
 
+void check_rescale(const Matrix& values, const Matrix& factors) {
+  require(values.dtype == DType::kE4M3 && values.row_major() && values.cols % kRescaleBlock == 0 &&
+              factors.dtype == DType::kF32 &&
+              has_shape(factors, values, values.rows, values.cols / kRescaleBlock),
+          values, " must be e4m3 in whole blocks, and ", factors, " one f32 for each");
+}
+
 void check_quantize_both(const QuantizeBoth& p) {
   for (const QuantizeProblem* each : {&p.along_rows, &p.along_cols}) {
     check_quantize(*each);

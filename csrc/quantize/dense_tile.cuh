@@ -4,6 +4,8 @@
 // whichever axis is contiguous, so a transposition happens in registers and needs no shared memory.
 #pragma once
 
+#include <cutlass/functional.h>
+
 #include "common/convert.cuh"
 #include "common/error.h"
 
@@ -66,10 +68,12 @@ struct Vector {
                                     (kBits < 8 ? offset >> 1 : offset * (kBits / 8)));
   }
 
-  JAXGEMM_DEVICE void load(const Matrix& m, int64_t offset) {
+  JAXGEMM_DEVICE void load(const void* source) {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) pieces[i] = __ldg(address(m, offset) + i);
+    for (int i = 0; i < kPieces; ++i) pieces[i] = __ldg(static_cast<const Piece*>(source) + i);
   }
+
+  JAXGEMM_DEVICE void load(const Matrix& m, int64_t offset) { load(address(m, offset)); }
 
   JAXGEMM_DEVICE void store(const Matrix& m, int64_t offset) const {
 #pragma unroll
@@ -120,16 +124,39 @@ class Patch {
 
   // What lies outside the matrix reads as zero.
   JAXGEMM_DEVICE void load(const Matrix& m) {
-    const int64_t first = m.offset(batch, row, col);
+    constexpr int kBytes = bit_width(kType) / 8;
+    const char* line = static_cast<const char*>(m.data) + m.offset(batch, row, col) * kBytes;
 #pragma unroll
-    for (int i = 0; i < kLines; ++i) {
+    for (int i = 0; i < kLines; ++i, line += line_stride(m) * kBytes) {
       lines_[i] = {};
-      if (holds_row(m, kTransposed ? 0 : i)) lines_[i].load(m, first + i * line_stride(m));
+      if (holds_row(m, kTransposed ? 0 : i)) lines_[i].load(line);
     }
   }
 
   JAXGEMM_DEVICE float get(int r, int c) const {
     return kTransposed ? lines_[c].get(r) : lines_[r].get(c);
+  }
+
+  // The largest magnitude in a row, or NaN. 16-bit numbers are compared two at a time: in a
+  // transposed patch those belong to two rows, whose calls the compiler merges.
+  JAXGEMM_DEVICE float amax(int r) const {
+    const cutlass::maximum_with_nan_propagation<float> larger;
+    if constexpr (kType == DType::kF32) {
+      float most = 0;
+#pragma unroll
+      for (int c = 0; c < kRun; ++c) most = larger(most, fabsf(get(r, c)));
+      return most;
+    } else {
+      using Pair = std::conditional_t<kType == DType::kBF16, __nv_bfloat162, __half2>;
+      Pair most = {};
+#pragma unroll
+      for (int i = 0; i < (kTransposed ? kRun : kRun / 2); ++i) {
+        const uint32_t word = kTransposed ? lines_[i].words[r / 2] : lines_[r].words[i];
+        most = __hmax2_nan(most, __habs2(bit_cast<Pair>(word)));
+      }
+      const float2 two = unpack_pair<kType>(bit_cast<uint32_t>(most));
+      return !kTransposed ? larger(two.x, two.y) : r % 2 ? two.y : two.x;
+    }
   }
 
   template <class F>

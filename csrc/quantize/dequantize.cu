@@ -99,7 +99,8 @@ JAXGEMM_DEVICE void decode_tile(const Job& job, int index) {
 }
 
 template <DType kDense, bool kTransposed>
-__global__ void __launch_bounds__(kTileThreads, 2) dequantize_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kTileThreads, 2)
+    dequantize_kernel(const __grid_constant__ Job job) {
   decode_tile<kDense, kTransposed>(job, blockIdx.x);
 }
 
@@ -135,7 +136,8 @@ void load_dequantize(const Conversion& conversion) { loaded_kernel(conversion.de
 
 void launch_dequantize(const Conversion& conversion, cudaStream_t stream) {
   const Job job = make_job(conversion);
-  launch_kernel(loaded_kernel(conversion.dense), {dim3(job.grid.count()), kTileThreads, stream}, job);
+  launch_kernel(loaded_kernel(conversion.dense), {dim3(job.grid.count()), kTileThreads, stream},
+                job);
 }
 
 void load_dequantize_pair() { load_kernel<dequantize_pair_kernel>(); }
@@ -145,7 +147,8 @@ void launch_dequantize_pair(const Conversion& a, const Conversion& b, const uint
   const JobPair pair{{make_job(a), make_job(b)}};
   const int tiles = std::max(pair.jobs[0].grid.count(), pair.jobs[1].grid.count());
   const dim3 grid(std::min(tiles, sm_count() * kPairBlocksPerSm), 2);
-  launch_kernel(load_kernel<dequantize_pair_kernel>(), {grid, kTileThreads, stream}, pair, condition);
+  launch_kernel(load_kernel<dequantize_pair_kernel>(), {grid, kTileThreads, stream}, pair,
+                condition);
 }
 
 }  // namespace jaxgemm

@@ -1,6 +1,4 @@
 // Dense -> block-scaled, in one pass over the input.
-#include <cutlass/functional.h>
-
 #include "common/device.h"
 #include "quantize/dense_tile.cuh"
 #include "quantize/scale_rules.cuh"
@@ -46,18 +44,20 @@ JAXGEMM_DEVICE void quantize_tile(const QuantizeProblem& problem, const TileGrid
   float amaxes[Source::kRows];
 #pragma unroll
   for (int r = 0; r < Source::kRows; ++r) {
-    float amax = 0;
-#pragma unroll
-    for (int i = 0; i < kRunLength; ++i) {
-      amax = cutlass::maximum_with_nan_propagation<float>{}(amax, fabsf(patch.get(r, i)));
-    }
+    const float amax = patch.amax(r);
     amaxes[r] = max_across_lanes<Rule::kBlockCols / kRunLength>(amax);
   }
   const bool square_blocks = Rule::kBlockCols == kTileSize && c.block_rows == kTileSize;
   if (square_blocks) max_across_tile<kTransposed>(amaxes);
 
+  // Addresses take 64-bit arithmetic, which done for each row would rival the conversion's.
+  int64_t offset = c.values.offset(patch.batch, patch.row, patch.col);
+  auto* scale = c.scales.at<decltype(Rule::scale)>(
+      patch.batch, square_blocks ? patch.row / kTileSize : patch.row,
+      unsigned(patch.col) / Rule::kBlockCols);
 #pragma unroll
-  for (int r = 0; r < Source::kRows; ++r) {
+  for (int r = 0; r < Source::kRows;
+       ++r, offset += c.values.row_stride, scale += c.scales.row_stride) {
     if (!patch.holds_row(c.values, r)) break;
     const int row = patch.row + r;
     const Rule rule(problem, amaxes[r], patch.batch, row);
@@ -72,11 +72,10 @@ JAXGEMM_DEVICE void quantize_tile(const QuantizeProblem& problem, const TileGrid
       }
       codes.words[word] = is_finite(amaxes[r]) ? Codec::encode_word(scaled) : 0;
     }
-    codes.store(c.values, c.values.offset(patch.batch, row, patch.col));
+    codes.store(c.values, offset);
 
     if (patch.col % Rule::kBlockCols == 0 && (!square_blocks || row % kTileSize == 0)) {
-      *c.scales.at<decltype(Rule::scale)>(patch.batch, square_blocks ? row / kTileSize : row,
-                                          patch.col / Rule::kBlockCols) = rule.scale;
+      *scale = rule.scale;
     }
     if constexpr (std::is_same_v<Rule, Nvfp4Rule>) {
       if (patch.col == 0 && row < c.tensor_scale.rows) {
@@ -150,7 +149,8 @@ void load_quantize(const Conversion& conversion) { loaded_kernel(conversion); }
 
 void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream) {
   const TileGrid grid(problem.conversion.dense);
-  launch_kernel(loaded_kernel(problem.conversion), {dim3(grid.count()), kTileThreads, stream}, problem, grid);
+  launch_kernel(loaded_kernel(problem.conversion), {dim3(grid.count()), kTileThreads, stream},
+                problem, grid);
 }
 
 void load_quantize_both(const Conversion& along_rows) { loaded_kernel_for_both(along_rows); }
@@ -158,7 +158,8 @@ void load_quantize_both(const Conversion& along_rows) { loaded_kernel_for_both(a
 void launch_quantize_both(const QuantizeBoth& problem, cudaStream_t stream) {
   const Conversion& c = problem.along_rows.conversion;
   const TileGrid grid(c.dense);
-  launch_kernel(loaded_kernel_for_both(c), {dim3(grid.count()), kTileThreads, stream}, problem, grid);
+  launch_kernel(loaded_kernel_for_both(c), {dim3(grid.count()), kTileThreads, stream}, problem,
+                grid);
 }
 
 }  // namespace jaxgemm

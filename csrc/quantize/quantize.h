@@ -47,6 +47,12 @@ void launch_quantize_both(const QuantizeBoth& problem, cudaStream_t stream);
 void load_dequantize(const Conversion& conversion);
 void launch_dequantize(const Conversion& conversion, cudaStream_t stream);
 
+// Multiplies each block of contiguous E4M3 `values` by a power of two no greater than 1, or NaN.
+constexpr int kRescaleBlock = 128;
+void check_rescale(const Matrix& values, const Matrix& factors);
+void load_rescale();
+void launch_rescale(const Matrix& values, const Matrix& factors, cudaStream_t stream);
+
 // Decodes both operands of a product to row-major bf16 in one launch, unless the word at
 // `condition` is zero when the kernel starts.
 void load_dequantize_pair();

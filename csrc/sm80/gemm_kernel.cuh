@@ -1,5 +1,5 @@
-// The portable GEMM kernel: CUTLASS's multistage mainloop (cp.async and mma.sync), one tile for each
-// block, with the tile order and the fusion that the Hopper kernels use.
+// The portable GEMM kernel: CUTLASS's multistage mainloop (cp.async and mma.sync), one tile for
+// each block, with the tile order and the fusion that the Hopper kernels use.
 #pragma once
 
 #include <cutlass/gemm/threadblock/default_mma.h>
@@ -53,7 +53,8 @@ struct Mainloop {
 // Neighbours in a row leave together where they can, which for 16 bits halves the stores.
 template <class Sum, int kCount>
 JAXGEMM_DEVICE void store(Sum (&sums)[kCount], const Matrix& out, const FragmentPlace& place) {
-  if (std::is_same_v<Sum, double> || !is_half(out.dtype) || out.col_stride != 1 || out.cols % 2 != 0) {
+  if (std::is_same_v<Sum, double> || !is_half(out.dtype) || out.col_stride != 1 ||
+      out.cols % 2 != 0) {
     return store_fragment(sums, out, place);
   }
   auto* first = out.at<uint16_t>(place.batch, place.own_row(), place.own_col());
@@ -67,7 +68,8 @@ JAXGEMM_DEVICE void store(Sum (&sums)[kCount], const Matrix& out, const Fragment
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads) gemm_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(Config::kThreads)
+    gemm_kernel(const __grid_constant__ Params params) {
   using Sum = typename Config::Sum;
   using Warp = typename Config::Warp;
   constexpr int kFragments = Warp::kM / kFragmentRows, kCount = Warp::kN / 2;
@@ -79,7 +81,8 @@ __global__ void __launch_bounds__(Config::kThreads) gemm_kernel(const __grid_con
   Config::with_element(params.a.dtype, [&](auto zero) {
     with_constant(params.a.col_stride != 1, [&](auto a_mn_major) {
       with_constant(params.b.col_stride != 1, [&](auto b_mn_major) {
-        Mainloop<Config, decltype(zero), a_mn_major, b_mn_major>::multiply(params, tile, warp, sums);
+        Mainloop<Config, decltype(zero), a_mn_major, b_mn_major>::multiply(params, tile, warp,
+                                                                           sums);
       });
     });
   });
@@ -128,7 +131,8 @@ GemmKernel describe_kernel(std::string_view name) {
           [](const GemmProblem& p, const Schedule& schedule, cudaStream_t stream) {
             load();
             const TileScheduler scheduler(p.out, Config::Tile::kM, Config::Tile::kN, schedule.band);
-            launch_kernel(gemm_kernel<Config>, {dim3(scheduler.count()), Config::kThreads, stream, Config::kSharedBytes},
+            launch_kernel(gemm_kernel<Config>,
+                          {dim3(scheduler.count()), Config::kThreads, stream, Config::kSharedBytes},
                           Params{p.a, p.b, {p.out, p.fusion}, scheduler});
           }};
 }

@@ -26,8 +26,6 @@ template <int kRows, int kCols>
 using bf16_rows = PromotedMainloop<cute::bfloat16_t, Scaling::kPerColumn, kRows, kCols>;
 
 template <int kRows, int kCols>
-using fp8_blockr = PromotedMainloop<cute::float_e4m3_t, Scaling::kPerBlock, kRows, kCols, true>;
-template <int kRows, int kCols>
 using tf32 = RegisterMainloop<Tf32Feed, kRows, kCols>;
 
 template <int kRows, int kCols>

@@ -34,36 +34,46 @@ class Fp4Reader {
 
   JAXGEMM_DEVICE void start_step(const uint8_t* stage) {
     stage_ = stage;
-    uint32_t codes[kLoads];
-    codes_.take(codes);
+    if constexpr (kInterleaved) {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if constexpr (kNvfp4) {
-        const float2 two =
-            __half22float2(Element<DType::kE4M3>::decode_pair(codes[i] | codes[i] >> 8));
-        scales_[i] = pack_pair<DType::kBF16>(two.x * 0x1p118f, two.y * 0x1p118f);
-      } else {
-        // Past code 128, scale times 2^126 leaves bf16. The rest is rare, and applied apart.
-        const uint32_t within = __vminu2(codes[i], both(128));
-        scales_[i] = (within + both(126)) << 7;
-        excess_ = codes[i] - within;
-        any_excess_ = __any_sync(kAllLanes, excess_ != 0);
+      for (int half = 0; half < 2; ++half) {
+        const uint8_t* run = run_of(row_ + lane_index() % 16, 2 * half + lane_index() / 16);
+        uint32_t* w = words_ + 4 * half;
+        cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(run), w[0], w[1],
+                                      w[2], w[3]);
       }
     }
+    const bool renewed = codes_.start_step([&](int i, uint32_t upper, uint32_t lower) {
+      if constexpr (kNvfp4) {
+        const float2 two = __half22float2(Element<DType::kE4M3>::decode_pair(upper + (lower << 8)));
+        own_[i] = pack_pair<DType::kBF16>(two.x * 0x1p118f, two.y * 0x1p118f);
+      } else {
+        // Past code 128, scale times 2^126 leaves bf16. The rest is rare, and applied apart.
+        const uint32_t codes = upper + (lower << 16), within = __vminu2(codes, both(128));
+        own_[i] = (within + both(126)) << 7;
+        excess_[i] = codes - within;
+      }
+    });
+    if (!kNvfp4 && renewed)
+      any_excess_ = __any_sync(kAllLanes, excess_[0] | excess_[1] | excess_[2] | excess_[3]);
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) scales_[i] = codes_.current(own_[i]);
   }
 
   template <int kMmas>
   JAXGEMM_DEVICE void read(int part, Part<kMmas>& registers) const {
     kInterleaved ? spread_words(part, registers) : spread_bytes(part, registers);
-    scale(part, registers, scales_);
+    scale(part, registers, [&](int block) { return scales_[block]; });
     if (!kNvfp4 && any_excess_) {
-      const uint32_t nan = __vcmpeq2(excess_, both(kE8M0Nan - 128));
-      scale(part, registers, {(excess_ + both(127)) << 7 | nan});
+      scale(part, registers, [&](int block) {
+        const uint32_t excess = codes_.current(excess_[block]);
+        return (excess + both(127)) << 7 | __vcmpeq2(excess, both(kE8M0Nan - 128));
+      });
     }
   }
 
  private:
-  static constexpr int kLoads = kNvfp4 ? 2 : 1;
+  static constexpr int kBlocks = kNvfp4 ? 8 : 4;  // In a step.
   static constexpr uint32_t kSignAndMagnitude = 0x81C081C0;
 
   static JAXGEMM_DEVICE constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
@@ -73,49 +83,40 @@ class Fp4Reader {
     return stage_ + row * 64 + (run ^ row / 2 % 4) * 16;
   }
 
-  // `prepare` has gathered a thread's eight codes of a run in one word, partners 16 bits apart. A
-  // multiplication puts one copy of each code under the sign and one under the magnitude, and does
-  // not need the integer pipe, which is the busy one.
+  // `prepare` has gathered a thread's eight codes of a run in one word, partners 16 bits apart: see
+  // jaxgemm/_nibbles.py. Three pairs lie a shift from their places. The fourth takes the bits that
+  // are left, which one multiplication sorts out.
   template <int kMmas>
   JAXGEMM_DEVICE void spread_words(int part, Part<kMmas>& registers) const {
-    uint32_t words[4];
-    const auto& run = *reinterpret_cast<const cute::uint128_t*>(
-        run_of(row_ + lane_index() % 16, part * kMmas / 2 + lane_index() / 16 % (kMmas / 2)));
-    if constexpr (kMmas == 4) {
-      cute::SM75_U32x4_LDSM_N::copy(run, words[0], words[1], words[2], words[3]);
-    } else {
-      cute::SM75_U32x2_LDSM_N::copy(run, words[0], words[1]);
-    }
 #pragma unroll
     for (int i = 0; i < 4 * kMmas; ++i) {
-      const int word = i / 4, pair = i % 4, shift = pair % 2 * 4;
-      const uint32_t codes = words[word] >> pair / 2 * 8 & both(0xF << shift);
-      pair_register(registers, word / 2, pair, word % 2) =
-          codes * (0x1040 >> shift) & kSignAndMagnitude;
+      const uint32_t word = words_[part * kMmas + i / 4];
+      const int pair = i % 4;
+      const uint32_t placed = pair < 3 ? word << 3 * pair : (word >> 8 & both(0x6C)) * 0x421;
+      pair_register(registers, i / 8, pair, i / 4 % 2) = placed & kSignAndMagnitude;
     }
   }
 
+  // A multiplication puts one copy of each code under the sign, and one under the magnitude.
   template <int kMmas>
   JAXGEMM_DEVICE void spread_bytes(int part, Part<kMmas>& registers) const {
 #pragma unroll
     for (int i = 0; i < 4 * kMmas; ++i) {
       const int run = i / 8, lower = i / 4 % 2, pair = i % 4;
-      const uint32_t byte = run_of(row_ + lane_index() / 4,
-                                   part * kMmas / 2 + run)[lower * 8 * 64 + 4 * pair + lane_index() % 4];
+      const uint32_t byte =
+          run_of(row_ + lane_index() / 4,
+                 part * kMmas / 2 + run)[lower * 8 * 64 + 4 * pair + lane_index() % 4];
       pair_register(registers, run, pair, lower) =
           (byte * 0x1001 & both(0xF)) * 0x1040 & kSignAndMagnitude;
     }
   }
 
-  // A word of `scales` has the upper row's in its low half.
-  template <int kMmas>
-  static JAXGEMM_DEVICE void scale(int part, Part<kMmas>& registers,
-                                   const uint32_t (&scales)[kLoads]) {
+  // `scales(block)` has the upper row's in its low half.
+  template <int kMmas, class Scales>
+  static JAXGEMM_DEVICE void scale(int part, Part<kMmas>& registers, Scales scales) {
 #pragma unroll
     for (int mma = 0; mma < kMmas; ++mma) {
-      const int block = (part * kMmas + mma) * kLoads / 2;
-      const uint32_t word = from_quad(scales[block / 4], block % 4);
-      const auto two = bit_cast<__nv_bfloat162>(word);
+      const auto two = bit_cast<__nv_bfloat162>(scales((part * kMmas + mma) * kBlocks / 8));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const __nv_bfloat162 factor = i % 2 ? __high2bfloat162(two) : __low2bfloat162(two);
@@ -125,10 +126,10 @@ class Fp4Reader {
     }
   }
 
-  ScaleCodes<kLoads> codes_;
+  ScaleCodes<kBlocks> codes_;
   const int row_;
   const uint8_t* stage_ = nullptr;
-  uint32_t scales_[kLoads], excess_ = 0;
+  uint32_t words_[8], scales_[kBlocks], own_[kBlocks] = {}, excess_[kBlocks] = {};
   bool any_excess_ = false;
 };
 

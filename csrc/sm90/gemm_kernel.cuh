@@ -1,6 +1,6 @@
 // The one Hopper GEMM kernel: persistent and warp-specialised, around a choice of mainloop.
 //
-//   producer warpgroup   warp 0: TMA -> stages        warps 1 to 3: block scales -> scale slots
+//   producer warpgroup   warps 0, 1: TMA -> stages    warps 2, 3: block scales -> scale slots
 //   consumer warpgroups  stages -> wgmma -> registers -> (split-K sum) -> store slots -> TMA
 #pragma once
 
@@ -17,15 +17,15 @@ template <class Mainloop>
 JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int warp) {
   // A block of a split K has one tile, and the cluster barrier of its sum counts these warps too.
   bool has_tile = false;
-  if (warp == 0) {
-    StageWriter<typename Mainloop::Stage> writer(params, role);
+  if (warp < kStageWriters) {
+    StageWriter<typename Mainloop::Stage> writer(params, role, /*of_a=*/warp == 1);
     for_each_tile<Mainloop>(params, role, [&](const Tile& tile) {
-      Mainloop::prefetch(params, tile);
+      if (warp == 1) Mainloop::prefetch(params, tile);
       writer.load_tile(tile);
       has_tile = true;
     });
   } else if constexpr (Mainloop::kScaleBytes > 0) {
-    typename Mainloop::ScaleLoader writer(params, warp - 1);
+    typename Mainloop::ScaleLoader writer(params, /*of_a=*/warp == 2);
     for_each_tile<Mainloop>(params, role, [&](const Tile& tile) {
       writer.load_tile(tile);
       has_tile = true;

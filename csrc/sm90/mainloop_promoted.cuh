@@ -4,7 +4,6 @@
 #pragma once
 
 #include <numeric>
-#include <cute/arch/copy_sm75.hpp>
 
 #include "common/dispatch.cuh"
 #include "common/error.h"
@@ -17,7 +16,7 @@ namespace jaxgemm::sm90 {
 // How finely B's scales vary along the columns of the result. A's may differ in every row.
 enum class Scaling { kNone, kPerBlock, kPerColumn };
 
-template <class Element, Scaling kScaling, int kRows, int kCols, bool kRs = false>
+template <class Element, Scaling kScaling, int kRows, int kCols>
 class PromotedMainloop : public TileShape<kRows, kCols> {
   static constexpr bool kScaled = kScaling != Scaling::kNone;
   // A tile starts at a multiple of its width, so groups of this many columns never straddle a
@@ -53,7 +52,7 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
   JAXGEMM_DEVICE PromotedMainloop(const Params& params, const BlockRole& role, int warp)
       : params_(params),
         reader_(params, role, Shape::warpgroup_down(warp)),
-        row_position_(Shape::fragment_down(warp, 0) + lane_index() / 4 * 2), a_offset_(swizzled_offset(Shape::fragment_down(warp, 0) + lane_index() % 16, lane_index() / 16 * 16)) {}
+        row_position_(Shape::fragment_down(warp, 0) + lane_index() / 4 * 2) {}
 
   static JAXGEMM_DEVICE void prefetch(const Params&, const Tile&) {}
 
@@ -126,15 +125,6 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
     constexpr int kLastPass = Shape::kPasses * kColPasses - 1;
     int next = reader_.acquire(), step = 0;
     const float* scales = nullptr;
-    uint32_t a[4][4];
-    const auto load_a = [&] {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint8_t* line = shared_memory() + kBarrierBytes + next * Stage::kBytes + (a_offset_ ^ i * 32);
-        cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(line), a[i][0], a[i][1], a[i][2], a[i][3]);
-      }
-    };
-    if constexpr (kRs) load_a();
 #pragma unroll 1
     do {
       const int stage = next;
@@ -143,10 +133,6 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
         const int row_pass = pass / kColPasses, first_col = pass % kColPasses * kPassCols;
         float partial[kPassCols / 2];
         cute::warpgroup_arrive();
-        if constexpr (kRs) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) issue_from_registers(a[i], OperandTile<B>(reader_.b_address(stage), first_col), i, partial, i > 0);
-        } else
         issue_step(OperandTile<A>(reader_.a_address(stage), row_pass * kMmaRows),
                    OperandTile<B>(reader_.b_address(stage), first_col), partial, false);
         cute::warpgroup_commit_batch();
@@ -156,7 +142,6 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
         if (pass == kLastPass && ++step < steps) next = reader_.acquire();
         cute::warpgroup_wait<0>();
         pin(partial);
-        if (kRs && pass == kLastPass && step < steps) load_a();
         if (pass == kLastPass) reader_.release(stage);
 #pragma unroll
         for (int i = 0; i < kPassCols / 2; ++i) {
@@ -172,7 +157,7 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
   const Params& params_;
   StageReader<Stage> reader_;
   ScaleReader<Scales> scale_reader_;
-  const int row_position_, a_offset_;
+  const int row_position_;
 };
 
 }  // namespace jaxgemm::sm90

@@ -38,6 +38,7 @@ OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, int tile
   const int step_bytes = kernel.step_elements * bit_width(m.dtype) / 8;
   const int line_bytes = std::min(step_bytes, kLineBytes), line_length = line_bytes / element_bytes;
   const int lines = (mn_major ? kernel.step_elements : rows) / (multicast ? 2 : 1);
+  const int slabs = mn_major ? ceil_div(rows, line_length) : step_bytes / line_bytes;
   return {make_tensor_map(m, lines, line_bytes, /*rounds_to_tf32=*/true),
           m.dtype,
           mn_major,
@@ -45,14 +46,12 @@ OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, int tile
           lines,
           line_bytes,
           line_length,
-          step_bytes / element_bytes,
-          mn_major ? ceil_div(rows, line_length) : step_bytes / line_bytes,
+          mn_major ? 0 : step_bytes / element_bytes,
+          mn_major ? kernel.step_elements : 0,
+          slabs,
           (mn_major ? kernel.step_elements : tile_rows) * line_bytes,
+          slabs * lines * (multicast ? 2 : 1) * line_bytes,
           {m.outer > 1, m.inner > 1}};
-}
-
-int bytes_per_step(const OperandParams& operand) {
-  return operand.slabs * operand.lines * (operand.multicast ? 2 : 1) * operand.line_bytes;
 }
 
 EpilogueParams make_epilogue(const KernelTraits& kernel, const GemmProblem& p, int splits) {
@@ -89,7 +88,6 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
   params.cluster_n = schedule.cluster_n;
   params.steps = step_count(kernel, p);
   params.stages = stage_count(kernel, schedule);
-  params.bytes_per_step = bytes_per_step(params.a) + bytes_per_step(params.b);
   params.slots_offset = kBarrierBytes + params.stages * kernel.stage_bytes;
   params.scales_offset = params.slots_offset + kernel.store_bytes;
   return params;
@@ -102,7 +100,8 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
     require(has_aligned_lines(*operand), "TMA cannot address the operand ", *operand,
             ": its contiguous axis must be padded to a multiple of 16 bytes");
   }
-  require(kernel.swapped || p.out.row_major() || p.n() == 1, "the rows of the result must be contiguous");
+  require(kernel.swapped || p.out.row_major() || p.n() == 1,
+          "the rows of the result must be contiguous");
   require(s.cluster_m >= 1 && s.cluster_n >= 1 && s.cluster_m + s.cluster_n <= 3,
           "a cluster must be 1x1, 2x1 or 1x2, not ", s.cluster_m, "x", s.cluster_n);
   const int sure_steps = p.groups.axis == Groups::Axis::kDepth ? 1 : step_count(kernel, p);
@@ -126,8 +125,12 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
   // Blocks are persistent, unless K is split: the reduction overwrites the pipeline's stages.
   const int resident = std::max(sm_count() * schedule.blocks_per_sm / cluster_size, 1);
   const int tiles = params.scheduler.count();
-  const int knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0; params.knob = knob;
-  const int clusters = schedule.splits > 1 ? tiles : knob & 1 ? ceil_div(tiles, ceil_div(tiles, resident)) : std::min(tiles, resident);
+  // No more of them than finish in the same number of waves: the others would only draw power, and
+  // so lower the clock. With groups the count of tiles is only a bound.
+  const int waves = ceil_div(tiles, resident);
+  const int clusters = schedule.splits > 1    ? tiles
+                       : problem.row_groups() ? std::min(tiles, resident)
+                                              : ceil_div(tiles, waves);
 
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;

@@ -20,9 +20,10 @@ struct OperandParams {
   int lines;       // Lines in one TMA copy.
   int line_bytes;
   int line_length;  // In TMA's elements, which for FP4 are bytes.
-  int step_length;  // Likewise.
+  int step_along;   // How far a step moves along a line, if K-major,
+  int step_lines;   // or else across the lines.
   int slabs;        // TMA copies in one step: along the rows if MN-major, else along K.
-  int slab_bytes;
+  int slab_bytes, step_bytes;
   BatchIndex moves;  // 1 where the operand follows that batch level, 0 where it is shared.
 };
 
@@ -48,10 +49,10 @@ struct Params {
   bool b_interleaved;
   TileScheduler scheduler;
   Groups groups;
-  int rows, cols, knob;
+  int rows, cols;
   Divisor splits;
   int cluster_m, cluster_n;
-  int steps, stages, bytes_per_step;
+  int steps, stages;
   int slots_offset, scales_offset;  // In shared memory. The stages start at kBarrierBytes.
 };
 

@@ -7,6 +7,8 @@
 
 namespace jaxgemm::sm90 {
 
+constexpr int kStageWriters = 2;
+
 // One stage holds one step of K: the tile's rows of A, then its rows of B.
 template <int kBytesOfA, int kBytesOfB>
 struct StageLayout {
@@ -19,64 +21,81 @@ struct StageLayout {
 JAXGEMM_DEVICE void init_pipeline(const Params& params, int consumer_warps) {
   const int stage = lane_index();
   if (stage >= params.stages) return;
-  barriers().full[stage].init(1);
+  barriers().full[stage].init(kStageWriters);
   barriers().empty[stage].init(consumer_warps * params.cluster_m * params.cluster_n);
 }
 
-// Run by one warp. All its lanes walk the loop, which keeps the coordinates in the uniform
-// registers that TMA instructions read; one lane issues the copies.
+// Run by two warps, one for each operand. A warp that shares its scheduler with busy consumers gets
+// about one instruction through in six cycles, so with small tiles this loop sets the pace.
+//
+// All lanes walk it, which keeps the coordinates in the uniform registers that TMA instructions
+// read; one lane issues the copies.
 template <class Stage>
 class StageWriter {
  public:
-  JAXGEMM_DEVICE StageWriter(const Params& params, const BlockRole& role)
-      : params_(params), role_(role), shared_(uniform(shared_memory())) {}
+  JAXGEMM_DEVICE StageWriter(const Params& params, const BlockRole& role, bool of_a)
+      : params_(params), role_(role), of_a_(of_a), shared_(uniform(shared_memory())) {}
 
   JAXGEMM_DEVICE void load_tile(const Tile& tile) {
+    const auto load_operand = [&](const OperandParams& operand, int offset, int row) {
+      with_constant(operand.multicast, [&](auto multicast) {
+        with_constant(operand.slabs == 1, [&](auto one_slab) {
+          load_steps<multicast, one_slab>(operand, offset, row, tile);
+        });
+      });
+    };
+    of_a_ ? load_operand(params_.a, 0, tile.row)
+          : load_operand(params_.b, Stage::kABytes, tile.col);
+  }
+
+ private:
+  template <bool kMulticast, bool kOneSlab>
+  JAXGEMM_DEVICE void load_steps(const OperandParams& operand, int offset, int row,
+                                 const Tile& tile) {
+    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     Barriers& barriers = *reinterpret_cast<Barriers*>(shared_);
+    const int first_line = kMulticast ? role_.side * operand.lines : 0;
+    uint8_t* const first_stage =
+        uniform(shared_ + kBarrierBytes + offset + first_line * operand.line_bytes);
+    const uint16_t pair = 0b11 << role_.rank_of(role_.split, 0);
+    const int inner = uniform(tile.operand_inner * operand.moves.inner);
+    const int outer = uniform(tile.batch.outer * operand.moves.outer);
+    const int k = tile.depth_origin + tile.steps.begin * (operand.step_along + operand.step_lines);
+    int along = uniform(operand.mn_major ? row : k);
+    int line = uniform(first_line + (operand.mn_major ? k : row));
 #pragma unroll 1
-    for (int step = tile.steps.begin; step < tile.steps.end; ++step) {
+    for (int left = tile.steps.size(); left > 0; --left) {
       auto& full = barriers.full[cursor_.index];
-      uint8_t* stage = shared_ + kBarrierBytes + cursor_.index * Stage::kBytes;
       barriers.empty[cursor_.index].wait(cursor_.phase ^ 1);
       if (cute::elect_one_sync()) {
         auto* signal = reinterpret_cast<uint64_t*>(&full);
-        full.arrive_and_expect_tx(params_.bytes_per_step);
-        load(params_.b, stage + Stage::kABytes, signal, tile, tile.col, step);
-        load(params_.a, stage, signal, tile, tile.row, step);
+        full.arrive_and_expect_tx(operand.step_bytes);
+        uint8_t* target = first_stage + cursor_.index * Stage::kBytes;
+        int slab = 0, slab_along = along;
+#pragma unroll 1
+        do {
+          if constexpr (kMulticast) {
+            cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&operand.map, signal, pair, kHint, target,
+                                                   slab_along, line, inner, outer);
+          } else {
+            cute::SM90_TMA_LOAD_4D::copy(&operand.map, signal, kHint, target, slab_along, line,
+                                         inner, outer);
+          }
+          slab_along += operand.line_length;
+          target += operand.slab_bytes;
+        } while (!kOneSlab && ++slab < operand.slabs);
       }
       // A lane left behind could miss a whole phase of the barrier.
       __syncwarp();
+      along += operand.step_along;
+      line += operand.step_lines;
       cursor_.advance(params_.stages);
     }
   }
 
- private:
-  JAXGEMM_DEVICE void load(const OperandParams& operand, uint8_t* target, uint64_t* full,
-                           const Tile& tile, int row, int step) const {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    const int first_line = operand.multicast ? role_.side * operand.lines : 0;
-    const int k = tile.depth_origin + step * operand.step_length;
-    const int line = first_line + (operand.mn_major ? k : row);
-    const int inner = tile.operand_inner * operand.moves.inner;
-    const int outer = tile.batch.outer * operand.moves.outer;
-    int along = operand.mn_major ? row : k, slab = 0;
-    target += first_line * operand.line_bytes;
-#pragma unroll 1
-    do {
-      if (operand.multicast) {
-        const uint16_t pair = 0b11 << role_.rank_of(role_.split, 0);
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&operand.map, full, pair, kHint, target, along, line,
-                                               inner, outer);
-      } else {
-        cute::SM90_TMA_LOAD_4D::copy(&operand.map, full, kHint, target, along, line, inner, outer);
-      }
-      along += operand.line_length;
-      target += operand.slab_bytes;
-    } while (++slab < operand.slabs);
-  }
-
   const Params& params_;
   const BlockRole& role_;
+  const bool of_a_;
   uint8_t* const shared_;
   RingCursor cursor_;
 };

@@ -1,7 +1,7 @@
 // Stages block scales in shared memory, beside the operand pipeline.
 //
 // Scales lie row by row, so one step needs a column of them: a gather that TMA cannot do for most
-// K. The producer warpgroup's three idle warps do it, eight steps at a time, which uses the whole
+// K. The producer warpgroup's two idle warps do it, eight steps at a time, which uses the whole
 // of each 32-byte sector they touch.
 #pragma once
 
@@ -12,7 +12,7 @@
 namespace jaxgemm::sm90 {
 
 constexpr int kStepsPerScaleSlot = 8;
-constexpr int kScaleWarps = 3;
+constexpr int kScaleWarps = 2;
 
 // One step's scales: one for each row of the tile, then one for each `kGroupCols` columns.
 template <class TileShape, int kColsPerScale>
@@ -42,11 +42,11 @@ JAXGEMM_DEVICE void init_scale_pipeline(int consumer_warps) {
   barriers().scales_empty[slot].init(consumer_warps);
 }
 
-// Run by three warps: two for A's scales and one for B's.
+// Run by two warps, one for each operand.
 template <class Layout, int kStepsPerScale>
 class ScaleWriter {
  public:
-  JAXGEMM_DEVICE ScaleWriter(const Params& params, int warp) : params_(params), warp_(warp) {}
+  JAXGEMM_DEVICE ScaleWriter(const Params& params, bool of_a) : params_(params), of_a_(of_a) {}
 
   JAXGEMM_DEVICE void load_tile(const Tile& tile) {
 #pragma unroll 1
@@ -56,7 +56,7 @@ class ScaleWriter {
       float* step = Layout::slot(params_, cursor_.index) + in_slot * Layout::kStepFloats;
       if (first + in_slot < tile.steps.end) {
         const int block = (first + in_slot) / kStepsPerScale;
-        warp_ < 2 ? load_rows(tile, block, step) : load_cols(tile, block, step + Shape::kRows);
+        of_a_ ? load_rows(tile, block, step) : load_cols(tile, block, step + Shape::kRows);
       }
       cutlass::arch::cp_async_fence();
       cutlass::arch::cp_async_wait<0>();
@@ -76,8 +76,7 @@ class ScaleWriter {
     const int rows = min(Shape::kRows, tile.row_end - tile.row);
     const int stride = kWarpRows * scales.row_stride;
 #pragma unroll 1
-    for (int row = warp_ * kLanesPerStep + lane_index() / kStepsPerScaleSlot; row < kWarpRows;
-         row += 2 * kLanesPerStep) {
+    for (int row = lane_index() / kStepsPerScaleSlot; row < kWarpRows; row += kLanesPerStep) {
       gather<kWarpRows>(scales, scales.offset(tile.batch, tile.row + row, block),
                         (rows - row + kWarpRows - 1) >> 4, step + Layout::row_position(row),
                         [&](int i) { return i * stride; });
@@ -117,7 +116,7 @@ class ScaleWriter {
   }
 
   const Params& params_;
-  const int warp_;
+  const bool of_a_;
   RingCursor cursor_;
 };
 

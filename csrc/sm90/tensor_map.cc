@@ -51,7 +51,9 @@ CUtensorMap make_tensor_map(const Matrix& m, int lines, int line_bytes, bool rou
       encode(&map, type_of_size(bytes, rounds_to_tf32), 4, m.data, sizes, strides, box, unit_steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE,
              line_bytes == kLineBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             getenv("KNOB") && atoi(getenv("KNOB")) & 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             line_bytes < kLineBytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the driver refused a TMA descriptor for ", m, " (error ", status,
           ")");
   return map;

@@ -7,17 +7,17 @@ lose bits only if that rest takes them below E4M3's range.
 
 import jax.numpy as jnp
 
-from jaxgemm._cuda.call import pad_to_multiples
+from jaxgemm._cuda import library
+from jaxgemm._cuda.call import Buffer, call, pad_to_multiples
 from jaxgemm._cuda.notes import note
 from jaxgemm._cuda.sides import Side
-from jaxgemm._formats import E4M3, F32
 
 _BLOCK = 128
 _SCALE_OF_ZEROS = 2.0**-126
 
 
 def with_square_blocks(side: Side) -> Side:
-    note("copy: the second operand's scales move into its exponents, to leave square blocks")
+    note("pass: the second operand's scales move into its exponents, to leave square blocks")
     scales = side.scales
     # Zeros and NaN stay out of the larger scales. NaN goes into its own elements.
     counted = jnp.where(scales > _SCALE_OF_ZEROS, scales, 0)
@@ -28,6 +28,13 @@ def with_square_blocks(side: Side) -> Side:
     rest = relative / side._replace(scales=squares, scale_rows=_BLOCK).with_row_scales().scales
     rest = jnp.where(scales > _SCALE_OF_ZEROS, rest, jnp.where(jnp.isnan(scales), scales, 0))
 
-    spread = rest.repeat(_BLOCK, axis=-1)[..., : side.values.shape[-1]]
-    values = (side.values.astype(F32) * spread).astype(E4M3)
+    values = pad_to_multiples(side.values, _BLOCK)
+    arguments = {
+        name: Buffer(x.reshape(1, 1, -1, x.shape[-1]))
+        for name, x in (("values", values), ("factors", rest))
+    }
+    results = {"out": arguments["values"].like(values.dtype)}
+    values = call(library.RESCALE, arguments, results, {}, overwrites="values")["out"].reshape(
+        values.shape
+    )
     return side._replace(values=values, scales=squares, scale_rows=_BLOCK, factors=factors)

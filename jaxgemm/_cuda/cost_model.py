@@ -14,6 +14,8 @@ from jaxgemm._formats import ceil_div
 _LINE_BYTES = 128
 _CYCLES_PER_MICROSECOND = 1700
 _SHARED_KILOBYTES = 228
+# A cluster of more than two blocks lies inside one of these groups of SMs, of an H100's 132.
+_SM_GROUPS = (8, 16, 16, 16, 16, 16, 18, 18)
 
 Costs = Mapping[str, float]
 
@@ -50,10 +52,13 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     """Microseconds: the slowest of the cores, L2, an SM's intake, load latency and memory."""
     costs, kernel = costs or fitted_costs(), kernel_table()[choice.kernel]
     traits, blocks = kernel.traits, choice.blocks(problem)
-    tiles_per_sm = _tiles_per_sm(gpu, choice, blocks, costs)
+    tiles_per_sm = _tiles_per_sm(gpu, choice, blocks)
     steps = ceil_div(problem.steps(kernel), choice.splits)
     rows, cols = min(kernel.tile_m, problem.m), min(kernel.tile_n, problem.n)
-    memory = problem.least_bytes(kernel) / (gpu.memory_bandwidth / 1e6 * costs["memory_efficiency"])
+    a_skew, b_skew = (_skew_cost(x, costs, "load") for x in problem.alignments[:2])
+    written = problem.result_size * _skew_cost(problem.alignments[2], costs, "store")
+    memory = (problem.operands_size(kernel) + written) / gpu.memory_bandwidth * 1e6
+    memory /= costs["memory_efficiency"]
     tensor = kernel.tile_m * kernel.tile_n * traits.step / traits.rate
     if not kernel.is_persistent:
         # Small tiles load more for each multiplication, and a lone block cannot hide its waits.
@@ -75,21 +80,33 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
         tiles_per_sm * _issue_cycles(kernel, costs),
         waves * _serial_cycles(kernel, tensor, costs),
     )
-    store = costs["direct_store" if traits.swapped else "store"] * rows * cols / _LINE_BYTES
-    cycles += waves * (costs["tile_latency"] + store * problem.result_bytes)
+    path = (
+        "direct_store"
+        if traits.swapped
+        else "store"
+        if problem.alignments[2] >= 16
+        else "row_store"
+    )
+    store = costs[path] * rows * cols * problem.result_bytes / _LINE_BYTES
+    cycles += waves * (own("tile_latency") + store)
 
-    l2 = blocks * steps * (a_bytes / choice.cluster_n + b_bytes / choice.cluster_m)
-    l2 /= costs["l2_bandwidth"]
-    intake = tiles_per_sm * steps * (a_bytes + b_bytes) / costs["sm_bandwidth"]
+    fetched = steps * (a_bytes * a_skew / choice.cluster_n + b_bytes * b_skew / choice.cluster_m)
+    l2 = blocks * fetched / costs["l2_bandwidth"]
+    intake = tiles_per_sm * (
+        steps * (a_bytes + b_bytes) / costs["sm_bandwidth"] + fetched / costs["tma_bandwidth"]
+    )
     latency = waves * steps * costs["load_latency"] / _stages(kernel, choice)
     total = _slowest(
         costs["overlap"], cycles / _CYCLES_PER_MICROSECOND, l2, intake, latency, memory
     )
 
     if choice.splits > 1:
+        total += costs["split_block"] * choice.splits
         total += costs["split_latency"] + costs["split_column"] * choice.splits * kernel.across
     if choice.cluster_m * choice.cluster_n > 1:
         total += costs["pair_latency"]
+    if choice.blocks_per_sm == 1 and kernel.consumers == 1:
+        total += costs["lone_consumer"]
     # The clock falls as the power rises, so work costs time even when it is hidden.
     busy = blocks * steps * tensor / gpu.sm_count / _CYCLES_PER_MICROSECOND
     total += costs["l2_power"] * l2 + own("power") * busy
@@ -123,14 +140,22 @@ def _slowest(sharpness: float, *times: float) -> float:
     return most * sum((time / most) ** sharpness for time in times) ** (1 / sharpness)
 
 
-def _tiles_per_sm(gpu: Gpu, choice: Choice, blocks: int, costs: Costs) -> int:
-    """A cluster lies inside one group of SMs. Those differ in size, so large ones leave gaps."""
-    size = choice.cluster_m * choice.cluster_n * choice.splits
+def _tiles_per_sm(gpu: Gpu, choice: Choice, blocks: int) -> int:
+    size, per_sm = choice.cluster_m * choice.cluster_n * choice.splits, choice.blocks_per_sm
     if size <= 2:
         return ceil_div(blocks, gpu.sm_count)
-    groups = ceil_div(gpu.sm_count, 18)
-    slots = gpu.sm_count * choice.blocks_per_sm - groups * (size - 1) * costs["cluster_gap"]
-    return math.ceil(blocks * choice.blocks_per_sm / slots)
+    resident = sum(sms * per_sm // size * size for sms in _SM_GROUPS) * gpu.sm_count // 132
+    waves, rest = divmod(blocks, resident)
+    return waves * per_sm + ceil_div(rest * per_sm, resident)
+
+
+def _skew_cost(alignment: int, costs: Costs, name: str) -> float:
+    """How much more a byte costs in rows that start off a cache line, or even off a sector."""
+    return (
+        1
+        + costs[f"{name}_off_line"] * (alignment < 128)
+        + costs[f"{name}_off_sector"] * (alignment < 32)
+    )
 
 
 def _stages(kernel: Kernel, choice: Choice) -> int:

@@ -48,7 +48,9 @@ def _product(
         multiply = functools.partial(_product, gpu=gpu, dtype=F32, kernel=kernel, **params)
         parts = bf16_parts(rhs if isinstance(lhs, Blocks) else lhs)
         pairs = ((lhs, part) if isinstance(lhs, Blocks) else (part, rhs) for part in parts)
-        return jnp.add(*(multiply(lhs=a, rhs=b, group_sizes=group_sizes) for a, b in pairs)).astype(dtype)
+        return jnp.add(*(multiply(lhs=a, rhs=b, group_sizes=group_sizes) for a, b in pairs)).astype(
+            dtype
+        )
 
     factors = Factor(lhs, (_B, _M, _K)), Factor(rhs, oriented((_B, _G, _K, _N), rhs_is_nk))
     batch, groups = _batch_size(lhs, rhs, group_sizes), nominal(group_sizes.shape[1])

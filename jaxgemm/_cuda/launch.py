@@ -1,8 +1,10 @@
 """From buffers to a kernel and its schedule."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgemm._cuda import cost_model
@@ -48,6 +50,10 @@ def problem_of(
     def members(x: Buffer) -> int:
         return nominal(x.size("i") * x.size("j"))
 
+    def alignment(x: Buffer) -> int:
+        bits = nominal(x.array.shape[-1]) * jax.dtypes.itemsize_bits(x.array.dtype)
+        return math.gcd(bits // 8, 128)
+
     depths = a.size("c"), b.size("c")
     problem = Problem(
         families=families,
@@ -58,6 +64,7 @@ def problem_of(
         a_batch=members(a),
         b_batch=members(b),
         result_bytes=out.array.dtype.itemsize,
+        alignments=tuple(map(alignment, (a, b, out))),
         may_split=all(isinstance(depth, int) for depth in depths),
     )
     return dataclasses.replace(problem, **details)

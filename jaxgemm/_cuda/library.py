@@ -14,8 +14,9 @@ MX_GEMM = "jaxgemm_mx_gemm_v1"
 QUANTIZE = "jaxgemm_quantize_v1"
 DEQUANTIZE = "jaxgemm_dequantize_v1"
 QUANTIZE_BOTH = "jaxgemm_quantize_both_v1"
+RESCALE = "jaxgemm_rescale_v1"
 AXPY = "jaxgemm_axpy_v1"
-TARGETS = (GEMM, MX_GEMM, QUANTIZE, DEQUANTIZE, QUANTIZE_BOTH, AXPY)
+TARGETS = (GEMM, MX_GEMM, QUANTIZE, DEQUANTIZE, QUANTIZE_BOTH, RESCALE, AXPY)
 
 _FILE_NAME = "libjaxgemm.so"
 _REINSTALL = "Reinstall jaxgemm on Linux with JAXGEMM_KERNELS unset, which compiles it"

@@ -23,6 +23,7 @@ class Problem:
     a_batch: int  # Distinct matrices: fewer than `batch` if the operand is shared.
     b_batch: int
     result_bytes: int
+    alignments: tuple[int, ...] = (128, 128, 128)  # In bytes, of the lines of A, B and the result.
     row_groups: int = 0  # Of M, each with its own B.
     may_split: bool = True  # False if only the device knows K.
     needs_persistent: bool = False  # The portable kernel has no groups and no row mask.
@@ -37,12 +38,15 @@ class Problem:
     def steps(self, kernel: Kernel) -> int:
         return ceil_div(self.k, kernel.traits.step)
 
-    def least_bytes(self, kernel: Kernel) -> int:
-        b_batch = min(self.b_batch, self.batch * self.m)
-        bits = (
-            self.a_batch * self.m * kernel.traits.a_bits + b_batch * self.n * kernel.traits.b_bits
-        )
-        return bits * self.k // 8 + self.batch * self.m * self.n * self.result_bytes
+    def operands_size(self, kernel: Kernel) -> int:
+        """In bytes, as is the next."""
+        b_batch = min(self.b_batch, self.batch * self.m)  # An empty group reads nothing.
+        a_bits, b_bits = kernel.traits.a_bits, kernel.traits.b_bits
+        return (self.a_batch * self.m * a_bits + b_batch * self.n * b_bits) * self.k // 8
+
+    @property
+    def result_size(self) -> int:
+        return self.batch * self.m * self.n * self.result_bytes
 
 
 @dataclasses.dataclass(frozen=True)
