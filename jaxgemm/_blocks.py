@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgemm._formats import E2M1, FP8_ROWS, Format
 from jaxgemm._nibbles import reorder
+from jaxgemm._resize import cropped
 
 # A JAX or NumPy array, or whatever a tree transformation has put in its place.
 Leaf = Any
@@ -68,7 +69,7 @@ class Blocks:
         scales = self.scales
         if self.ndim > 1:
             repeated = array_module(scales).repeat(scales, self.format.block_rows, axis=-2)
-            scales = repeated[..., : self.shape[-2], :]
+            scales = cropped(repeated, (*self.shape[:-1], scales.shape[-1]))
         return self.replace(scales=scales, format=FP8_ROWS)
 
     def with_row_tensor_scale(self) -> "Blocks":

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgemm._axes import Axes, oriented
 from jaxgemm._epilogue import ACTIVATIONS, Epilogue, sums_dtype
 from jaxgemm._precision import Precision, resolve_precision
+from jaxgemm._primitives.bilinear import ANY_SHARDING
 from jaxgemm._products import as_factor, multiply
 from jaxgemm._promotion import Factor, product_types
 from jaxgemm._scaled_array import ScaledArray
@@ -107,6 +108,6 @@ def _gemm(
     fields = {name: fitted(name, term) for name, term in terms.items() if name not in idle}
     epilogue = Epilogue(**fields, activation=activation)
     product = functools.partial(
-        multiply, a, b, axes, precision, dtype, None, kernel, jnp.result_type
+        multiply, a, b, axes, precision, dtype, ANY_SHARDING, kernel, jnp.result_type
     )
     return product(epilogue) if fuses else epilogue.apply(product().astype(wide)).astype(dtype)

@@ -82,6 +82,8 @@ def _block_slice(entry: Any, size: int, block: int) -> slice | None:
     """The blocks that `entry` covers, if it is a slice that starts where one does."""
     if not isinstance(entry, slice):
         return None
+    if entry == slice(None):  # Which needs no size, so that may be symbolic.
+        return entry
     start, stop, step = entry.indices(size)
     if step == 1 and stop <= start:
         return slice(0, 0)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._formats import E2M1
+from jaxgemm._meshes import explicit_spec, rearranged
 
 RUN = 32
 LAYOUT_VERSION = 1  # Of a prepared array. Checkpoints record it, so a new order needs a new one.
@@ -36,22 +37,20 @@ def unpack(packed: np.ndarray) -> np.ndarray:
 
 def reorder(values: Any, *, to_interleaved: bool) -> Any:
     """Interleaves values, or undoes that. A placeholder, such as a ShapeDtypeStruct, stays."""
-    if not isinstance(values, np.ndarray | jax.Array) or values.shape[-1] < RUN or not values.size:
+    if not isinstance(values, np.ndarray | jax.Array):
+        return values
+    if jax.export.is_symbolic_dim(values.shape[-1]):
+        raise ValueError(
+            f"Prepared FP4 needs a blocked axis of known size, but the stored shape is "
+            f"{values.shape}. Fix that size, or leave the array unprepared."
+        )
+    if values.shape[-1] < RUN or values.size == 0:
         return values
     if isinstance(values, np.ndarray):
         cols = values.shape[-1]
         return unpack(_reorder_bytes(pack(values), cols, to_interleaved))[..., :cols]
-    sharding = jax.typeof(values).sharding
-    if not any(sharding.spec):
-        return _reorder_on_device(values, to_interleaved)
-    # Explicit axes would refuse the reshapes wherever a shard ends inside a run.
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        placed = jax.sharding.auto_axes(
-            functools.partial(_reorder_on_device, to_interleaved=to_interleaved),
-            axes=sharding.mesh.explicit_axes,
-            out_sharding=sharding.spec,
-        )
-        return jax.jit(placed)(values)
+    on_device = functools.partial(_reorder_on_device, to_interleaved=to_interleaved)
+    return rearranged(on_device, values, explicit_spec(values))
 
 
 @functools.partial(jax.jit, static_argnames="to_interleaved")

@@ -1,12 +1,12 @@
 """Splitting a block-scaled array over a mesh, so that each device's share is one too."""
 
-import math
 from typing import Any
 
 from jax.sharding import PartitionSpec
 
 from jaxgemm._axes import swap_last_two
 from jaxgemm._blocks import Blocks
+from jaxgemm._meshes import shard_count
 from jaxgemm._nibbles import RUN
 
 
@@ -23,8 +23,8 @@ def leaf_specs(blocks: Blocks, transposed: bool, spec: PartitionSpec, mesh: Any)
         entries, logical_axes = swap_last_two(entries), swap_last_two(logical_axes)
 
     for axis, entry in enumerate(entries):
-        shards, size = _shard_count(entry, mesh), blocks.shape[axis]
-        unit, what = _indivisible_unit(blocks, axis)
+        shards, size = shard_count(entry, mesh), blocks.shape[axis]
+        unit, what = indivisible_unit(blocks, axis)
         if shards > 1 and size % (shards * unit):
             raise ValueError(
                 f"{spec} splits axis {logical_axes[axis]}, of size {size}, {shards} ways, which "
@@ -39,15 +39,8 @@ def leaf_specs(blocks: Blocks, transposed: bool, spec: PartitionSpec, mesh: Any)
     )
 
 
-def _shard_count(entry: Any, mesh: Any) -> int:
-    names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-    for name in names:
-        if name not in mesh.shape:
-            raise ValueError(f"The mesh has no axis {name!r}, only {tuple(mesh.shape)}.")
-    return math.prod(mesh.shape[name] for name in names)
-
-
-def _indivisible_unit(blocks: Blocks, axis: int) -> tuple[int, str]:
+def indivisible_unit(blocks: Blocks, axis: int) -> tuple[int, str]:
+    """What each share of a stored axis must be a multiple of, and its name."""
     format = blocks.format
     if axis == blocks.ndim - 1:
         if blocks.interleaved and format.block_cols < RUN:

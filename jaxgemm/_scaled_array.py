@@ -1,5 +1,6 @@
 """The public block-scaled array."""
 
+import json
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -177,6 +178,12 @@ class ScaledArray:
 
 
 ScaledArray.__module__ = "jaxgemm"
+jax.export.register_pytree_node_serialization(
+    ScaledArray,
+    serialized_name="jaxgemm.ScaledArray",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda data: tuple(json.loads(data)),
+)
 
 
 def _view(leaf: Leaf, dtype: np.dtype) -> Leaf:

@@ -1,5 +1,6 @@
 """A drop-in for `jax.nn.scaled_matmul`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,7 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._formats import E8M0, E8M0_CODES, F32, FORMATS, Format
+from jaxgemm._meshes import explicit_spec, rearranged
 from jaxgemm._portable.dequantize import scales_as_float32
+from jaxgemm._primitives.bilinear import ANY_SHARDING
 from jaxgemm._products import einsum
 from jaxgemm._scaled_array import ScaledArray
 from jaxgemm._swizzle import swizzled_shape, unswizzle_scales
@@ -44,6 +47,7 @@ def scaled_matmul(
         b,
         precision=precision,
         preferred_element_type=preferred_element_type,
+        out_sharding=ANY_SHARDING,
     )
 
 
@@ -66,7 +70,8 @@ def _operand(name: str, values: jax.Array, scales: ArrayLike) -> jax.Array | Sca
             f"{known}. Only a format's scales may be swizzled."
         )
     factors = scales_as_float32(scales.view(E8M0_CODES)) if scales.dtype == E8M0 else scales
-    return values.astype(F32) * jnp.repeat(factors.astype(F32), depth // scales.shape[-1], axis=-1)
+    repeat = functools.partial(jnp.repeat, repeats=depth // scales.shape[-1], axis=-1)
+    return values.astype(F32) * rearranged(repeat, factors.astype(F32), explicit_spec(values))
 
 
 def _has_dtypes(format: Format, values: jax.Array, scales: jax.Array) -> bool:

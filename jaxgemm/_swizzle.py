@@ -1,5 +1,6 @@
 """The 32x4x4 scale layout that Blackwell's tensor cores, cuBLAS and cuDNN use."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -8,6 +9,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgemm._formats import E8M0, ceil_div
+from jaxgemm._meshes import explicit_spec, rearranged
+from jaxgemm._resize import cropped, resized
 
 
 def swizzled_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -25,10 +28,13 @@ def swizzle_scales(scales: ArrayLike) -> jax.Array:
         raise ValueError(f"Scales to swizzle have shape [..., rows, blocks], not {scales.shape}.")
     if scales.dtype == E8M0:  # Its "zero" is NaN.
         return lax.bitcast_convert_type(swizzle_scales(scales.view(jnp.uint8)), E8M0)
-    *batch, rows, cols = scales.shape
-    shape = swizzled_shape(scales.shape)
-    padded = jnp.pad(scales, [(0, 0)] * len(batch) + [(0, -rows % 128), (0, -cols % 4)])
-    return padded.reshape(*batch, shape[-4], 4, 32, shape[-3], 4).swapaxes(-4, -2).reshape(shape)
+    return rearranged(_swizzle, scales, explicit_spec(scales))
+
+
+def _swizzle(scales: jax.Array) -> jax.Array:
+    *batch, down, across, _, _ = shape = swizzled_shape(scales.shape)
+    padded = resized(scales, (*batch, down * 128, across * 4))
+    return padded.reshape(*batch, down, 4, 32, across, 4).swapaxes(-4, -2).reshape(shape)
 
 
 def unswizzle_scales(swizzled: ArrayLike, shape: Sequence[int]) -> jax.Array:
@@ -43,6 +49,11 @@ def unswizzle_scales(swizzled: ArrayLike, shape: Sequence[int]) -> jax.Array:
             f"Scales of shape {plain} swizzle to {swizzled_shape(plain)}, but these have shape "
             f"{swizzled.shape}."
         )
-    down, across = swizzled.shape[-4:-2]
+    undo = functools.partial(_unswizzle, plain=plain)
+    return rearranged(undo, swizzled, explicit_spec(swizzled)[:-2])
+
+
+def _unswizzle(swizzled: jax.Array, plain: tuple[int, ...]) -> jax.Array:
+    *batch, down, across, _, _ = swizzled.shape
     tiles = swizzled.reshape(*batch, down, across, 32, 4, 4).swapaxes(-4, -2)
-    return tiles.reshape(*batch, down * 128, across * 4)[..., : plain[-2], : plain[-1]]
+    return cropped(tiles.reshape(*batch, down * 128, across * 4), plain)

@@ -2,22 +2,19 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm._axes import Axes, DimensionNumbers, Labels, positions
+from jaxgemm._axes import Axes, DimensionNumbers
+from jaxgemm._folding import Folding
 from jaxgemm._formats import FORMATS
 from jaxgemm._precision import Precision, resolve_precision
-from jaxgemm._primitives.bilinear import result_spec
-from jaxgemm._primitives.meshes import mesh_of
-from jaxgemm._primitives.quantized_product import K, M, N, Recipe, quantized_product
+from jaxgemm._primitives.bilinear import result_sharding
+from jaxgemm._primitives.quantized_product import M, N, Recipe, quantized_product
 from jaxgemm._products import as_factor
 from jaxgemm._promotion import lax_result_type, product_types
 from jaxgemm._scaled_array import ScaledArray
@@ -94,38 +91,12 @@ def _as_matrices(
     _, dtype = product_types(x, w, preferred, lax_result_type)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"A quantized product gives floats, so its result cannot be {dtype}.")
-    batch = axes.shared
-    folds = {
-        M: tuple(label for label in axes.lhs if label not in axes.rhs),
-        K: axes.summed,
-        N: tuple(label for label in axes.rhs if label not in axes.lhs),
+    sharding = result_sharding([(x, axes.lhs), (w, axes.rhs)], axes.out, out_sharding)
+    folding = Folding(x, w, axes, sharding, recipe.activations.block_cols)
+    (x, lhs), (w, rhs) = folding.folded(x, axes.lhs, M), folding.folded(w, axes.rhs, N)
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "precision": precision,
+        "out_sharding": folding.out_sharding,
     }
-    spec = result_spec([(x, axes.lhs), (w, axes.rhs)], axes.out, out_sharding)
-    sharding = folded_sharding = spec
-    if isinstance(spec, PartitionSpec):
-        sharding = NamedSharding(mesh_of([jax.typeof(x), jax.typeof(w)]), spec)
-    if sharding is not None:
-        split = dict(zip(axes.out, sharding.spec, strict=False))
-        merged = (jax.tree.leaves([split.get(label) for label in folds[fold]]) for fold in (M, N))
-        per_axis = (*map(split.get, batch), *(tuple(names) or None for names in merged))
-        folded_sharding = sharding.update(spec=PartitionSpec(*per_axis))
-
-    shape = axes.out_shape(x.shape, w.shape)
-    x, lhs = _folded(x, axes.lhs, batch, {label: folds[label] for label in (M, K)})
-    w, rhs = _folded(w, axes.rhs, batch, {label: folds[label] for label in (K, N)})
-    folded = Axes(lhs, rhs, (*batch, M, N))
-    out = quantized_product(
-        x, w, folded, recipe, dtype=dtype, precision=precision, out_sharding=folded_sharding
-    )
-    return lax.reshape(out, shape, out_sharding=sharding)
-
-
-def _folded(
-    x: jax.Array, labels: Labels, batch: Labels, folds: dict[int, Labels]
-) -> tuple[jax.Array, Labels]:
-    """`x` as a batch of matrices, and their labels. Its last axis stays last where it can."""
-    first, last = sorted(folds, key=lambda fold: positions(folds[fold], labels)[-1:] or (-1,))
-    x = x.transpose(positions(batch + folds[first] + folds[last], labels))
-    start, middle = len(batch), len(batch) + len(folds[first])
-    shape = (*x.shape[:start], math.prod(x.shape[start:middle]), math.prod(x.shape[middle:]))
-    return x.reshape(shape), (*batch, first, last)
+    return folding.unfolded(quantized_product(x, w, Axes(lhs, rhs, folding.out), recipe, **options))

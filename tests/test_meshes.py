@@ -1,15 +1,18 @@
 """Products under shard_map and on sharded arrays: on four CPU devices, or on the GPUs there are."""
 
 import functools
+import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxgemm
-from tests.reference import F32, FP8_SUM, assert_close, normal, operand, to_float64
+from tests.meshes import all_modes
+from tests.reference import F32, FP8_SUM, assert_close, custom_calls, normal, operand, to_float64
 
 wide = functools.partial(jaxgemm.matmul, preferred_element_type=F32)
 
@@ -72,6 +75,34 @@ def test_sharded_arrays(backend, rng, axis_type):
         assert_close(dw, to_float64(x).sum((0, 1))[:, None] * np.ones(32))
         decoded = jax.jit(lambda x: jaxgemm.dequantize(jaxgemm.quantize(x, "nvfp4")))(placed)
     assert_close(decoded, to_float64(jaxgemm.quantize(x, "nvfp4")))
+
+
+@all_modes
+def test_a_mesh_of_one_device_runs_the_kernels(rng, mode):
+    """On a GPU they run. Elsewhere the lowering for CUDA shows that they would."""
+    x, w = normal(rng, (128, 256)), operand(rng, (128, 256), "fp8_128x128")
+    axis_type = AxisType.Auto if mode == AxisType.Manual else mode
+    mesh = jax.make_mesh((1,), ("x",), (axis_type,), devices=jax.devices()[:1])
+
+    def layer(x, w):
+        q = jaxgemm.quantize(x, "fp8_1x128")
+        return wide(q, w.mT), jaxgemm.dequantize(q), wide(x, jnp.ones((256, 8), x.dtype))
+
+    if mode == AxisType.Manual:
+        layer = jax.shard_map(layer, in_specs=(P("x"), P()), out_specs=P("x"))
+    q = jaxgemm.quantize(x, "fp8_1x128")
+    expected = to_float64(q) @ to_float64(w).T, to_float64(q), to_float64(x) @ np.ones((256, 8))
+    with jax.set_mesh(mesh):
+        traced = jax.jit(layer).trace(*(placed := jax.device_put((x, w), (P("x"), P()))))
+        if jax.default_backend() == "gpu":
+            text = traced.lower().compile().as_text()
+            calls = re.findall(r'custom_call_target="jaxgemm_(\w+)_v\d"', text)
+        else:
+            calls = custom_calls(traced.lower(lowering_platforms=("cuda",)).as_text())
+        results = jax.jit(layer)(*placed)
+    assert sorted(calls) == ["dequantize", "gemm", "gemm", "quantize"]
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(actual, wanted, FP8_SUM)
 
 
 def test_a_split_sum_needs_out_sharding(backend, rng):

@@ -8,11 +8,12 @@ from jax import lax
 from jaxgemm._blocks import Blocks
 from jaxgemm._formats import E8M0_CODES, F32
 from jaxgemm._portable.float_bits import E8M0_NAN, NAN, from_bits, times_power_of_two, to_bits
+from jaxgemm._resize import cropped
 
 
 def dequantize(blocks: Blocks, *, dtype: np.dtype, transposed: bool) -> jax.Array:
     blocks = blocks.plain().with_row_scales()
-    scales = jnp.repeat(blocks.scales, blocks.format.block_cols, axis=-1)[..., : blocks.shape[-1]]
+    scales = cropped(jnp.repeat(blocks.scales, blocks.format.block_cols, axis=-1), blocks.shape)
     # Without the barrier, XLA may drop a rounding to the narrow type that comes just before.
     values = lax.optimization_barrier(blocks.values).astype(F32)
     if scales.dtype == E8M0_CODES:

@@ -70,6 +70,16 @@ def outer_product(
     return _each_member(member, lhs, rhs, group_sizes)
 
 
+def group_ends(sizes: jax.Array, row_count: int) -> jax.Array:
+    """The row after each group, along the last axis."""
+    # Saturating, since the sum of oversized counts may overflow.
+    return lax.associative_scan(
+        lambda a, b: a + jnp.minimum(b, row_count - a),
+        jnp.clip(sizes, 0, row_count),
+        axis=sizes.ndim - 1,
+    )
+
+
 class _Tiles(NamedTuple):
     groups: jax.Array  # [tiles]
     rows: jax.Array  # [tiles, height], and out of bounds where the tile's group has ended.
@@ -78,10 +88,7 @@ class _Tiles(NamedTuple):
 def _tiles(sizes: jax.Array, row_count: int) -> _Tiles:
     """Tiles of the mean group's height: however the rows fall, two for each group are enough."""
     height = ceil_div(row_count, len(sizes))
-    # Saturating, since the sum of oversized counts may overflow.
-    ends = lax.associative_scan(
-        lambda a, b: a + jnp.minimum(b, row_count - a), jnp.clip(sizes, 0, row_count)
-    )
+    ends = group_ends(sizes, row_count)
     counts = (jnp.diff(ends, prepend=0) + height - 1) // height
     starts, first_tiles = jnp.pad(ends[:-1], (1, 0)), jnp.cumsum(counts) - counts
     tiles = jnp.arange(2 * len(sizes))

@@ -20,32 +20,36 @@ from jaxgemm._portable.float_bits import (
     times_power_of_two,
     to_bits,
 )
+from jaxgemm._resize import cropped, resized
 
 # Each rule takes the bits of the elements and of the blocks' largest magnitudes, and a function
 # that repeats something of a block for its elements. It returns the scaled elements and the scales.
 Spread = Callable[[jax.Array], jax.Array]
 
 
-def quantize(x: jax.Array, *, format: Format, rounding: str, transposed: bool) -> Blocks:
+def quantize(
+    x: jax.Array, *, format: Format, rounding: str, transposed: bool, amax: jax.Array | None = None
+) -> Blocks:
+    """`amax` stands in for `finite_amax(x)`, when `x` is only a part of each matrix."""
     x = x.mT if transposed else x
     bits = to_bits(x)
-    amax = _block_max(bits & MAGNITUDE, format)
+    block_amax = _block_max(bits & MAGNITUDE, format)
 
     def spread(of_block: jax.Array) -> jax.Array:
         repeated = of_block.repeat(format.block_rows, axis=-2).repeat(format.block_cols, axis=-1)
-        return repeated[..., : x.shape[-2], : x.shape[-1]]
+        return cropped(repeated, x.shape)
 
     tensor_scale = None
     if format.is_mx:
-        scaled, scales = _mx(bits, amax, spread, format, rounding == "up")
+        scaled, scales = _mx(bits, block_amax, spread, format, rounding == "up")
     elif format.is_block_fp8 and rounding == "exact_up":
-        scaled, scales = _exact_block_fp8(bits, amax, spread)
+        scaled, scales = _exact_block_fp8(bits, block_amax, spread)
     elif format.is_block_fp8:
-        scaled, scales = _block_fp8(bits, amax, spread, rounding == "up")
+        scaled, scales = _block_fp8(bits, block_amax, spread, rounding == "up")
     else:
-        tensor_scale = _nvfp4_tensor_scale(finite_amax(x))
-        scaled, scales = _nvfp4(bits, amax, spread, tensor_scale[..., None, None])
-    values = _saturate(jnp.where(spread(amax < INFINITY), scaled, 0), format.element)
+        tensor_scale = _nvfp4_tensor_scale(finite_amax(x) if amax is None else amax)
+        scaled, scales = _nvfp4(bits, block_amax, spread, tensor_scale[..., None, None])
+    values = _saturate(jnp.where(spread(block_amax < INFINITY), scaled, 0), format.element)
     return Blocks(values, scales, tensor_scale, format)
 
 
@@ -66,8 +70,7 @@ def finite_amax(x: jax.Array) -> jax.Array:
 def _block_max(magnitudes: jax.Array, format: Format) -> jax.Array:
     *batch, rows, cols = magnitudes.shape
     down, across = format.scales_shape((rows, cols))
-    padding = [(0, -rows % format.block_rows), (0, -cols % format.block_cols)]
-    padded = jnp.pad(magnitudes, [(0, 0)] * len(batch) + padding)
+    padded = resized(magnitudes, (*batch, down * format.block_rows, across * format.block_cols))
     return padded.reshape(*batch, down, format.block_rows, across, format.block_cols).max((-3, -1))
 
 

@@ -1,6 +1,5 @@
 """The axpy primitive."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,37 +8,47 @@ from jax.interpreters import ad
 
 from jaxgemm._cuda import axpy as cuda
 from jaxgemm._portable import axpy as portable
-from jaxgemm._primitives.bilinear import product_tangent, result_spec, total
+from jaxgemm._primitives.bilinear import ANY_SHARDING, product_tangent, result_sharding, total
 from jaxgemm._primitives.define import Operation
+from jaxgemm._primitives.splits import Signature
 
 
 def axpy(alpha: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     """`x` and `y` are alike. `alpha` has their `sums_dtype`, and a prefix of their shape."""
-    labelled = [(operand, tuple(range(operand.ndim))) for operand in (y, x, alpha)]
-    specs = functools.partial(result_spec, labelled, tuple(range(y.ndim)))
-    return _axpy(alpha, x, y, result_specs=specs)
+    labels = tuple(range(y.ndim))
+    sharding = result_sharding([(v, labels) for v in (y, x, alpha)], labels, ANY_SHARDING)
+    if sharding is not None:  # So that the derivatives, which are plain JAX, have one type.
+        x, y = jax.reshard((x, y), sharding)
+    return _axpy(alpha, x, y, out_sharding=sharding)
+
+
+def _signature(alpha: Any, x: Any, y: Any) -> Signature:
+    labels = tuple(range(y.ndim))
+    return Signature([labels] * 3, [labels])
 
 
 def _result_type(alpha: Any, x: Any, y: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(y.shape, y.dtype)
 
 
-def _batch(to_front: Callable[..., Any], operands: list[Any], dims: list[Any]) -> jax.Array:
+def _batch(
+    to_front: Callable[..., Any], operands: list[Any], dims: list[Any], **_: Any
+) -> jax.Array:
     alpha = operands[0]
     if dims[0] is not None or alpha.ndim > 0:
         alpha = to_front(alpha, dims[0])
     return axpy(alpha, *map(to_front, operands[1:], dims[1:]))
 
 
-def _jvp(operands: list[Any], tangents: list[Any]) -> tuple[jax.Array, jax.Array | None]:
+def _jvp(operands: list[Any], tangents: list[Any], **_: Any) -> tuple[jax.Array, jax.Array | None]:
     # In plain JAX, where XLA fuses it with its neighbours.
-    alpha, _, y = operands
+    alpha, y = operands[0], operands[2]
     y_term = None if tangents[2] is None else tangents[2].astype(alpha.dtype)
     tangent = total([product_tangent(portable.times, operands, tangents), y_term])
     return axpy(*operands), None if tangent is None else tangent.astype(y.dtype)
 
 
-def _transpose(cotangent: jax.Array, operands: list[Any]) -> dict[int, jax.Array]:
+def _transpose(cotangent: jax.Array, operands: list[Any], **_: Any) -> dict[int, jax.Array]:
     alpha, x, y = operands
     results = {2: cotangent} if ad.is_undefined_primal(y) else {}
     if ad.is_undefined_primal(x):
@@ -51,6 +60,7 @@ def _transpose(cotangent: jax.Array, operands: list[Any]) -> dict[int, jax.Array
 
 
 _axpy = Operation("axpy", _result_type, portable.axpy, cuda.axpy)
+_axpy.define_partitioning(_signature)
 _axpy.define_batching(_batch)
 _axpy.define_jvp(_jvp)
 _axpy.define_transpose(_transpose)

@@ -12,40 +12,77 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgemm._axes import Labels
 from jaxgemm._blocks import Blocks, Operand
+from jaxgemm._epilogue import sums_dtype
 from jaxgemm._formats import BF16, F32
+from jaxgemm._meshes import explicit_spec, mesh_of
 from jaxgemm._precision import Precision, is_highest
-from jaxgemm._primitives.meshes import explicit_spec
+from jaxgemm._primitives.share import Share
+
+# The `out_sharding` of functions that take none: where the operands leave it open, pick one.
+ANY_SHARDING = PartitionSpec.UNCONSTRAINED
 
 
-def result_spec(
+def result_sharding(
     operands: Sequence[tuple[Operand, Labels]], out: Labels, out_sharding: Any = None
-) -> Any:
+) -> NamedSharding | None:
     """The result's Explicit sharding, or None. An axis is split as in the first operand that is."""
-    if isinstance(out_sharding, NamedSharding):
-        return out_sharding
-    if out_sharding is not None:
-        if not jax.sharding.get_abstract_mesh().explicit_axes:
-            raise ValueError(
-                f"out_sharding={out_sharding} needs a mesh with Explicit axes: call "
-                "`jax.set_mesh`, or pass a NamedSharding."
-            )
-        return out_sharding
-    if not any(any(explicit_spec(leaf)) for x, _ in operands for leaf in jax.tree.leaves(x)):
+    if out_sharding is not None and out_sharding is not ANY_SHARDING:
+        return _checked(out_sharding, len(out))
+    leaves = [jax.tree.leaves(x)[0] for x, _ in operands]
+    specs = [explicit_spec(leaf) for leaf in leaves]
+    if not any(map(any, specs)):
         return None
-    specs = [explicit_spec(jax.tree.leaves(x)[0]) for x, _ in operands]
     splits: dict[int, list[Any]] = {}
     for spec, (_, labels) in zip(specs, operands, strict=True):
-        for label, split in zip(labels, spec, strict=True):
+        for label, split in zip(labels, spec, strict=False):
             if split:
                 splits.setdefault(label, []).append(split)
-    result = [splits.pop(label, [None])[0] for label in out]
-    used = jax.tree.leaves(result)
-    if len(set(used)) < len(used) or any(len(summed) > 1 for summed in splits.values()):
+    is_open = any(len(splits[label]) > 1 for label in splits if label not in out)
+    result: list[Any] = []
+    for label in out:
+        split = splits.get(label, [None])[0]
+        if set(jax.tree.leaves(split)) & set(jax.tree.leaves(result)):
+            split, is_open = None, True
+        result.append(split)
+    if is_open and out_sharding is None:
         raise TypeError(
             f"Operands sharded as {' and '.join(map(str, specs))} leave the result's sharding "
             "open. Pass `out_sharding=`."
         )
-    return PartitionSpec(*result)
+    return NamedSharding(mesh_of([jax.typeof(leaf) for leaf in leaves]), PartitionSpec(*result))
+
+
+def _checked(sharding: Any, ndim: int) -> NamedSharding | None:
+    if isinstance(sharding, NamedSharding):
+        mesh, spec = sharding.mesh.abstract_mesh, sharding.spec
+    elif isinstance(sharding, PartitionSpec):
+        mesh, spec = jax.sharding.get_abstract_mesh(), sharding
+    else:
+        raise TypeError(f"out_sharding is a PartitionSpec or a NamedSharding, not {sharding!r}.")
+    if spec.unreduced or spec.reduced:
+        raise NotImplementedError(
+            f"out_sharding={spec} has reduced or unreduced axes. For partial sums, use `shard_map`."
+        )
+    if mesh.empty or not set(jax.tree.leaves(tuple(spec))) <= set(mesh.explicit_axes):
+        raise ValueError(
+            f"out_sharding={spec} needs a mesh with those axes Explicit, not {mesh}: call "
+            "`jax.set_mesh`, or pass a NamedSharding."
+        )
+    if len(spec) > ndim:
+        raise ValueError(f"out_sharding={spec} has more entries than the result's {ndim} axes.")
+    padded = PartitionSpec(*spec, *(None,) * (ndim - len(spec)))
+    return NamedSharding(mesh, padded) if mesh.explicit_axes else None
+
+
+def summed_over_devices(
+    multiply: Callable[..., jax.Array], share: Share, *, dtype: np.dtype
+) -> jax.Array:
+    """The total of each device's `multiply(dtype=...)`, rounded once."""
+    if not share.summed:
+        return multiply(dtype=dtype)
+    wide = sums_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
+    partial = multiply(dtype=wide)
+    return share.total(partial.astype(int) if wide == np.bool_ else partial).astype(dtype)
 
 
 def product_tangent(

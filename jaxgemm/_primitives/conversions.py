@@ -1,66 +1,76 @@
 """The quantize and dequantize primitives. Both take arrays with at least two axes."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgemm._axes import oriented
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import conversions as cuda
 from jaxgemm._formats import F32, Format
+from jaxgemm._meshes import explicit_spec, where_even
 from jaxgemm._portable.dequantize import dequantize as portable_dequantize
+from jaxgemm._portable.float_bits import from_bits, to_bits
+from jaxgemm._portable.quantize import finite_amax
 from jaxgemm._portable.quantize import quantize as portable_quantize
 from jaxgemm._portable.quantize import quantize_both as portable_quantize_both
 from jaxgemm._primitives.define import Operation
-from jaxgemm._primitives.meshes import explicit_spec
+from jaxgemm._primitives.share import Share
+from jaxgemm._primitives.splits import Signature
 
 
 def quantize(x: jax.Array, format: Format, rounding: str, transposed: bool) -> Blocks:
     """Quantizes `x`, or `x.mT` if `transposed`."""
-    specs = functools.partial(_quantized_specs, x, format, transposed)
-    return _quantize(x, result_specs=specs, format=format, rounding=rounding, transposed=transposed)
+    params = {"format": format, "rounding": rounding, "transposed": transposed}
+    return _quantize(x, out_sharding=_quantized_sharding(x, format, transposed), **params)
 
 
 def quantize_both(x: jax.Array, format: Format, rounding: str) -> tuple[Blocks, Blocks]:
     """Quantizes both `x` and `x.mT`, from one read."""
-
-    def result_specs() -> tuple[Blocks | None, ...] | None:
-        specs = tuple(_quantized_specs(x, format, transposed) for transposed in (False, True))
-        return None if specs[0] is None else specs
-
-    return _quantize_both(x, result_specs=result_specs, format=format, rounding=rounding)
+    both = tuple(_quantized_sharding(x, format, transposed) for transposed in (False, True))
+    sharding = None if both[0] is None else both
+    return _quantize_both(x, out_sharding=sharding, format=format, rounding=rounding)
 
 
 def dequantize(blocks: Blocks, dtype: np.dtype, transposed: bool) -> jax.Array:
     """Decodes `blocks`, and swaps the last two axes if `transposed`."""
-
-    def result_specs() -> PartitionSpec | None:
-        if not any(any(explicit_spec(leaf)) for leaf in jax.tree.leaves(blocks)):
-            return None
-        return PartitionSpec(*oriented(explicit_spec(blocks.values), transposed))
-
-    return _dequantize(blocks, result_specs=result_specs, dtype=dtype, transposed=transposed)
+    spec = oriented(explicit_spec(blocks.values), transposed)
+    sharding = _on_mesh_of(blocks.values, spec) if any(spec) else None
+    return _dequantize(blocks, out_sharding=sharding, dtype=dtype, transposed=transposed)
 
 
-def _quantized_specs(x: jax.Array, format: Format, transposed: bool) -> Blocks | None:
+def _quantized_sharding(x: jax.Array, format: Format, transposed: bool) -> Blocks | None:
     spec = oriented(explicit_spec(x), transposed)
     if not any(spec):
         return None
     mesh = jax.typeof(x).sharding.mesh
-    counts = format.scales_shape(oriented(x.shape, transposed))
-    scales = (a if n % _shards(mesh, a) == 0 else None for a, n in zip(spec, counts, strict=True))
-    tensor = PartitionSpec(*spec[:-2]) if format.has_tensor_scale else None
-    return Blocks(PartitionSpec(*spec), PartitionSpec(*scales), tensor, format)
+    scales = tuple(where_even(spec, format.scales_shape(oriented(x.shape, transposed)), mesh))
+    tensor = _on_mesh_of(x, spec[:-2]) if format.has_tensor_scale else None
+    return Blocks(_on_mesh_of(x, spec), _on_mesh_of(x, scales), tensor, format)
 
 
-def _shards(mesh: Any, axes: Any) -> int:
-    names = axes if isinstance(axes, tuple) else (axes,)
-    return math.prod(mesh.shape[name] for name in names if name is not None)
+def _on_mesh_of(x: jax.Array, spec: tuple[Any, ...]) -> NamedSharding:
+    return NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec(*spec))
+
+
+def _signature(x: Any, *, transposed: bool | None = None, **_: Any) -> Signature:
+    labels = tuple(range(x.ndim))
+    flags = (False, True) if transposed is None else (transposed,)
+    return Signature([labels], [oriented(labels, flag) for flag in flags])
+
+
+def _quantize_share(
+    lowering: Callable[..., Blocks], share: Share, x: jax.Array, *, format: Format, **params: Any
+) -> Blocks:
+    across = (*share.splits.get(x.ndim - 2, ()), *share.splits.get(x.ndim - 1, ()))
+    if format.has_tensor_scale and across:
+        # On the bits, which no device flushes to zero.
+        params["amax"] = from_bits(lax.pmax(to_bits(finite_amax(x)), across))
+    return lowering(x, format=format, **params)
 
 
 def _quantized_type(x: Any, *, format: Format, rounding: str, transposed: bool) -> Blocks:
@@ -85,19 +95,23 @@ def _batch_in_front(function: Callable[..., Any]) -> Callable[..., Any]:
     def rule(
         to_front: Callable[..., Any], operands: list[Any], dims: list[Any], **params: Any
     ) -> Any:
+        del params["out_sharding"]  # It follows from the operand's.
         return function(to_front(operands[0], dims[0]), **params)
 
     return rule
 
 
 _quantize = Operation("quantize", _quantized_type, portable_quantize, cuda.quantize)
+_quantize.define_partitioning(_signature, _quantize_share)
 _quantize.define_batching(_batch_in_front(quantize))
 _quantize.forbid_differentiation("through `quantize`")
 
 _quantize_both = Operation("quantize_both", _both_types, portable_quantize_both, cuda.quantize_both)
+_quantize_both.define_partitioning(_signature)
 _quantize_both.define_batching(_batch_in_front(quantize_both))
 _quantize_both.forbid_differentiation("twice through `quantized_dot_general`")
 
 _dequantize = Operation("dequantize", _dequantized_type, portable_dequantize, cuda.dequantize)
+_dequantize.define_partitioning(_signature)
 _dequantize.define_batching(_batch_in_front(dequantize))
 _dequantize.forbid_differentiation("with respect to a ScaledArray")

@@ -13,7 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import device
-from jaxgemm._primitives.meshes import mesh_of, varying_alike
+from jaxgemm._meshes import mesh_of, varying_alike
+from jaxgemm._primitives.partitioning import Partitioned
+from jaxgemm._primitives.splits import Signature
 
 NOT_DIFFERENTIABLE = (
     "Quantized values have no useful derivative. To hold them fixed, wrap them in "
@@ -48,7 +50,7 @@ class Operation:
 
     Each function takes the operands, then the parameters by keyword. `result_type` returns the
     result with a ShapeDtypeStruct for each leaf. `cuda` also takes `gpu`, and runs on NVIDIA
-    GPUs; `portable` runs everywhere else.
+    GPUs; `portable` runs everywhere else. Both see only one device's share.
     """
 
     def __init__(
@@ -66,24 +68,28 @@ class Operation:
         mlir.register_lowering(self.primitive, self._lower_portably)
         mlir.register_lowering(self.primitive, self._lower_for_cuda, platform="cuda")
 
-    def __call__(self, *operands: Any, result_specs: Callable[[], Any], **params: Any) -> Any:
-        """Binds the primitive. `result_specs` gives the result's Explicit sharding, or None."""
+    def __call__(self, *operands: Any, out_sharding: Any, **params: Any) -> Any:
+        """Binds the primitive.
+
+        `out_sharding` is None, or the result with an Explicit NamedSharding for each leaf. The
+        batching, JVP and transpose rules get it among the parameters.
+        """
         leaves, tree = jax.tree.flatten(list(operands))
-        bind = functools.partial(self.primitive.bind, structure=Structure(tree), **params)
-        leaves = varying_alike(leaves)
-        specs = result_specs()
-        if specs is None:
-            results = bind(*leaves)
-        else:
-            # XLA places the operation itself, and the result then takes the type it should have.
-            mesh = mesh_of([jax.typeof(leaf) for leaf in leaves])
-            with jax.sharding.use_abstract_mesh(mesh):
-                placed = jax.sharding.auto_axes(
-                    bind, axes=mesh.explicit_axes, out_sharding=jax.tree.leaves(specs)
-                )
-                results = jax.jit(placed)(*leaves)
+        results = self.primitive.bind(
+            *varying_alike(leaves), structure=Structure(tree), out_sharding=out_sharding, **params
+        )
         result_tree = jax.tree.structure(self._result_type(*operands, **params))
         return jax.tree.unflatten(result_tree, results)
+
+    def define_partitioning(
+        self, signature: Callable[..., Signature], on_share: Callable[..., Any] | None = None
+    ) -> None:
+        """`signature(*operands, **params)` labels the axes, which says how they may be split.
+
+        `on_share(lowering, share, *operands, **params)` is for a device that must do more than
+        call the lowering, such as add its sums to the others'.
+        """
+        self._signature, self._on_share = signature, on_share
 
     def define_batching(self, rule: Callable[..., Any]) -> None:
         """`rule(to_front, operands, dims, **params)` returns the result, batched along axis 0.
@@ -103,6 +109,10 @@ class Operation:
                     leaf, dim, axis.size, mesh_axis=axis.explicit_mesh_axis
                 )
 
+            def with_mapped_axis(sharding: NamedSharding) -> NamedSharding:
+                return sharding.update(spec=PartitionSpec(axis.explicit_mesh_axis, *sharding.spec))
+
+            params["out_sharding"] = jax.tree.map(with_mapped_axis, params["out_sharding"])
             to_front = functools.partial(jax.tree.map, leaf_to_front)
             results = jax.tree.leaves(
                 rule(to_front, structure.of(leaves), structure.of(dims), **params)
@@ -149,24 +159,52 @@ class Operation:
         with jax.disable_jit(False):
             return _jitted(self.primitive, **params)(*leaves)
 
-    def _abstract_eval(self, *avals: Any, structure: Structure, **params: Any) -> list[Any]:
-        results = self._result_type(*structure.of(avals), **params)
+    def _abstract_eval(
+        self, *avals: Any, structure: Structure, out_sharding: Any, **params: Any
+    ) -> list[Any]:
+        results = jax.tree.leaves(self._result_type(*structure.of(avals), **params))
+        whole = NamedSharding(mesh_of(avals), PartitionSpec())
+        shardings = jax.tree.leaves(out_sharding) or [whole] * len(results)
         return [
             jax.core.ShapedArray(
                 result.shape,
                 result.dtype,
-                sharding=NamedSharding(mesh_of(avals), PartitionSpec()),
+                sharding=sharding,
                 manual_axis_type=avals[0].manual_axis_type,
             )
-            for result in jax.tree.leaves(results)
+            for result, sharding in zip(results, shardings, strict=True)
         ]
 
     def _lower_portably(self, context: Any, *args: Any, **params: Any) -> Any:
-        return _lowering(self._portable)(context, *args, **params)
+        return self._lower(self._portable, None, context, *args, **params)
 
     def _lower_for_cuda(self, context: Any, *args: Any, **params: Any) -> Any:
         gpu = device.lowering_target()
-        return _lowering(functools.partial(self._cuda, gpu=gpu))(context, *args, **params)
+        cuda = functools.partial(self._cuda, gpu=gpu)
+        return self._lower(cuda, self._portable, context, *args, **params)
+
+    def _lower(
+        self,
+        lowering: Callable[..., Any],
+        fallback: Callable[..., Any] | None,
+        context: Any,
+        *args: Any,
+        structure: Structure,
+        out_sharding: Any,
+        **params: Any,
+    ) -> Any:
+        operands = structure.of(context.avals_in)
+        partitioned = Partitioned(
+            name=self.primitive.name,
+            tree=structure.tree,
+            params=params,
+            result=self._result_type(*operands, **params),
+            signature=self._signature(*operands, **params),
+            on_share=self._on_share,
+            lowering=lowering,
+            in_plain_jax=fallback,
+        )
+        return partitioned.lower(context, *args)
 
 
 def _not_differentiable(what: str) -> TypeError:
@@ -180,10 +218,3 @@ def _jitted(primitive: Primitive, **params: Any) -> Callable[..., list[jax.Array
 
     run.__name__ = primitive.name
     return jax.jit(run)
-
-
-def _lowering(function: Callable[..., Any]) -> Callable[..., Any]:
-    def on_leaves(*leaves: jax.Array, structure: Structure, **params: Any) -> list[jax.Array]:
-        return jax.tree.leaves(function(*structure.of(leaves), **params))
-
-    return mlir.lower_fun(on_leaves, multiple_results=True)

@@ -1,5 +1,6 @@
 """The part that an epilogue plays in a product's batching and differentiation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,15 +8,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgemm._axes import Labels, positions
 from jaxgemm._epilogue import ACTIVATIONS, Epilogue, sums_dtype
+from jaxgemm._meshes import sharding_like
 from jaxgemm._primitives.bilinear import total
 
 
 def batched(to_front: Callable[..., Any], epilogue: Epilogue, dims: Epilogue) -> Epilogue:
     """The epilogue of a result that has gained a leading axis."""
     return jax.tree.map(lambda x, dim: x[None] if dim is None else to_front(x, dim), epilogue, dims)
+
+
+def placed(epilogue: Epilogue, sharding: NamedSharding | None) -> Epilogue:
+    """The terms split as the result is, so that Explicit axes let plain JAX combine them."""
+    if sharding is None:
+        return epilogue
+
+    def place(term: jax.Array) -> jax.Array:
+        spec = (None if n == 1 else x for n, x in zip(term.shape, sharding.spec, strict=True))
+        return jax.reshard(term, sharding.update(spec=PartitionSpec(*spec)))
+
+    return jax.tree.map(place, epilogue)
 
 
 def jvp(
@@ -47,7 +62,10 @@ def jvp(
     else:
         out = multiply(epilogue=affine, dtype=wide)
 
-    tangent = total(jnp.broadcast_to(x.astype(wide), out.shape) for x in terms if x is not None)
+    like_out = functools.partial(
+        jnp.broadcast_to, shape=out.shape, out_sharding=sharding_like(jax.typeof(out))
+    )
+    tangent = total(like_out(x.astype(wide)) for x in terms if x is not None)
     if activation is not None:
         out, slope = jax.jvp(ACTIVATIONS[activation], (out,), (jnp.ones_like(out),))
         tangent = None if tangent is None else tangent * slope.astype(wide)

@@ -10,22 +10,28 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.interpreters import ad
+from jax.sharding import PartitionSpec
 
 from jaxgemm._axes import Axes, oriented
 from jaxgemm._blocks import Blocks, Operand
 from jaxgemm._cuda import grouped as cuda
 from jaxgemm._epilogue import sums_dtype
 from jaxgemm._formats import BF16, F32
+from jaxgemm._meshes import explicit_axes_of, sharding_like
 from jaxgemm._portable import grouped as portable
 from jaxgemm._precision import Precision, is_highest
-from jaxgemm._primitives.bilinear import gradient_operands, product_tangent, result_spec
+from jaxgemm._primitives import grouped_shares
+from jaxgemm._primitives.bilinear import gradient_operands, product_tangent, result_sharding
 from jaxgemm._primitives.conversions import dequantize
 from jaxgemm._primitives.define import Operation
+from jaxgemm._primitives.grouped_shares import B, G, K, M, N
+from jaxgemm._primitives.splits import Signature
 
-_B, _G, _M, _K, _N = range(5)
-_OUTER_AXES = Axes((_B, _M, _K), (_B, _M, _N), (_B, _G, _K, _N))
+_OUTER_AXES = Axes((B, M, K), (B, M, N), (B, G, K, N))
 
 
 def product(
@@ -43,27 +49,42 @@ def product(
     Two dense operands have the same dtype.
     """
     operands = lhs, rhs, group_sizes
-    specs = functools.partial(_result_spec, _axes(rhs_is_nk), operands, out_sharding)
+    sharding = _result_sharding(_axes(rhs_is_nk), operands, out_sharding)
     params = {"rhs_is_nk": rhs_is_nk, "dtype": dtype, "precision": precision}
-    return _product(*operands, result_specs=specs, **params)
+    return _product(*operands, out_sharding=sharding, **params)
 
 
 def outer_product(
-    lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array, *, dtype: np.dtype, precision: Precision
+    lhs: jax.Array,
+    rhs: jax.Array,
+    group_sizes: jax.Array,
+    *,
+    dtype: np.dtype,
+    precision: Precision,
+    out_sharding: Any = None,
 ) -> jax.Array:
     """`[B, M, K]` x `[B, M, N]` -> `[B, G, K, N]`, summed over each group's rows."""
     operands = lhs, rhs, group_sizes
-    specs = functools.partial(_result_spec, _OUTER_AXES, operands, None)
-    return _outer_product(*operands, result_specs=specs, dtype=dtype, precision=precision)
+    sharding = _result_sharding(_OUTER_AXES, operands, out_sharding)
+    return _outer_product(*operands, out_sharding=sharding, dtype=dtype, precision=precision)
 
 
-def _axes(rhs_is_nk: bool) -> Axes:
-    return Axes((_B, _M, _K), oriented((_B, _G, _K, _N), rhs_is_nk), (_B, _M, _N))
+def _axes(rhs_is_nk: bool | None) -> Axes:
+    """None stands for the outer product."""
+    if rhs_is_nk is None:
+        return _OUTER_AXES
+    return Axes((B, M, K), oriented((B, G, K, N), rhs_is_nk), (B, M, N))
 
 
-def _result_spec(axes: Axes, operands: tuple[Any, ...], out_sharding: Any) -> Any:
-    labelled = list(zip(operands, (axes.lhs, axes.rhs, (_B, _G)), strict=True))
-    return result_spec(labelled, axes.out, out_sharding)
+def _signature(*_: Any, rhs_is_nk: bool | None = None, **__: Any) -> Signature:
+    # Each device needs all the sizes, to know where its own groups start.
+    lhs, rhs, out = _axes(rhs_is_nk)
+    return Signature([lhs, rhs, (B,)], [out])
+
+
+def _result_sharding(axes: Axes, operands: tuple[Any, ...], out_sharding: Any) -> Any:
+    labelled = list(zip(operands, (axes.lhs, axes.rhs, (B,)), strict=True))
+    return result_sharding(labelled, axes.out, out_sharding)
 
 
 def _batch_size(sizes: Any) -> int:
@@ -79,10 +100,10 @@ def _result_type(
     rhs_is_nk: bool | None = None,
     **_: Any,
 ) -> jax.ShapeDtypeStruct:
-    axes = _OUTER_AXES if rhs_is_nk is None else _axes(rhs_is_nk)
+    axes = _axes(rhs_is_nk)
     sizes = axes.sizes(lhs.shape, rhs.shape)
-    sizes[_B] = _batch_size(x.shape[0] for x in (lhs, rhs, group_sizes))
-    sizes[_G] = group_sizes.shape[1]
+    sizes[B] = _batch_size(x.shape[0] for x in (lhs, rhs, group_sizes))
+    sizes[G] = group_sizes.shape[1]
     return jax.ShapeDtypeStruct(tuple(sizes[label] for label in axes.out), dtype)
 
 
@@ -91,6 +112,8 @@ def _batch(
     to_front: Callable[..., Any],
     operands: list[Any],
     dims: list[Any],
+    *,
+    out_sharding: Any,
     **params: Any,
 ) -> jax.Array:
     """Merges the mapped axis into the batch axis. What neither reaches stays shared."""
@@ -102,12 +125,24 @@ def _batch(
     count, batch = (_batch_size(x.shape[axis] for x in moved.values()) for axis in (0, 1))
 
     def merged(leaf: jax.Array) -> jax.Array:
-        leaf = leaf if leaf.shape[1] == batch else leaf.repeat(batch, axis=1)
-        return leaf.reshape(count * batch, *leaf.shape[2:])
+        sharding = sharding_like(jax.typeof(leaf))
+        leaf = jnp.broadcast_to(leaf, (count, batch, *leaf.shape[2:]))
+        shape = (count * batch, *leaf.shape[2:])
+        return lax.reshape(leaf, shape, out_sharding=_merged_sharding(sharding, leaf.ndim))
 
     moved = jax.tree.map(merged, moved)
-    out = function(*(moved.get(position, x) for position, x in enumerate(operands)), **params)
-    return out.reshape(count, batch, *out.shape[1:])
+    operands = [moved.get(position, x) for position, x in enumerate(operands)]
+    if out_sharding is not None:
+        params["out_sharding"] = _merged_sharding(out_sharding, len(out_sharding.spec))
+    out = function(*operands, **params)
+    return lax.reshape(out, (count, batch, *out.shape[1:]), out_sharding=out_sharding)
+
+
+def _merged_sharding(sharding: Any, ndim: int) -> Any:
+    if sharding is None:
+        return None
+    outer, inner, *rest = explicit_axes_of(sharding.spec, ndim)
+    return sharding.update(spec=PartitionSpec(*(x or None for x in (outer + inner, *rest))))
 
 
 def _jvp(
@@ -131,6 +166,12 @@ def _transpose(
     shared = own.shape[0] != cotangent.shape[0]
     dtype = sums_dtype(own.dtype) if shared and own.dtype.itemsize < 4 else own.dtype
     factors = gradient_operands(cotangent, operands[1 - side], own.dtype, precision)
+    sharding = params["out_sharding"] = sharding_like(own, jax.typeof(cotangent))
+    if shared and sharding is not None:  # The members stay where they are until they are summed.
+        members = jax.typeof(cotangent).sharding.spec[0]
+        taken = set(jax.tree.leaves(members)) & set(jax.tree.leaves(tuple(sharding.spec)))
+        spec = PartitionSpec(None if taken else members, *sharding.spec[1:])
+        params["out_sharding"] = sharding.update(spec=spec)
     out = gradient(
         side, *factors, group_sizes=operands[2], dtype=dtype, precision=precision, **params
     )
@@ -157,6 +198,7 @@ def _outer_product_gradient(
 
 
 _product = Operation("grouped_product", _result_type, portable.product, cuda.product)
+_product.define_partitioning(_signature, grouped_shares.product)
 _product.define_batching(functools.partial(_batch, product))
 _product.define_jvp(functools.partial(_jvp, product))
 _product.define_transpose(functools.partial(_transpose, _product_gradient))
@@ -167,6 +209,7 @@ _outer_product = Operation(
     portable.outer_product,
     cuda.outer_product,
 )
+_outer_product.define_partitioning(_signature, grouped_shares.outer_product)
 _outer_product.define_batching(functools.partial(_batch, outer_product))
 _outer_product.define_jvp(functools.partial(_jvp, outer_product))
 _outer_product.define_transpose(functools.partial(_transpose, _outer_product_gradient))

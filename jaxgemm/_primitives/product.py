@@ -13,16 +13,25 @@ import jax
 import numpy as np
 from jax import lax
 from jax.interpreters import ad
+from jax.sharding import PartitionSpec
 
 from jaxgemm._axes import Axes, Labels
 from jaxgemm._blocks import Blocks, Operand
 from jaxgemm._cuda import product as cuda
 from jaxgemm._epilogue import Epilogue, sums_dtype
+from jaxgemm._meshes import sharding_like
 from jaxgemm._portable import product as portable
 from jaxgemm._precision import Precision
 from jaxgemm._primitives import epilogue as epilogue_rules
-from jaxgemm._primitives.bilinear import gradient_operands, product_tangent, result_spec
+from jaxgemm._primitives.bilinear import (
+    gradient_operands,
+    product_tangent,
+    result_sharding,
+    summed_over_devices,
+)
 from jaxgemm._primitives.define import Operation
+from jaxgemm._primitives.share import Share
+from jaxgemm._primitives.splits import Signature
 
 
 def product(
@@ -53,8 +62,9 @@ def product(
     terms = jax.tree.leaves(epilogue)
     fused = [epilogue] if epilogue is not None and (terms or epilogue.activation) else []
     labelled = [(lhs, axes.lhs), (rhs, axes.rhs), *((term, axes.out) for term in terms)]
-    specs = functools.partial(result_spec, labelled, axes.out, out_sharding)
-    return _product(lhs, rhs, *fused, result_specs=specs, coarse_scales=coarse_scales, **params)
+    sharding = result_sharding(labelled, axes.out, out_sharding)
+    fused = [epilogue_rules.placed(x, sharding) for x in fused]
+    return _product(lhs, rhs, *fused, out_sharding=sharding, coarse_scales=coarse_scales, **params)
 
 
 def _is_scaled_row(x: Operand) -> TypeGuard[Blocks]:
@@ -63,6 +73,20 @@ def _is_scaled_row(x: Operand) -> TypeGuard[Blocks]:
 
 def _result_type(lhs: Any, rhs: Any, *_: Any, axes: Axes, dtype: np.dtype, **__: Any) -> Any:
     return jax.ShapeDtypeStruct(axes.out_shape(lhs.shape, rhs.shape), dtype)
+
+
+def _signature(*operands: Any, axes: Axes, **_: Any) -> Signature:
+    return Signature(axes[: len(operands)], [axes.out])
+
+
+def _on_share(
+    lowering: Callable[..., jax.Array], share: Share, *operands: Any, dtype: np.dtype, **params: Any
+) -> jax.Array:
+    if not share.summed:
+        return lowering(*operands, dtype=dtype, **params)
+    partial = functools.partial(lowering, *operands[:2], **params)
+    multiply = functools.partial(summed_over_devices, partial, share)
+    return operands[2].after(multiply, dtype) if operands[2:] else multiply(dtype=dtype)
 
 
 def _batch(
@@ -87,6 +111,9 @@ def _batch(
     epilogue = epilogue_rules.batched(to_front, operands[2], dims[2]) if operands[2:] else None
     if epilogue is not None and mapped not in lhs_labels + rhs_labels:
         # The members differ only in their epilogues, so one product serves them all.
+        sharding = params.pop("out_sharding")
+        if sharding is not None:
+            params["out_sharding"] = sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
         return epilogue.after(
             lambda dtype: product(lhs, rhs, axes, dtype=dtype, **params)[None], dtype
         )
@@ -122,11 +149,13 @@ def _transpose(
         dtype=dtype,
         precision=precision,
         epilogue=jax.tree.map(lambda alpha: alpha.astype(sums_dtype(dtype)), epilogue),
+        out_sharding=sharding_like(operands[side].aval, jax.typeof(cotangent)),
     )
     return {side: gradient}
 
 
 _product = Operation("product", _result_type, portable.product, cuda.product)
+_product.define_partitioning(_signature, _on_share)
 _product.define_batching(_batch)
 _product.define_jvp(_jvp)
 _product.define_transpose(_transpose)

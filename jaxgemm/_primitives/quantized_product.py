@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
-from jax.sharding import NamedSharding
 
 from jaxgemm._axes import Axes, Labels, oriented
 from jaxgemm._blocks import Blocks
 from jaxgemm._formats import BF16, F16, F32, Format
+from jaxgemm._meshes import sharding_like, varying_alike
 from jaxgemm._precision import Precision
 from jaxgemm._primitives.conversions import quantize, quantize_both
-from jaxgemm._primitives.meshes import mesh_of, varying_alike
 from jaxgemm._primitives.product import product
 
 M, K, N = -3, -2, -1  # The labels of each array's last two axes. Those of batch axes are from 0.
@@ -57,11 +56,10 @@ def quantized_product(
     out_sharding: Any,
 ) -> jax.Array:
     """Each array has the same batch axes, and then its two of M, K and N in either order."""
-    mesh = mesh_of([jax.typeof(x), jax.typeof(w)])
+    types = jax.typeof(x), jax.typeof(w)
 
     def role(array: jax.Array, labels: Labels) -> _Role:
-        spec = jax.typeof(array).sharding.spec
-        return _Role(labels, array.dtype, NamedSharding(mesh, spec) if mesh.explicit_axes else None)
+        return _Role(labels, array.dtype, sharding_like(jax.typeof(array), *types))
 
     roles = role(x, axes.lhs), role(w, axes.rhs), _Role(axes.out, dtype, out_sharding)
     return _multiply(_Plan(recipe, precision, *roles), *varying_alike([x, w]))

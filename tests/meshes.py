@@ -1,0 +1,61 @@
+"""Meshes of virtual CPU devices, and what a program on one communicates."""
+
+import collections
+import math
+import re
+
+import jax
+import pytest
+from jax.sharding import AxisType
+
+from jaxgemm._primitives.define import Operation
+
+Auto, Explicit, Manual = AxisType.Auto, AxisType.Explicit, AxisType.Manual
+typed_modes = pytest.mark.parametrize("mode", [Auto, Explicit], ids=lambda mode: mode.name)
+all_modes = pytest.mark.parametrize("mode", [Auto, Explicit, Manual], ids=lambda mode: mode.name)
+
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+)
+
+
+def cpu_mesh(mode, shape=(2, 2)):
+    """Axes "x" and "y". For Manual they are Auto, ready for `shard_map`."""
+    modes = mode if isinstance(mode, tuple) else (Auto if mode == Manual else mode,) * 2
+    return jax.make_mesh(shape, ("x", "y"), modes, devices=jax.devices("cpu")[: math.prod(shape)])
+
+
+def on_host(tree):
+    """NumPy leaves, which go to any mesh, from whichever device made them."""
+    return jax.device_get(tree)
+
+
+def collectives(compiled):
+    """The elements that each kind of collective leaves on one device."""
+    counts = collections.Counter()
+    for types, kind in _COLLECTIVE.findall(compiled.as_text()):
+        for shape in re.findall(r"\[([\d,]*)\]", types):
+            counts[kind] += math.prod(int(n) for n in shape.split(",") if n)
+    return dict(counts)
+
+
+def run(function, *args, **options):
+    """The result, and the collectives that it took."""
+    jitted = jax.jit(function, **options)
+    return jitted(*args), collectives(jitted.lower(*args).compile())
+
+
+def watch_lowerings(monkeypatch):
+    """A list that gets the name and the operands' shapes for each call of a per-device lowering."""
+    seen, lower = [], Operation._lower
+
+    def watching(self, lowering, *args, **params):
+        def watched(*operands, **params):
+            shapes = (x.shape for x in operands if hasattr(x, "shape"))
+            seen.append((self.primitive.name.removeprefix("jaxgemm_"), *shapes))
+            return lowering(*operands, **params)
+
+        return lower(self, watched, *args, **params)
+
+    monkeypatch.setattr(Operation, "_lower", watching)
+    return seen
