@@ -20,7 +20,9 @@ TOOLCHAIN := build/toolchain
 TOOLCHAIN_PACKAGES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["tool"]["scikit-build"]["build"]["requires"])
 
-.PHONY: demo test benchmark lint kernels clean
+SANITIZER_FLAGS := --report-api-errors no --kernel-name kns=jaxgemm
+
+.PHONY: demo test benchmark sanitize lint kernels clean
 
 demo: $(ENVIRONMENT) kernels
 	$(VENV)/bin/python examples/quickstart.py
@@ -31,6 +33,13 @@ test: $(ENVIRONMENT) kernels
 
 benchmark: $(ENVIRONMENT) kernels
 	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+# Each allocation stands alone, so that the tools see every buffer's bounds.
+sanitize: $(ENVIRONMENT) kernels
+	for tool in memcheck racecheck initcheck; do \
+		XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(SANITIZER_FLAGS) $(VENV)/bin/python -m tests.sanitize || exit; \
+	done
 
 lint: $(ENVIRONMENT)
 	$(VENV)/bin/pip install --quiet -r .ci/linters.txt

@@ -6,6 +6,7 @@ from types import ModuleType
 from jaxgemm._axpy import axpy
 from jaxgemm._checkpoint.safetensors import load_safetensors, save_safetensors
 from jaxgemm._concatenate import concatenate
+from jaxgemm._cuda import library as _library
 from jaxgemm._cuda.kernel_table import kernels
 from jaxgemm._explain import autotune, explain
 from jaxgemm._gemm import gemm
@@ -42,6 +43,8 @@ __all__ = [
     "swizzle_scales",
     "unswizzle_scales",
 ]
+
+_library.register_if_present()
 
 
 def __getattr__(name: str) -> ModuleType:

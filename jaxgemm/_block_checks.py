@@ -2,6 +2,7 @@
 
 from jaxgemm._blocks import Blocks
 from jaxgemm._formats import E8M0, E8M0_CODES, F32, Format
+from jaxgemm._nibbles import INTERLEAVED
 
 
 def _scale_dtype_names(format: Format) -> str:
@@ -10,9 +11,10 @@ def _scale_dtype_names(format: Format) -> str:
 
 def check_dtypes(blocks: Blocks) -> None:
     format, tensor_scale = blocks.format, blocks.tensor_scale
-    if blocks.values.dtype != format.element:
+    element = INTERLEAVED if blocks.interleaved else format.element
+    if blocks.values.dtype != element:
         raise TypeError(
-            f"{format} has {format.element} values, but these are {blocks.values.dtype}. "
+            f"{format} has {element} values, but these are {blocks.values.dtype}. "
             "Use `jaxgemm.quantize` to convert a dense array."
         )
     if blocks.scales.dtype not in format.scale_dtypes:

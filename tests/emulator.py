@@ -77,12 +77,14 @@ def _format(values, attributes):
 
 def _quantize(inputs, results, attributes):
     format, x = _format(results["values"].array, attributes), inputs["dense"]
+    amax = inputs.get("tensor_amax")
     per_row = format.has_tensor_scale and inputs["tensor_amax"].shape[2] > 1
     blocks = quantize(
         x[..., None, :] if per_row else x,
         format=format,
         rounding=attributes["scale_rounding"],
         transposed=False,
+        amax=amax if amax is None else amax[(..., 0) if per_row else (..., 0, 0)],
     )
     names = [name for name in ("values", "scales", "tensor_scale") if name in results]
     leaves = dict(zip(names, jax.tree.leaves(blocks), strict=True))

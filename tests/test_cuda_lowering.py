@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 
 import jaxgemm
@@ -101,6 +102,20 @@ def test_conversions_need_no_transpose(format, axis):
     text = cuda_text(jax.vmap(round_trip), array(3, 256, 384))
     assert custom_calls(text) == ["quantize", "dequantize"]
     assert not {"transpose", "pad"} & set(data_movement(text))
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "buffer"),
+    [
+        (lambda x, w: jaxgemm.matmul(x, w.mT), (32, 16), "b:ijrc"),
+        (lambda x, w: jaxgemm.gemm(w.T.T, x.T, activation="relu"), (32, 16), "a:ijrc,b:ijrc"),
+        (lambda x, w: jaxgemm.matmul(x, w.transpose(1, 2, 0)), (32, 3, 16), "b:irjc"),
+        (lambda x, w: jaxgemm.quantize(w.mT, "mxfp8"), (32, 64), "dense:ijcr"),
+        (lambda x, w: jaxgemm.ragged_dot(x, w.mT, np.array([9, 55])), (2, 32, 16), "b:ijrc"),
+    ],
+)
+def test_a_transposed_operand_is_read_as_it_lies(function, shape, buffer):
+    assert buffer in cuda_text(function, array(64, 16), array(*shape))
 
 
 def test_only_the_misaligned_operand_is_padded():

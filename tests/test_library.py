@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 
+import jaxlib
 import numpy as np
 import pytest
 
@@ -121,7 +122,15 @@ def test_a_bad_library_gives_the_fix(tmp_path, monkeypatch):
         library.load()
 
 
-def test_importing_loads_nothing():
+def test_an_old_jaxlib_gives_the_fix(monkeypatch):
+    monkeypatch.setattr(jaxlib, "__version__", "0.9.12.dev1")
+    with pytest.raises(
+        RuntimeError, match=r"jaxlib 0.10.2 or later, but this is 0.9.12.*pip install"
+    ):
+        library.load()
+
+
+def test_importing_starts_no_backend():
     # Starting a backend would make the update fail.
     program = """
 import sys, jax, jaxgemm

@@ -39,13 +39,17 @@ def test_layout_version_1(rng, cols):
     codes = rng.integers(16, size=(2, 3, cols), dtype=np.uint8)
     scales = np.zeros((2, 3, -(-cols // 32)), np.uint8)
     q = jaxgemm.ScaledArray(codes.view(jnp.float4_e2m1fn), scales, "mxfp4")
+    places = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
     expected = codes.copy()
-    for run, t, h, p in np.ndindex(cols // 32, 4, 2, 4):
-        expected[..., 32 * run + 8 * t + 4 * h + p] = codes[..., 32 * run + 8 * p + 2 * t + h]
+    expected[..., : cols // 32 * 32] = 0
+    for run, t, h, p, bit in np.ndindex(cols // 32, 4, 2, 4, 4):
+        nibble, within = divmod(32 * t + 16 * h + places[p][bit], 4)
+        value = codes[..., 32 * run + 8 * p + 2 * t + h] >> bit & 1
+        expected[..., 32 * run + nibble] |= value << within
     on_host = prepare(q)
     assert isinstance(jax.tree.leaves(on_host)[0], np.ndarray)
     for prepared in (on_host, jax.jit(prepare)(q), jax.vmap(prepare)(jax.device_put(q))):
-        same_bits(jax.tree.leaves(prepared)[0], expected.view(jnp.float4_e2m1fn))
+        same_bits(jax.tree.leaves(prepared)[0], expected.view(jnp.int4))
         assert_same_array(prepared, q)
 
 

@@ -15,15 +15,26 @@ from jaxgemm._portable.dequantize import dequantize as portable_dequantize
 from jaxgemm._portable.quantize import finite_amax
 from jaxgemm._portable.quantize import quantize as portable_quantize
 from jaxgemm._portable.quantize import quantize_both as portable_quantize_both
+from jaxgemm._resize import cropped
 
 # The kernels move whole vectors: see csrc/quantize/quantize.h. Padding to a run adds no block.
 _RUN_LENGTH = 16
 _TRANSPOSED_ROW_MULTIPLE = 8
 
 
-def quantize(x: jax.Array, *, gpu: Gpu, format: Format, rounding: str, transposed: bool) -> Blocks:
+def quantize(
+    x: jax.Array,
+    *,
+    gpu: Gpu,
+    format: Format,
+    rounding: str,
+    transposed: bool,
+    amax: jax.Array | None = None,
+) -> Blocks:
     if x.size == 0 or not gpu.has_kernels:
-        return portable_quantize(x, format=format, rounding=rounding, transposed=transposed)
+        return portable_quantize(
+            x, format=format, rounding=rounding, transposed=transposed, amax=amax
+        )
     *batch, rows, cols = oriented(x.shape, transposed)
     multiples = (_RUN_LENGTH, _TRANSPOSED_ROW_MULTIPLE) if transposed else (_RUN_LENGTH,)
     padded = pad_to_multiples(x, *multiples)
@@ -34,7 +45,8 @@ def quantize(x: jax.Array, *, gpu: Gpu, format: Format, rounding: str, transpose
     arguments = {"dense": dense}
     results = _results(shape, format)
     if format.has_tensor_scale:
-        arguments["tensor_amax"] = Buffer(_as_matrices(finite_amax(x)[..., None, None], fold))
+        amax = finite_amax(x) if amax is None else amax
+        arguments["tensor_amax"] = Buffer(_as_matrices(amax[..., None, None], fold))
         results["tensor_scale"] = arguments["tensor_amax"].like(F32)
     out = call(
         library.QUANTIZE, arguments, results, _blocking(format) | {"scale_rounding": rounding}
@@ -79,7 +91,7 @@ def _restored(
     """Without the padding, and with the batch axes again."""
 
     def cut(matrices: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return matrices.reshape(*shape[:-2], -1, matrices.shape[-1])[..., : shape[-2], : shape[-1]]
+        return cropped(matrices.reshape(*shape[:-2], -1, matrices.shape[-1]), shape)
 
     return Blocks(cut(values, shape), cut(scales, format.scales_shape(shape)), None, format)
 
@@ -91,7 +103,7 @@ def dequantize(blocks: Blocks, *, gpu: Gpu, dtype: np.dtype, transposed: bool) -
     if blocks.ndim == 1:
         row = jax.tree.map(lambda leaf: leaf[None], blocks)
         return dequantize(row, gpu=gpu, dtype=dtype, transposed=False)[0]
-    format, (*batch, rows, cols) = blocks.format, blocks.shape
+    format, (*batch, rows, _) = blocks.format, blocks.shape
     row_multiple = _TRANSPOSED_ROW_MULTIPLE if transposed else 1
     leaves = {
         "values": pad_to_multiples(blocks.values, row_multiple, _RUN_LENGTH),
@@ -110,7 +122,7 @@ def dequantize(blocks: Blocks, *, gpu: Gpu, dtype: np.dtype, transposed: bool) -
     result = {"dense": Buffer(jax.ShapeDtypeStruct(shape, dtype), layout)}
     dense = call(library.DEQUANTIZE, arguments, result, _blocking(format))["dense"]
     dense = dense.reshape(*batch, -1, shape[-1])
-    return dense[..., :cols, :rows] if transposed else dense[..., :cols]
+    return cropped(dense, oriented(blocks.shape, transposed))
 
 
 def _folds(format: Format, transposed: bool) -> bool:

@@ -1,12 +1,15 @@
 """Finding, loading and registering the compiled kernels."""
 
+import contextlib
 import ctypes
 import functools
 import os
+import re
 from importlib import metadata
 from pathlib import Path
 
 import jax
+import jaxlib
 
 # Exported functions store these names, so each keeps its meaning in every later release.
 GEMM = "jaxgemm_gemm_v1"
@@ -18,6 +21,7 @@ RESCALE = "jaxgemm_rescale_v1"
 AXPY = "jaxgemm_axpy_v1"
 TARGETS = (GEMM, MX_GEMM, QUANTIZE, DEQUANTIZE, QUANTIZE_BOTH, RESCALE, AXPY)
 
+_OLDEST_JAXLIB = (0, 10, 2)
 _FILE_NAME = "libjaxgemm.so"
 _REINSTALL = "Reinstall jaxgemm on Linux with JAXGEMM_KERNELS unset, which compiles it"
 
@@ -49,6 +53,13 @@ def find() -> Path:
 
 
 def load() -> ctypes.CDLL:
+    # An older jaxlib would accept the handlers, and then fail in some unrelated operation.
+    if tuple(map(int, re.findall(r"\d+", jaxlib.__version__)[:3])) < _OLDEST_JAXLIB:
+        oldest = ".".join(map(str, _OLDEST_JAXLIB))
+        raise LibraryError(
+            f"jaxgemm's kernels need jaxlib {oldest} or later, but this is {jaxlib.__version__}. "
+            f"Run `pip install 'jax[cuda13]>={oldest}'`."
+        )
     path = find()
     try:
         library = ctypes.CDLL(str(path))
@@ -68,3 +79,12 @@ def register() -> None:
             "execute": jax.ffi.pycapsule(getattr(library, target)),
         }
         jax.ffi.register_ffi_target(target, stages, platform="CUDA")
+
+
+def register_if_present() -> None:
+    """For exported functions, which call the kernels without any lowering of ours.
+
+    This starts no backend. A failure waits for the first lowering that needs the library.
+    """
+    with contextlib.suppress(LibraryError):
+        register()

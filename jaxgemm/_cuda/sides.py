@@ -14,6 +14,7 @@ from jaxgemm._cuda.layout import View
 from jaxgemm._cuda.notes import note
 from jaxgemm._formats import BF16, F32
 from jaxgemm._nibbles import RUN
+from jaxgemm._resize import cropped
 
 _LINE_ALIGNMENT = 128  # Bits, for TMA and for vector loads alike.
 
@@ -30,7 +31,8 @@ class Side(NamedTuple):
     def with_row_scales(self) -> "Side":
         if self.scale_rows == 1:
             return self
-        scales = self.scales.repeat(self.scale_rows, axis=-2)[..., : self.values.shape[-2], :]
+        scales = self.scales.repeat(self.scale_rows, axis=-2)
+        scales = cropped(scales, (*self.values.shape[:-1], scales.shape[-1]))
         return self._replace(scales=scales, scale_rows=1)
 
     def buffers(self, name: str, view: View, aligns_k: bool = False) -> dict[str, Buffer]:

@@ -91,6 +91,11 @@ def _dequantized_type(blocks: Blocks, *, dtype: np.dtype, transposed: bool) -> j
     return jax.ShapeDtypeStruct(oriented(blocks.shape, transposed), dtype)
 
 
+def _transposed(_: int, order: tuple[int, ...], *, transposed: bool, **__: Any) -> Any:
+    swaps_last_two = order == oriented(tuple(sorted(order)), True)
+    return {"transposed": not transposed} if swaps_last_two else None
+
+
 def _batch_in_front(function: Callable[..., Any]) -> Callable[..., Any]:
     def rule(
         to_front: Callable[..., Any], operands: list[Any], dims: list[Any], **params: Any
@@ -103,6 +108,7 @@ def _batch_in_front(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _quantize = Operation("quantize", _quantized_type, portable_quantize, cuda.quantize)
 _quantize.define_partitioning(_signature, _quantize_share)
+_quantize.define_transposed_operands(_transposed)
 _quantize.define_batching(_batch_in_front(quantize))
 _quantize.forbid_differentiation("through `quantize`")
 

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import device
 from jaxgemm._meshes import mesh_of, varying_alike
+from jaxgemm._primitives import transposes
 from jaxgemm._primitives.partitioning import Partitioned
 from jaxgemm._primitives.splits import Signature
 
@@ -90,6 +91,23 @@ class Operation:
         call the lowering, such as add its sums to the others'.
         """
         self._signature, self._on_share = signature, on_share
+
+    def define_transposed_operands(self, rule: transposes.Rule) -> None:
+        """Lets the kernels read a dense operand from before its transposition."""
+        # Only an uncached rule sees where its arguments come from. It hands over to a twin of the
+        # primitive, so that a model's many equal products are still lowered once.
+        twin = Primitive(self.primitive.name)
+        twin.multiple_results = True
+        twin.def_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(twin, self._lower_for_cuda)
+
+        def lower(context: Any, *args: Any, **params: Any) -> Any:
+            structure = params["structure"]
+            operands = structure.of(range(structure.size))
+            dense = {i: leaf for i, leaf in enumerate(operands) if isinstance(leaf, int)}
+            return transposes.lower_without(rule, twin.bind, dense, context, *args, **params)
+
+        mlir.register_lowering(self.primitive, lower, platform="cuda", cacheable=False)
 
     def define_batching(self, rule: Callable[..., Any]) -> None:
         """`rule(to_front, operands, dims, **params)` returns the result, batched along axis 0.

@@ -87,6 +87,10 @@ def _result_sharding(axes: Axes, operands: tuple[Any, ...], out_sharding: Any) -
     return result_sharding(labelled, axes.out, out_sharding)
 
 
+def _transposed(side: int, order: tuple[int, ...], *, rhs_is_nk: bool, **_: Any) -> Any:
+    return {"rhs_is_nk": not rhs_is_nk} if (side, order) == (1, (0, 1, 3, 2)) else None
+
+
 def _batch_size(sizes: Any) -> int:
     return next((size for size in sizes if size != 1), 1)
 
@@ -199,6 +203,7 @@ def _outer_product_gradient(
 
 _product = Operation("grouped_product", _result_type, portable.product, cuda.product)
 _product.define_partitioning(_signature, grouped_shares.product)
+_product.define_transposed_operands(_transposed)
 _product.define_batching(functools.partial(_batch, product))
 _product.define_jvp(functools.partial(_jvp, product))
 _product.define_transpose(functools.partial(_transpose, _product_gradient))

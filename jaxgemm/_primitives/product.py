@@ -79,6 +79,11 @@ def _signature(*operands: Any, axes: Axes, **_: Any) -> Signature:
     return Signature(axes[: len(operands)], [axes.out])
 
 
+def _transposed(side: int, order: Labels, *, axes: Axes, **_: Any) -> dict[str, Any]:
+    labels = tuple(axes[side][axis] for axis in order)
+    return {"axes": axes._replace(rhs=labels) if side else axes._replace(lhs=labels)}
+
+
 def _on_share(
     lowering: Callable[..., jax.Array], share: Share, *operands: Any, dtype: np.dtype, **params: Any
 ) -> jax.Array:
@@ -156,6 +161,7 @@ def _transpose(
 
 _product = Operation("product", _result_type, portable.product, cuda.product)
 _product.define_partitioning(_signature, _on_share)
+_product.define_transposed_operands(_transposed)
 _product.define_batching(_batch)
 _product.define_jvp(_jvp)
 _product.define_transpose(_transpose)

@@ -60,12 +60,12 @@ def candidates(job: "Job") -> list[Choice | str]:
 def tune(job: "Job") -> Outcome:
     # On a thread of its own, which is outside any trace, mesh or setting that the caller is in.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        outcome = pool.submit(_measure, job, candidates(job)).result()
+        outcome = pool.submit(measure, job, candidates(job)).result()
     cache.store(job.gpu, job.description, outcome.winner)
     return outcome
 
 
-def _measure(job: "Job", picks: list[Choice | str]) -> Outcome:
+def measure(job: "Job", picks: list[Choice | str]) -> Outcome:
     calls = dict(zip(picks, compile_calls(job, picks), strict=True))
 
     def times(chosen: list[Choice | str], repeats: int) -> dict[Choice | str, float]:
@@ -83,7 +83,7 @@ def compile_calls(job: "Job", picks: list[Any]) -> list[Callable[[], object]]:
     """For each pick, a call that runs the job on random operands and waits for it."""
     wide = any(x.dtype.itemsize >= 8 for x in jax.tree.leaves(job.operands))
     with jax.enable_x64(wide or jax.config.read("jax_enable_x64")):
-        operands = _random_operands(job.operands)
+        operands = random_operands(job.operands)
         lowerings = [
             jax.jit(functools.partial(job.lowering, kernel=pick)).lower(*operands) for pick in picks
         ]
@@ -107,7 +107,7 @@ def _problems(job: "Job", pick: Pick) -> list[Problem]:
     return launched
 
 
-def _random_operands(types: tuple[Any, ...]) -> tuple[Any, ...]:
+def random_operands(types: tuple[Any, ...]) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
 
     def filled(type: Any, noise: np.ndarray) -> jax.Array:
@@ -120,7 +120,7 @@ def _random_operands(types: tuple[Any, ...]) -> tuple[Any, ...]:
     def random(x: Any) -> Any:
         if not isinstance(x, Blocks):
             return filled(x, rng.standard_normal(_NOISE))
-        top = float(jnp.finfo(x.format.element).max)
+        top = 7 if x.interleaved else float(jnp.finfo(x.format.element).max)
         values = filled(x.values, np.clip(rng.standard_normal(_NOISE) * top / 3, -top, top))
         one = np.array([127 if x.scales.dtype == E8M0_CODES else 1])
         tensor_scale = jax.tree.map(lambda type: filled(type, one), x.tensor_scale)
