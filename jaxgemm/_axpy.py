@@ -1,7 +1,5 @@
 """The public `axpy`."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxgemm._epilogue import sums_dtype
 from jaxgemm._formats import BF16, F16, F32
+from jaxgemm._inlined import inlined_jit
 from jaxgemm._primitives import axpy as primitive
 from jaxgemm._signatures import ShapeError
 
@@ -26,7 +25,7 @@ def axpy(alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> jax.Array:
     return _axpy(*(v if isinstance(v, jax.Array) else jnp.asarray(v) for v in (alpha, x, y)))
 
 
-@functools.partial(jax.jit, inline=True)
+@inlined_jit
 def _axpy(alpha: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     if x.shape != y.shape:
         raise ShapeError(

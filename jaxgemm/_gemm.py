@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._axes import Axes, oriented
 from jaxgemm._epilogue import ACTIVATIONS, Epilogue, sums_dtype
+from jaxgemm._inlined import inlined_jit
 from jaxgemm._precision import Precision, resolve_precision
 from jaxgemm._primitives.bilinear import ANY_SHARDING
 from jaxgemm._products import as_factor, multiply
@@ -81,7 +82,7 @@ def _check_term(name: str, term: Any, result: Shape) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=range(3, 9), inline=True)
+@functools.partial(inlined_jit, static_argnums=range(3, 9))
 def _gemm(
     a: Factor,
     b: Factor,

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgemm._axes import Axes, DimensionNumbers, Labels, oriented
 from jaxgemm._blocks import Operand
 from jaxgemm._epilogue import Epilogue
+from jaxgemm._inlined import inlined_jit
 from jaxgemm._precision import Precision, resolve_precision
 from jaxgemm._primitives.product import product
 from jaxgemm._promotion import Factor, ResultRule, lax_result_type, promote
@@ -93,8 +94,7 @@ def as_factor(x: Any) -> Factor:
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
-# Jitted, so that an eager call is one dispatch.
-@functools.partial(jax.jit, static_argnums=range(2, 8), inline=True)
+@functools.partial(inlined_jit, static_argnums=range(2, 8))
 def multiply(
     a: Factor,
     b: Factor,

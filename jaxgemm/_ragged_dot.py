@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxgemm._inlined import inlined_jit
 from jaxgemm._precision import Precision, resolve_precision
 from jaxgemm._primitives import grouped
 from jaxgemm._products import as_factor
@@ -57,7 +58,7 @@ def ragged_dot(
     return _ragged_dot(a, b, sizes, *options)
 
 
-@functools.partial(jax.jit, static_argnums=range(3, 6), inline=True)
+@functools.partial(inlined_jit, static_argnums=range(3, 6))
 def _ragged_dot(
     a: Factor,
     b: Factor,

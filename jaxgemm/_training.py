@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgemm._axes import Axes, DimensionNumbers
 from jaxgemm._folding import Folding
 from jaxgemm._formats import FORMATS
+from jaxgemm._inlined import inlined_jit
 from jaxgemm._precision import Precision, resolve_precision
 from jaxgemm._primitives.bilinear import result_sharding
 from jaxgemm._primitives.quantized_product import M, N, Recipe, quantized_product
@@ -77,7 +78,7 @@ class _QuantizedDotGeneral:
 _FUNCTIONS = {recipe: _QuantizedDotGeneral(recipe) for recipe in _RECIPES}
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 7), inline=True)
+@functools.partial(inlined_jit, static_argnums=range(2, 7))
 def _as_matrices(
     x: jax.Array,
     w: jax.Array,

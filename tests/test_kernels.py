@@ -14,7 +14,7 @@ from jaxgemm._cuda import cost_model, device
 from jaxgemm._cuda.kernel_table import kernel_table
 from jaxgemm._cuda.problem import Choice, Problem, schedules
 from tests.families import FAMILIES, host_operand, one_kernel_of_each_family, precision_for
-from tests.reference import BF16, F16, F32, assert_close, normal, to_float64
+from tests.reference import BF16, F16, F32, FORMATS, assert_close, normal, to_float64
 
 pytestmark = pytest.mark.gpu
 
@@ -154,6 +154,14 @@ def test_weights_in_every_format_and_layout(rng, name, k):
             size = np.linalg.norm(x.astype(F32)) * np.linalg.norm(to_float64(w), axis=1) / k**0.5
             bound = 1e-2 if format.startswith("fp8") else 1e-5
             assert np.nanmax(np.abs(out - expected) / size) < bound
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_few_rows_need_no_decoded_weight(format):
+    x, w = (jax.ShapeDtypeStruct((rows, 4096), BF16) for rows in (16, 4096))
+    w = jax.eval_shape(lambda w: jaxgemm.prepare(jaxgemm.quantize(w, format)), w)
+    compiled = jax.jit(lambda x, w: x @ w.mT).lower(x, w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**18
 
 
 @pytest.mark.parametrize("name", [x for x in PERSISTENT if kernel_table()[x].family != "fp8"])

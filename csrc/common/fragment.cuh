@@ -30,10 +30,11 @@ struct FragmentPlace {
 };
 
 // Calls visit(piece, its place) for each piece of a wide fragment. Registers cannot be indexed, so
-// the sums rotate past one copy of the code. Unrolled, it would be slow to compile and would spill.
-template <class Sum, int kCount, class F>
+// the sums rotate past one copy of the code. Unrolled, it would spill, and take longer to fetch
+// than to run.
+template <int kLargest, class Sum, int kCount, class F>
 JAXGEMM_DEVICE void for_each_piece(Sum (&sums)[kCount], FragmentPlace place, F&& visit) {
-  constexpr int kPiece = std::gcd(kCount, 16);
+  constexpr int kPiece = std::gcd(kCount, kLargest);
 #pragma unroll 1
   for (int first = 0; first < kCount; first += kPiece, place.col += 2 * kPiece) {
     Sum piece[kPiece];
@@ -76,7 +77,7 @@ JAXGEMM_DEVICE void for_each_element(Sum (&sums)[kCount], const Matrix& m,
 template <class Sum, int kCount>
 JAXGEMM_DEVICE void store_fragment(Sum (&sums)[kCount], const Matrix& out,
                                    const FragmentPlace& place) {
-  for_each_piece(sums, place, [&](auto& piece, const FragmentPlace& at) {
+  for_each_piece<16>(sums, place, [&](auto& piece, const FragmentPlace& at) {
     for_each_element(piece, out, at, [](Sum sum, auto* target, bool inside) {
       if (inside) *target = sum;
     });

@@ -71,7 +71,7 @@ JAXGEMM_DEVICE void add_term(Sum (&sums)[kCount], Sum weight, const Matrix& term
     });
     return;
   }
-  for_each_piece(sums, place, [&](auto& piece, const FragmentPlace& at) {
+  for_each_piece<16>(sums, place, [&](auto& piece, const FragmentPlace& at) {
     for_each_element(piece, term, at, [&](Sum& sum, const auto* source, bool inside) {
       sum += weight * static_cast<Sum>(inside ? __ldg(source) : std::decay_t<decltype(*source)>{});
     });
@@ -88,19 +88,19 @@ JAXGEMM_DEVICE void apply_gate(Sum (&sums)[kCount], bool gelu, DType result,
 #pragma unroll
     for (Sum& x : values) x *= gate(x * (scale * linear + scale * cubic * x * x));
   };
-  if constexpr (std::is_same_v<Sum, double>) {
-    each(sums, -1, [](double y) { return 1 / (1 + exp(y)); });
-  } else if (result == DType::kBF16) {
-    // One special function where the other needs two, and good to 11 bits, of which bf16 keeps 8.
-    each(sums, 0.5f, [](float y) {
-      asm("tanh.approx.f32 %0, %0;" : "+f"(y));
-      return 0.5f + 0.5f * y;
-    });
-  } else {
-    for_each_piece(sums, place, [&](auto& piece, const FragmentPlace&) {
+  for_each_piece<128 / sizeof(Sum)>(sums, place, [&](auto& piece, const FragmentPlace&) {
+    if constexpr (std::is_same_v<Sum, double>) {
+      each(piece, -1, [](double y) { return 1 / (1 + exp(y)); });
+    } else if (result == DType::kBF16) {
+      // One special function where the other needs two, and good to 11 bits, of which bf16 keeps 8.
+      each(piece, 0.5f, [](float y) {
+        asm("tanh.approx.f32 %0, %0;" : "+f"(y));
+        return 0.5f + 0.5f * y;
+      });
+    } else {
       each(piece, -1, [](float y) { return __fdividef(1, 1 + __expf(y)); });
-    });
-  }
+    }
+  });
 }
 
 template <class Sum, int kCount>

@@ -56,7 +56,7 @@ using f64 = Config<DType::kF64, GemmShape<kRows, kCols, 16>, GemmShape<32, kCols
 
 // Hopper's float64 instruction is twice as tall, and only it reaches the full rate.
 template <int kRows, int kCols>
-using f64_tall = Config<DType::kF64, GemmShape<kRows, kCols, 16>, GemmShape<32, kCols / 2, 16>,
+using f64_tall = Config<DType::kF64, GemmShape<kRows, kCols, 16>, GemmShape<kRows / 2, 32, 16>,
                         GemmShape<16, 8, 4>, 3, cutlass::arch::OpMultiplyAdd, Gpu::kHopper>;
 
 }  // namespace family

@@ -38,6 +38,8 @@ class Epilogue {
         }
         fuse(sums[pass], params_.epilogue.output, place);
         if (tile.blank) {
+          __syncwarp();  // Keeps this a branch, where every tile would otherwise run the
+                         // selections.
 #pragma unroll
           for (float& sum : sums[pass]) sum = 0;
         }

@@ -25,7 +25,7 @@ JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int war
       has_tile = true;
     });
   } else if constexpr (Mainloop::kScaleBytes > 0) {
-    typename Mainloop::ScaleLoader writer(params, /*of_a=*/warp == 2);
+    typename Mainloop::ScaleLoader writer(params, warp - kStageWriters);
     for_each_tile<Mainloop>(params, role, [&](const Tile& tile) {
       writer.load_tile(tile);
       has_tile = true;
@@ -67,7 +67,10 @@ __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm)
   } else if (warp == 1 && cute::elect_one_sync()) {
     cute::prefetch_tma_descriptor(&params.a.map);
     cute::prefetch_tma_descriptor(&params.b.map);
-    if (params.epilogue.use_tma) cute::prefetch_tma_descriptor(&params.epilogue.map);
+    if (params.epilogue.use_tma) {
+      cute::prefetch_tma_descriptor(wide_slots(Mainloop::kCols) > 1 ? &params.epilogue.wide_map
+                                                                    : &params.epilogue.map);
+    }
   }
   __syncthreads();
   // A block may signal its partner's barriers only once they exist, and only while they do.

@@ -39,7 +39,7 @@ OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, int tile
   const int line_bytes = std::min(step_bytes, kLineBytes), line_length = line_bytes / element_bytes;
   const int lines = (mn_major ? kernel.step_elements : rows) / (multicast ? 2 : 1);
   const int slabs = mn_major ? ceil_div(rows, line_length) : step_bytes / line_bytes;
-  return {make_tensor_map(m, lines, line_bytes, /*rounds_to_tf32=*/true),
+  return {make_tensor_map(m, {lines, line_bytes}, /*rounds_to_tf32=*/true),
           m.dtype,
           mn_major,
           multicast,
@@ -58,7 +58,11 @@ EpilogueParams make_epilogue(const KernelTraits& kernel, const GemmProblem& p, i
   const Output output(p.out, p.fusion);
   const bool use_tma =
       !kernel.swapped && !p.row_mask && p.out.row_major() && has_aligned_lines(p.out);
-  return {use_tma ? make_tensor_map(p.out, kWarpRows, kLineBytes, false) : CUtensorMap{},
+  const auto map = [&](int chunks) {
+    return use_tma ? make_tensor_map(p.out, {kWarpRows, kLineBytes, chunks}) : CUtensorMap{};
+  };
+  return {map(0),
+          map(wide_slots(kernel.tile_cols)),
           kernel.swapped ? output.transposed() : output,
           p.row_mask,
           use_tma,
@@ -132,10 +136,15 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
                        : problem.row_groups() ? std::min(tiles, resident)
                                               : ceil_div(tiles, waves);
 
+  params.clusters = clusters;
+  // Larger clusters do not pack, so a count says too little about the room for another.
+  const bool rehearses = !getenv("KNOB") && clusters < resident && cluster_size <= 2 &&
+                         problem.groups.axis == Groups::Axis::kNone && !problem.row_mask;
+
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {unsigned(cluster_size), 1, 1};
-  const cudaLaunchConfig_t config{dim3(clusters * cluster_size),
+  const cudaLaunchConfig_t config{dim3((clusters + rehearses) * cluster_size),
                                   dim3(kernel.threads),
                                   size_t(params.scales_offset + kernel.scale_bytes),
                                   stream,

@@ -34,8 +34,8 @@ struct ScaleParams {
 };
 
 struct EpilogueParams {
-  CUtensorMap map;
-  Output output;  // Transposed, in a swapped kernel.
+  CUtensorMap map, wide_map;  // For one slot, and for `wide_slots` of them.
+  Output output;              // Transposed, in a swapped kernel.
   RowMask row_mask;
   bool use_tma;
   bool changes_sums;  // False if they are stored as the mainloop left them.
@@ -52,6 +52,7 @@ struct Params {
   int rows, cols;
   Divisor splits;
   int cluster_m, cluster_n;
+  int clusters;  // Those that compute tiles. The grid may have one more.
   int steps, stages;
   int slots_offset, scales_offset;  // In shared memory. The stages start at kBarrierBytes.
 };

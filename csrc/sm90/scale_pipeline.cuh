@@ -1,8 +1,8 @@
 // Stages block scales in shared memory, beside the operand pipeline.
 //
 // Scales lie row by row, so one step needs a column of them: a gather that TMA cannot do for most
-// K. The producer warpgroup's two idle warps do it, eight steps at a time, which uses the whole
-// of each 32-byte sector they touch.
+// K. The producer warpgroup's two idle warps do it, eight steps or more at a time, which uses the
+// whole of each 32-byte sector they touch.
 #pragma once
 
 #include <cutlass/arch/memory_sm80.h>
@@ -11,7 +11,6 @@
 
 namespace jaxgemm::sm90 {
 
-constexpr int kStepsPerScaleSlot = 8;
 constexpr int kScaleWarps = 2;
 
 // One step's scales: one for each row of the tile, then one for each `kGroupCols` columns.
@@ -20,9 +19,12 @@ struct ScaleLayout {
   using Shape = TileShape;
   static constexpr int kGroupCols = kColsPerScale;
   static constexpr int kGroups = Shape::kCols / kGroupCols;
-  // An odd multiple of 4 floats, so that the eight steps of a row land in different banks.
+  // An odd multiple of 4 floats, so that eight steps of a row land in different banks.
   static constexpr int kStepFloats = round_up(Shape::kRows + kGroups, 4) | 4;
-  static constexpr int kSlotFloats = kStepsPerScaleSlot * kStepFloats;
+  // Changing slots holds the consumers up, which matters more to large tiles than shared memory
+  // does.
+  static constexpr int kSteps = Shape::kRows * Shape::kCols >= 128 * 192 ? 16 : 8;
+  static constexpr int kSlotFloats = kSteps * kStepFloats;
   static constexpr int kBytes = kScaleSlots * kSlotFloats * sizeof(float);
 
   static JAXGEMM_DEVICE float* slot(const Params& params, int index) {
@@ -42,21 +44,23 @@ JAXGEMM_DEVICE void init_scale_pipeline(int consumer_warps) {
   barriers().scales_empty[slot].init(consumer_warps);
 }
 
-// Run by two warps, one for each operand.
+// Run by two warps, which share the work evenly: the slowest scheduler sets the consumers' pace.
 template <class Layout, int kStepsPerScale>
 class ScaleWriter {
  public:
-  JAXGEMM_DEVICE ScaleWriter(const Params& params, bool of_a) : params_(params), of_a_(of_a) {}
+  JAXGEMM_DEVICE ScaleWriter(const Params& params, int warp)
+      : params_(params), entry_((warp * kWarpSize + lane_index()) / Layout::kSteps) {}
 
   JAXGEMM_DEVICE void load_tile(const Tile& tile) {
 #pragma unroll 1
-    for (int first = tile.steps.begin; first < tile.steps.end; first += kStepsPerScaleSlot) {
+    for (int first = tile.steps.begin; first < tile.steps.end; first += Layout::kSteps) {
       barriers().scales_empty[cursor_.index].wait(cursor_.phase ^ 1);
-      const int in_slot = lane_index() % kStepsPerScaleSlot;
+      const int in_slot = lane_index() % Layout::kSteps;
       float* step = Layout::slot(params_, cursor_.index) + in_slot * Layout::kStepFloats;
       if (first + in_slot < tile.steps.end) {
         const int block = (first + in_slot) / kStepsPerScale;
-        of_a_ ? load_rows(tile, block, step) : load_cols(tile, block, step + Shape::kRows);
+        load_rows(tile, block, step);
+        load_cols(tile, block, step + Shape::kRows);
       }
       cutlass::arch::cp_async_fence();
       cutlass::arch::cp_async_wait<0>();
@@ -68,7 +72,7 @@ class ScaleWriter {
 
  private:
   using Shape = typename Layout::Shape;
-  static constexpr int kLanesPerStep = kWarpSize / kStepsPerScaleSlot;
+  static constexpr int kLanesPerStep = kScaleWarps * kWarpSize / Layout::kSteps;
 
   // Entries past the edge of the result stay stale, like the operand rows that they scale.
   JAXGEMM_DEVICE void load_rows(const Tile& tile, int block, float* step) const {
@@ -76,7 +80,7 @@ class ScaleWriter {
     const int rows = min(Shape::kRows, tile.row_end - tile.row);
     const int stride = kWarpRows * scales.row_stride;
 #pragma unroll 1
-    for (int row = lane_index() / kStepsPerScaleSlot; row < kWarpRows; row += kLanesPerStep) {
+    for (int row = entry_; row < kWarpRows; row += kLanesPerStep) {
       gather<kWarpRows>(scales, scales.offset(tile.batch, tile.row + row, block),
                         (rows - row + kWarpRows - 1) >> 4, step + Layout::row_position(row),
                         [&](int i) { return i * stride; });
@@ -86,11 +90,10 @@ class ScaleWriter {
   JAXGEMM_DEVICE void load_cols(const Tile& tile, int block, float* step) const {
     const Matrix& scales = params_.b_scales.scales;
     constexpr int kStride = kLanesPerStep * Layout::kGroupCols;
-    const int group = lane_index() / kStepsPerScaleSlot;
-    const int col = tile.col + group * Layout::kGroupCols;
+    const int col = tile.col + entry_ * Layout::kGroupCols;
     const int end = min(tile.col + Shape::kCols, params_.cols), stride = scales.row_stride;
     gather<kLanesPerStep>(
-        scales, scales.offset(tile.batch, 0, block), ceil_div(end - col, kStride), step + group,
+        scales, scales.offset(tile.batch, 0, block), ceil_div(end - col, kStride), step + entry_,
         [&](int i) { return ((col + i * kStride) >> params_.b_scales.row_shift) * stride; });
   }
 
@@ -116,7 +119,7 @@ class ScaleWriter {
   }
 
   const Params& params_;
-  const bool of_a_;
+  const int entry_;
   RingCursor cursor_;
 };
 
@@ -126,7 +129,7 @@ class ScaleReader {
  public:
   // The scales of a tile's step, given those of the step before.
   JAXGEMM_DEVICE const float* next_step(const Params& params, int step, const float* previous) {
-    if (step % kStepsPerScaleSlot != 0) return previous + Layout::kStepFloats;
+    if (step % Layout::kSteps != 0) return previous + Layout::kStepFloats;
     if (step > 0) release();
     barriers().scales_full[cursor_.index].wait(cursor_.phase);
     return Layout::slot(params, cursor_.index);

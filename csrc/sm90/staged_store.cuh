@@ -64,11 +64,19 @@ class StagedStore {
       cute::tma_store_fence();
       __syncwarp();
       if (cute::elect_one_sync()) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
+        const int inner = place.batch.inner * params_.moves_inner, outer = place.batch.outer;
+        // TMA's queue is short, and a warp stalls until its copies are in it: so, as few as can be.
+        constexpr int kWide = wide_slots(Shape::kCols);
+        constexpr bool kHasWide = kWide > 1 && (kFirst + kWide) * kCols <= Shape::kCols;
+        const bool wide = kHasWide && place.col + Shape::kCols <= place.col_end;
+        if (wide) {
+          cute::SM90_TMA_STORE_5D::copy(&params_.wide_map, slots, place.col + first_col(0),
+                                        place.row, 0, inner, outer);
+        }
+#pragma unroll 1
+        for (int i = wide ? kWide : 0; i < kCount; ++i) {
           cute::SM90_TMA_STORE_4D::copy(&params_.map, slots + i * kSlotBytes,
-                                        place.col + first_col(i), place.row,
-                                        place.batch.inner * params_.moves_inner, place.batch.outer);
+                                        place.col + first_col(i), place.row, inner, outer);
         }
         cute::tma_store_arrive();
       }

@@ -11,6 +11,7 @@ namespace jaxgemm::sm90 {
 namespace {
 
 constexpr int64_t kTmaAlignment = 16;
+constexpr int kMaxRank = 5;
 
 // Looked up through the runtime, so that the library loads on machines with no libcuda.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
@@ -31,28 +32,31 @@ CUtensorMapDataType type_of_size(int bytes, bool rounds_to_tf32) {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const Matrix& m, int lines, int line_bytes, bool rounds_to_tf32) {
+CUtensorMap make_tensor_map(const Matrix& m, const Box& box, bool rounds_to_tf32) {
   static const auto encode = find_encoder();
   const int bits = bit_width(m.dtype), bytes = ceil_div(bits, 8);
-  // An axis of size 1 is never stepped along, but its stride must still be a valid one.
-  const auto stride = [&](int64_t elements) {
-    return static_cast<cuuint64_t>(std::max(elements * bits / 8, kTmaAlignment));
+  int rank = 0;
+  cuuint64_t sizes[kMaxRank], strides[kMaxRank];
+  cuuint32_t extents[kMaxRank], unit_steps[kMaxRank];
+  const auto add_axis = [&](int64_t size, int64_t stride, int extent) {
+    // An axis of size 1 is never stepped along, but its stride must still be a valid one.
+    sizes[rank] = size, strides[rank] = std::max(stride * bits / 8, kTmaAlignment);
+    extents[rank] = extent, unit_steps[rank++] = 1;
   };
-  const cuuint64_t sizes[] = {cuuint64_t(m.row_major() ? m.cols : m.rows) * bits / (8 * bytes),
-                              cuuint64_t(m.row_major() ? m.rows : m.cols), cuuint64_t(m.inner),
-                              cuuint64_t(m.outer)};
-  const cuuint64_t strides[] = {stride(m.row_major() ? m.row_stride : m.col_stride),
-                                stride(m.inner_stride), stride(m.outer_stride)};
-  const cuuint32_t box[] = {cuuint32_t(line_bytes / bytes), cuuint32_t(lines), 1, 1};
-  const cuuint32_t unit_steps[] = {1, 1, 1, 1};
+  const Matrix lines = m.row_major() ? m : m.transposed();
+  add_axis(int64_t{lines.cols} * bits / (8 * bytes), 1, box.line_bytes / bytes);
+  add_axis(lines.rows, lines.row_stride, box.lines);
+  if (box.chunks > 0) add_axis(box.chunks, box.line_bytes / bytes, box.chunks);
+  add_axis(m.inner, m.inner_stride, 1);
+  add_axis(m.outer, m.outer_stride, 1);
 
+  const bool whole = box.line_bytes == kLineBytes;
   CUtensorMap map;
   const CUresult status =
-      encode(&map, type_of_size(bytes, rounds_to_tf32), 4, m.data, sizes, strides, box, unit_steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE,
-             line_bytes == kLineBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             line_bytes < kLineBytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      encode(&map, type_of_size(bytes, rounds_to_tf32), rank, m.data, sizes, strides + 1, extents,
+             unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             whole ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             whole ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the driver refused a TMA descriptor for ", m, " (error ", status,
           ")");

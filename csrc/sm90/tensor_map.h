@@ -7,9 +7,16 @@
 
 namespace jaxgemm::sm90 {
 
-// Describes `matrix` with axes (contiguous, other, inner batch, outer batch). A copy moves `lines`
-// swizzled lines of 64 or 128 bytes. FP4 counts as bytes. Loads out of range give zeros; stores out
-// of range are dropped.
-CUtensorMap make_tensor_map(const Matrix& matrix, int lines, int line_bytes, bool rounds_to_tf32);
+// What one copy moves: `lines` swizzled lines of 64 or 128 bytes, and with `chunks`, as many of
+// those side by side.
+struct Box {
+  int lines, line_bytes;
+  int chunks = 0;
+};
+
+// Describes `matrix` with axes (contiguous, other, inner batch, outer batch), and FP4 as bytes.
+// Loads out of range give zeros; stores out of range are dropped. Chunks are one more axis, the
+// third, and only the first of them is checked against the end of the contiguous axis.
+CUtensorMap make_tensor_map(const Matrix& matrix, const Box& box, bool rounds_to_tf32 = false);
 
 }  // namespace jaxgemm::sm90

@@ -36,6 +36,9 @@ constexpr int kSlabBytes = kSlabRows * kLineBytes;
 // The result leaves through slots of one line for each row of a fragment.
 constexpr int kSlotBytes = kWarpRows * kLineBytes;
 
+// How many slots one copy drains, away from the result's right edge: those that 16 bits fill.
+JAXGEMM_HOST_DEVICE constexpr int wide_slots(int tile_cols) { return 2 * tile_cols / kLineBytes; }
+
 constexpr int kMaxStages = 16;
 constexpr int kMaxClusterSize = 8;
 
