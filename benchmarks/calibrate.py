@@ -153,9 +153,7 @@ def main() -> None:
     new = fit(samples, old)
     for name, costs in (("old", old), ("new", new)):
         found = regrets(samples, costs)
-        print(
-            f"{name} constants: {np.mean(found):.3f}x the best on average, {max(found):.3f}x at worst"
-        )
+        print(f"{name}: on average {np.mean(found):.3f}x the best, at most {max(found):.2f}x")
     if options.write:
         _COSTS.write_text(json.dumps(new, indent=2) + "\n")
 

@@ -20,7 +20,7 @@ def shrunk(cases: list[Case]) -> list[Case]:
     """A tiny case of each kind, for checking the benchmarks themselves on a CPU."""
     last_of_each_kind = {(case.kind, case.axis): case for case in cases}
     return [
-        case._replace(sizes=tuple(map(min, case.sizes, (2, 32, 384, 256))))
+        case._replace(sizes=tuple(map(min, case.sizes, (2, 32, 384, 512))))
         for case in last_of_each_kind.values()
     ]
 

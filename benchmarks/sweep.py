@@ -119,9 +119,8 @@ def main() -> None:
         )
     if options.tuned:
         ratios = list(map(default_over_best, shapes(options.tuned)))
-        print(
-            f"The default takes {statistics.mean(ratios):.3f}x the best's time; at most {max(ratios):.2f}x."
-        )
+        mean, worst = statistics.mean(ratios), max(ratios)
+        print(f"The default takes {mean:.3f}x the best's time on average, at most {worst:.2f}x.")
 
 
 if __name__ == "__main__":

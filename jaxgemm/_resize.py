@@ -7,9 +7,14 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxgemm._formats import E2M1, E4M3
+
 
 def resized(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     """`x` with the end of each axis padded with zeros, or cut off, to fit `shape`."""
+    if x.dtype == E2M1:  # XLA's GPU compiler aborts on a negative padding of packed values.
+        wide = lax.optimization_barrier(resized(x.astype(E4M3), shape))
+        return wide.astype(E2M1)
     growth = [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)]
     return lax.pad(x, np.zeros((), x.dtype), growth)
 

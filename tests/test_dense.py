@@ -168,7 +168,7 @@ A, B = np.ones((2, 4, 8), BF16), np.ones((3, 8, 5), BF16)
         (
             lambda: jaxgemm.matmul(A, B[0].astype(F32), kernel="sm90_half_64x64"),
             ValueError,
-            "cannot run this float32 x float32",
+            "cannot run this product.*sm90_tf32",
         ),
         (lambda: jaxgemm.dot_general(A, B, ((1, 1), ((), ()))), TypeError, r"\[4\] and \[8\]"),
         (lambda: jaxgemm.dot_general(A, B, ((3, 1), ((), ()))), TypeError, r"in \[0, 3\)"),

@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm)
     cute::prefetch_tma_descriptor(&params.a.map);
     cute::prefetch_tma_descriptor(&params.b.map);
     if (params.epilogue.use_tma) {
-      cute::prefetch_tma_descriptor(wide_slots(Mainloop::kCols) > 1 ? &params.epilogue.wide_map
-                                                                    : &params.epilogue.map);
+      const bool wide = wide_slots(Mainloop::kCols) > 1 && params.cols >= Mainloop::kCols;
+      cute::prefetch_tma_descriptor(wide ? &params.epilogue.wide_map : &params.epilogue.map);
     }
   }
   __syncthreads();

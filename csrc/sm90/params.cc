@@ -58,16 +58,15 @@ EpilogueParams make_epilogue(const KernelTraits& kernel, const GemmProblem& p, i
   const Output output(p.out, p.fusion);
   const bool use_tma =
       !kernel.swapped && !p.row_mask && p.out.row_major() && has_aligned_lines(p.out);
-  const auto map = [&](int chunks) {
-    return use_tma ? make_tensor_map(p.out, {kWarpRows, kLineBytes, chunks}) : CUtensorMap{};
-  };
-  return {map(0),
-          map(wide_slots(kernel.tile_cols)),
-          kernel.swapped ? output.transposed() : output,
-          p.row_mask,
-          use_tma,
-          output.fuses || splits > 1 || p.row_groups() > 0,
-          p.out.inner > 1};
+  const int wide = p.n() >= kernel.tile_cols ? wide_slots(kernel.tile_cols) : 0;
+  return {
+      use_tma ? make_tensor_map(p.out, {kWarpRows, kLineBytes}) : CUtensorMap{},
+      use_tma && wide > 1 ? make_tensor_map(p.out, {kWarpRows, kLineBytes, wide}) : CUtensorMap{},
+      kernel.swapped ? output.transposed() : output,
+      p.row_mask,
+      use_tma,
+      output.fuses || splits > 1 || p.row_groups() > 0,
+      p.out.inner > 1};
 }
 
 Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Schedule& schedule) {
@@ -136,15 +135,10 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
                        : problem.row_groups() ? std::min(tiles, resident)
                                               : ceil_div(tiles, waves);
 
-  params.clusters = clusters;
-  // Larger clusters do not pack, so a count says too little about the room for another.
-  const bool rehearses = !getenv("KNOB") && clusters < resident && cluster_size <= 2 &&
-                         problem.groups.axis == Groups::Axis::kNone && !problem.row_mask;
-
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {unsigned(cluster_size), 1, 1};
-  const cudaLaunchConfig_t config{dim3((clusters + rehearses) * cluster_size),
+  const cudaLaunchConfig_t config{dim3(clusters * cluster_size),
                                   dim3(kernel.threads),
                                   size_t(params.scales_offset + kernel.scale_bytes),
                                   stream,

@@ -52,7 +52,6 @@ struct Params {
   int rows, cols;
   Divisor splits;
   int cluster_m, cluster_n;
-  int clusters;  // Those that compute tiles. The grid may have one more.
   int steps, stages;
   int slots_offset, scales_offset;  // In shared memory. The stages start at kBarrierBytes.
 };

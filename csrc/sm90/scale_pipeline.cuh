@@ -21,9 +21,8 @@ struct ScaleLayout {
   static constexpr int kGroups = Shape::kCols / kGroupCols;
   // An odd multiple of 4 floats, so that eight steps of a row land in different banks.
   static constexpr int kStepFloats = round_up(Shape::kRows + kGroups, 4) | 4;
-  // Changing slots holds the consumers up, which matters more to large tiles than shared memory
-  // does.
-  static constexpr int kSteps = Shape::kRows * Shape::kCols >= 128 * 192 ? 16 : 8;
+  // Changing slots holds the consumers up. Wide tiles have room to do it half as often.
+  static constexpr int kSteps = Shape::kCols >= 192 ? 16 : 8;
   static constexpr int kSlotFloats = kSteps * kStepFloats;
   static constexpr int kBytes = kScaleSlots * kSlotFloats * sizeof(float);
 

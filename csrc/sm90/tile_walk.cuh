@@ -93,16 +93,12 @@ JAXGEMM_DEVICE bool is_masked_out(const Params& params, const Tile& tile) {
 }
 
 // Every warp of a block walks the same tiles in the same order, each at its own pace.
-//
-// A kernel's code is seldom in L2 when it starts, and every block would wait for each piece of the
-// epilogue to come from memory. So a spare cluster rehearses: it runs one step of a tile that lies
-// outside the result, and has fetched that code by the time the others need it.
 template <class Mainloop, class F>
 JAXGEMM_DEVICE void for_each_tile(const Params& params, const BlockRole& role, F&& body) {
-  const int cluster = cute::cluster_id_in_grid().x, count = params.scheduler.count();
-  const bool rehearses = cluster == params.clusters;
+  const int clusters = cute::cluster_grid_dims().x;
 #pragma unroll 1
-  for (int index = rehearses ? count - 1 : cluster; index < count; index += params.clusters) {
+  for (int index = cute::cluster_id_in_grid().x; index < params.scheduler.count();
+       index += clusters) {
     const TileOrigin origin = params.scheduler.origin(index);
     Tile tile{origin, params.rows, role.steps, 0, origin.batch.inner, false};
     if (params.groups.axis == Groups::Axis::kRows) {
@@ -112,14 +108,6 @@ JAXGEMM_DEVICE void for_each_tile(const Params& params, const BlockRole& role, F
         limit_depth_to_group(params, Mainloop::kStepElements, tile);
       }
       if (is_masked_out(params, tile)) continue;
-    }
-    if (rehearses) {
-      tile.steps.end = tile.steps.begin + 1;
-      if constexpr (Mainloop::kSwapped) {
-        tile.row = params.rows;
-      } else {
-        tile.col = round_up(params.cols, 16);
-      }
     }
     tile.row += role.side * (params.cluster_m - 1) * Mainloop::kRows;
     tile.col += role.side * (params.cluster_n - 1) * Mainloop::kCols;

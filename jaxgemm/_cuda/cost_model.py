@@ -163,6 +163,10 @@ def _stages(kernel: Kernel, choice: Choice) -> int:
     traits = kernel.traits
     stage = (kernel.tile_m * traits.a_bits + kernel.tile_n * traits.b_bits) * traits.step // 8
     stores = 0 if traits.swapped else kernel.tile_m * ceil_div(kernel.tile_n, 64) * _LINE_BYTES
-    scales = 96 * kernel.tile_m if kernel.family.endswith(("block", "rows")) else 0
+    scales = (
+        (128 if kernel.tile_n >= 192 else 64) * kernel.tile_m
+        if kernel.family.endswith(("block", "rows"))
+        else 0
+    )
     free = (_SHARED_KILOBYTES // choice.blocks_per_sm - 2) * 1024 - stores - scales
     return min(free // stage, 16)

@@ -53,6 +53,10 @@ def dense_product(
         with jax.numpy_dtype_promotion("standard"):
             common = jnp.promote_types(lhs.dtype, rhs.dtype)
         lhs, rhs = lhs.astype(common), rhs.astype(common)
+    if not jnp.issubdtype(lhs.dtype, jnp.inexact) and jnp.issubdtype(dtype, jnp.inexact):
+        # XLA's GPU compiler fails on a product of integers with a float result.
+        wide = dtype if dtype.itemsize >= 4 else F32
+        lhs, rhs, precision = lhs.astype(wide), rhs.astype(wide), lax.Precision.HIGHEST
     # Sums are never narrower than float32 or the operands, whatever the result is.
     summed_in = dtype
     if lhs.dtype in (BF16, F16, F32, np.float64) and dtype.itemsize < max(lhs.dtype.itemsize, 4):
