@@ -14,7 +14,7 @@ from jaxgemm._cuda import cost_model, device
 from jaxgemm._cuda.kernel_table import kernel_table
 from jaxgemm._cuda.problem import Choice, Problem, schedules
 from tests.families import FAMILIES, host_operand, one_kernel_of_each_family, precision_for
-from tests.reference import BF16, F16, F32, FORMATS, assert_close, normal, to_float64
+from tests.reference import BF16, F16, F32, FORMATS, assert_close, bound_for, normal, to_float64
 
 pytestmark = pytest.mark.gpu
 
@@ -154,6 +154,13 @@ def test_weights_in_every_format_and_layout(rng, name, k):
             size = np.linalg.norm(x.astype(F32)) * np.linalg.norm(to_float64(w), axis=1) / k**0.5
             bound = 1e-2 if format.startswith("fp8") else 1e-5
             assert np.nanmax(np.abs(out - expected) / size) < bound
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_scaled_operands_decode_into_the_portable_kernel(rng, format):
+    a, b = host_operand(rng, (2, 70, 100), format), host_operand(rng, (130, 100), format)
+    out = jaxgemm.matmul(a, b.mT, kernel="sm80_half_128x128")
+    assert_close(out, to_float64(a) @ to_float64(b.mT), bound_for(BF16, format))
 
 
 @pytest.mark.parametrize("format", FORMATS)
