@@ -128,8 +128,10 @@ def fit(samples: list[Sample], start: cost_model.Costs, rounds: int = 15) -> dic
 def regrets(samples: list[Sample], costs: cost_model.Costs) -> list[float]:
     """For each problem, the time of the model's choice over that of the best."""
 
-    def predicted(x: Sample) -> float:
-        return cost_model.predict(x.problem, x.gpu, x.choice, costs)
+    def predicted(x: Sample) -> tuple[float, int]:
+        # Ties fall as they do in `choose`, not to the one that was measured to be quicker.
+        order = list(cost_model.candidates(x.problem, x.gpu)).index(x.choice)
+        return cost_model.predict(x.problem, x.gpu, x.choice, costs), order
 
     return [
         min(group, key=predicted).microseconds / group[0].microseconds

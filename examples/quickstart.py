@@ -84,7 +84,10 @@ def flax_training_step() -> None:
 def compare(
     name: str, ours: Any, plain: Any, exact: Any, *args: Any, tolerance: float = 3e-3
 ) -> None:
-    actual, expected = (ravel_pytree(jax.jit(f)(*args))[0] for f in (ours, exact))
+    # The reference is not timed, so XLA need not spend long on tuning it.
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    actual = ravel_pytree(jax.jit(ours)(*args))[0]
+    expected = ravel_pytree(jax.jit(exact, compiler_options=untuned)(*args))[0]
     error = float(jnp.linalg.norm(actual - expected) / jnp.linalg.norm(expected))
     if not error <= tolerance:
         raise SystemExit(f"{name}: the error is {error:.1e}, over the limit of {tolerance:.0e}")

@@ -25,7 +25,7 @@ def _describe_library() -> str:
     try:
         library.load()
     except library.LibraryError as error:
-        return f"unavailable, which matters only on a Hopper GPU. {error}"
+        return f"unavailable, which matters only on a GPU. {error}"
     return f"{library.find()} ({len(jaxgemm.kernels())} GEMM kernels)"
 
 
