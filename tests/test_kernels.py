@@ -198,8 +198,8 @@ def test_groups(rng, name):
 def test_a_refused_launch_is_an_exception(rng, monkeypatch):
     a = normal(rng, (64, 64))
     with monkeypatch.context() as patch:
-        force(patch, Choice("sm90_half_64x64", splits=5))
-        with pytest.raises(Exception, match=r"jaxgemm: K can be split 1 to 1 ways here, not 5"):
+        force(patch, Choice("sm90_half_64x64", splits=9))
+        with pytest.raises(Exception, match=r"jaxgemm: K can be split 1 to 8 ways here, not 9"):
             jax.jit(lambda a: jaxgemm.matmul(a, a, kernel="sm90_half_64x64"))(a).block_until_ready()
     assert_close(jaxgemm.matmul(a, a), to_float64(a) @ to_float64(a))
 

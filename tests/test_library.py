@@ -66,9 +66,10 @@ def test_accepts_every_schedule_that_the_cost_model_offers(kernel):
         (BLOCK_FP8, FP8_KERNEL, ACCEPTED),
         (DENSE, {"kernel": "sm90_retired"}, "no kernel 'sm90_retired'"),
         (DENSE, {"splits": "two"}, "'splits' is missing or has the wrong type"),
-        (DENSE, {"splits": 5}, "split 1 to 4 ways here, not 5"),
+        (DENSE, {"splits": 9}, "split 1 to 8 ways here, not 9"),
+        (DENSE, {"splits": 5, "blocks_per_sm": 2}, ACCEPTED),  # Both more than can be used.
         (DENSE, {"cluster_m": 2, "cluster_n": 2}, "not 2x2"),
-        (DENSE, {"blocks_per_sm": 2}, "1 to 1 blocks"),
+        (DENSE, {"blocks_per_sm": 3}, "1 or 2 blocks, not 3"),
         (DENSE, {"activation": "tanh"}, "no activation 'tanh'"),
         (DENSE | {"bias": buffer((1, 1, 1, 31), BF16)}, {}, "must broadcast to 64 x 32"),
         (DENSE | {"alpha": buffer((1, 1, 1, 1), BF16)}, {}, "must be f32"),

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "common/arithmetic.h"
 #include "common/error.h"
 
 namespace jaxgemm {
@@ -46,19 +47,48 @@ auto load_kernel(int shared_bytes = 0) {
   return kKernel;
 }
 
+// When a kernel's blocks may start. An early one sets itself up while the kernel before it ends,
+// and must call `await_earlier_kernels` before it touches global memory. Only Hopper can.
+enum class Start { kInOrder, kEarly };
+
+#ifdef __CUDACC__
+// Also lets the next kernel start, if that is an early one.
+JAXGEMM_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+#endif
+
 struct Launch {
   dim3 grid;
   int threads;
   cudaStream_t stream;
   int shared_bytes = 0;
+  Start start = Start::kInOrder;
+  int cluster_size = 0;  // 0 for a kernel that knows nothing of clusters.
 };
+
+inline void launch_function(const void* kernel, const Launch& launch, void** arguments) {
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (launch.cluster_size > 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(launch.cluster_size), 1, 1};
+  }
+  if (launch.start == Start::kEarly) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{launch.grid,   dim3(launch.threads), size_t(launch.shared_bytes),
+                                  launch.stream, attributes,           count};
+  check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
 
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), const Launch& launch, Parameters... arguments) {
   void* addresses[] = {&arguments...};
-  check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), launch.grid,
-                              dim3(launch.threads), addresses, launch.shared_bytes, launch.stream),
-             "launching a kernel");
+  launch_function(reinterpret_cast<const void*>(kernel), launch, addresses);
 }
 
 }  // namespace jaxgemm

@@ -61,6 +61,51 @@ JAXGEMM_DEVICE void apply_factors(Sum (&sums)[kCount], const Fusion& f,
   });
 }
 
+// Lane i of a quad ends with word i of each of the four.
+JAXGEMM_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance <= 2; distance *= 2) {
+    const bool high = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < 4; i += i % distance == distance - 1 ? distance + 1 : 1) {
+      uint32_t &first = words[i], &second = words[i + distance];
+      const uint32_t received = __shfl_xor_sync(kAllLanes, high ? first : second, distance);
+      first = high ? received : first;
+      second = high ? second : received;
+    }
+  }
+}
+
+// A residual in bf16. L1 spends a cycle on each row that a load touches, so these are as wide as
+// can be: element by element, they would add a seventh to a large product's time.
+template <int kCount>
+JAXGEMM_DEVICE void add_aligned_rows(float (&sums)[kCount], float weight, const Matrix& term,
+                                     const FragmentPlace& place) {
+  const int col = place.col + threadIdx.x % 4 * 8;
+#pragma unroll
+  for (int lower = 0; lower < 2; ++lower) {
+    const int row = min(place.own_row() + 8 * lower, place.row_end - 1);
+    const auto* source = reinterpret_cast<const uint4*>(term.at<uint16_t>(place.batch, row, col));
+    uint4 loaded[ceil_div(kCount, 16)] = {};
+#pragma unroll
+    for (int i = 0; i < ceil_div(kCount, 16); ++i) {
+      if (32 * i < place.col_end - col) loaded[i] = __ldg(source + 4 * i);
+    }
+#pragma unroll
+    for (int first = 0; first < kCount; first += 16) {
+      const uint4& own = loaded[first / 16];
+      uint32_t words[4] = {own.x, own.y, own.z, own.w};
+      transpose_in_quad(words);
+#pragma unroll
+      for (int i = 0; i < 4 && first + 4 * i < kCount; ++i) {
+        const float2 two = unpack_pair<DType::kBF16>(words[i]);
+        sums[first + 4 * i + 2 * lower] += weight * two.x;
+        sums[first + 4 * i + 2 * lower + 1] += weight * two.y;
+      }
+    }
+  }
+}
+
 template <class Sum, int kCount>
 JAXGEMM_DEVICE void add_term(Sum (&sums)[kCount], Sum weight, const Matrix& term,
                              const FragmentPlace& place) {
@@ -114,7 +159,14 @@ JAXGEMM_DEVICE void fuse(Sum (&sums)[kCount], const Output& output, const Fragme
     if (!term) continue;
     // As in BLAS, a beta of zero does not read c.
     const Sum weight = second ? 1 : member_scalar<Sum>(f.beta, place.batch);
-    if (weight != 0) add_term(sums, weight, term, place);
+    if (weight == 0) continue;
+    if constexpr (std::is_same_v<Sum, float> && kCount >= 32) {
+      if (!second && output.c_is_aligned_bf16) {
+        add_aligned_rows(sums, weight, term, place);
+        continue;
+      }
+    }
+    add_term(sums, weight, term, place);
   }
   if (f.activation == Activation::kRelu) {
 #pragma unroll
@@ -129,17 +181,25 @@ JAXGEMM_DEVICE void prefetch_fusion(const Fusion& f, const FragmentPlace& place,
   const int lane = threadIdx.x % 32, last_col = min(place.col + cols, place.col_end) - 1;
   if (place.row >= place.row_end || last_col < place.col) return;
   const int row = min(place.row + lane % kFragmentRows, place.row_end - 1);
-  const auto prefetch = [&](const Matrix& m, int across) {
-    const int64_t offset = m.offset(place.batch, row, min(place.col + across, last_col));
-    const char* address = static_cast<const char*>(m.data) + offset * (bit_width(m.dtype) / 8);
-    if (m) asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-  };
-  prefetch(f.row_factors, 0);
-  prefetch(f.col_factors, lane * 8);
-  prefetch(f.bias, lane * 8);
-  if (!f.c) return;
+  // A loop, to keep the code short.
 #pragma unroll 1
-  for (int across = lane / kFragmentRows * 32; across < cols; across += 64) prefetch(f.c, across);
+  for (int term = 0; term < 4; ++term) {
+    const Matrix& m = term == 0   ? f.row_factors
+                      : term == 1 ? f.col_factors
+                      : term == 2 ? f.bias
+                                  : f.c;
+    if (!m) continue;
+    // The lanes share out one row, or else take half a row each.
+    const bool one_row = m.row_stride == 0;
+    const int bytes = m.dtype == DType::kF64 ? 8 : m.dtype == DType::kF32 ? 4 : 2;
+    const int end = m.col_stride == 0 ? 1 : cols;
+#pragma unroll 1
+    for (int across = one_row ? lane * 8 : lane / kFragmentRows * 32; across < end;
+         across += one_row ? 256 : 64) {
+      const int64_t offset = m.offset(place.batch, row, min(place.col + across, last_col));
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<char*>(m.data) + offset * bytes));
+    }
+  }
 }
 
 }  // namespace jaxgemm

@@ -27,9 +27,15 @@ struct Output {
   Matrix out;
   Fusion fusion;
   bool fuses = false;
+  bool c_is_aligned_bf16 = false;
 
   Output() = default;
-  Output(const Matrix& out, const Fusion& fusion) : out(out), fusion(fusion), fuses(fusion.any()) {}
+  Output(const Matrix& out, const Fusion& fusion)
+      : out(out),
+        fusion(fusion),
+        fuses(fusion.any()),
+        c_is_aligned_bf16(fusion.c.dtype == DType::kBF16 && fusion.c.row_major() &&
+                          has_aligned_lines(fusion.c)) {}
 
   // For kernels whose fragments hold the transpose of the result.
   Output transposed() const {

@@ -5,6 +5,7 @@
 
 #include <string_view>
 
+#include "common/device.h"
 #include "common/fusion.h"
 
 namespace jaxgemm {
@@ -52,6 +53,7 @@ struct GemmProblem {
   Fusion fusion;
   RowMask row_mask;  // Optional.
   Groups groups;     // Optional.
+  Start start = Start::kInOrder;
 
   int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }
   int m() const { return out.rows; }

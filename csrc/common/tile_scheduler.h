@@ -61,6 +61,10 @@ class TileScheduler {
     return tiles_per_member_.divide(index).remainder;
   }
 
+  JAXGEMM_HOST_DEVICE bool is_in_last_member(int index) const {
+    return index >= count_ - tiles_per_member_.value();
+  }
+
   JAXGEMM_HOST_DEVICE int tiles_in(int rows) const { return rows_of_tiles(rows) * across_; }
 
   // The same order within the rows [begin, end), which the host could not prepare divisors for.

@@ -90,7 +90,7 @@ JAXGEMM_DEVICE double stretch_squares(const Matrix& out, int64_t row_offset, int
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads) guard_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 1) guard_kernel(const __grid_constant__ Params params) {
   constexpr int kStretch = kReadsInFlight * kThreadsPerRow;
   constexpr int kWords = kRowsPerBlock / RowMask::kRowsPerWord;
   const Matrix& out = params.out;
@@ -105,8 +105,10 @@ __global__ void __launch_bounds__(kThreads) guard_kernel(const __grid_constant__
   if (threadIdx.x < kWords) marks[threadIdx.x] = 0;
   const float scale = *params.a_factors.at<const float>(batch, row);
   const auto bounds = *reinterpret_cast<const RowBounds*>(params.a_bounds.at<float>(batch, row));
-  double squares = stretch_squares<kType>(out, out.offset(batch, row), 0, group);
   const ColumnSummary columns = summarise_columns(params, batch);
+  // All that is the shift's work, which had ended before the fast product let this kernel start.
+  await_earlier_kernels();
+  double squares = stretch_squares<kType>(out, out.offset(batch, row), 0, group);
 
   if (first_row + in_block < out.rows && scale > 0 && columns.greatest_scale > 0) {
     const double gain = params.slope * fabsf(member_scalar<float>(params.alpha, batch));
@@ -153,7 +155,7 @@ void launch_guard(const Route& route, cudaStream_t stream) {
   const int64_t blocks = out.batch_size() * blocks_per_member;
   require(blocks <= INT32_MAX, "the result ", out, " has too many rows: split the batch");
   const bool gated = route.fusion.activation > Activation::kRelu;
-  launch_kernel(loaded_kernel(out.dtype), {dim3(blocks), kThreads, stream},
+  launch_kernel(loaded_kernel(out.dtype), {dim3(blocks), kThreads, stream, 0, Start::kEarly},
                 Params{route.a.factors, route.a.bounds, route.b.factors, route.b.bounds, out,
                        route.fusion.alpha, gated ? 1.13f : 1.0f, route.redone,
                        Divisor(blocks_per_member), Divisor(out.inner)});

@@ -15,6 +15,7 @@ GemmProblem fast_problem(const Route& route) {
   problem.a = route.a.shifted;
   problem.b = route.b.shifted;
   problem.out = route.out;
+  problem.start = Start::kEarly;
   problem.fusion = route.fusion;
   problem.fusion.row_factors = route.a.factors;
   problem.fusion.col_factors = route.b.factors.transposed();
@@ -26,6 +27,7 @@ GemmProblem exact_problem(const Route& route) {
   problem.a = route.a.decoded;
   problem.b = route.b.decoded;
   problem.out = route.out;
+  problem.start = Start::kEarly;
   problem.fusion = route.fusion;
   problem.row_mask = route.redone;
   return problem;

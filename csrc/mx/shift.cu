@@ -168,6 +168,7 @@ struct Params {
 };
 
 __global__ void __launch_bounds__(kWarps * 32) shift_kernel(const __grid_constant__ Params params) {
+  await_earlier_kernels();
   if (blockIdx.x == 0 && threadIdx.x == 0) *params.any_redone = 0;
   const int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
   if (index >= params.all_rows) return;

@@ -113,6 +113,7 @@ constexpr int kPairBlocksPerSm = 2;
 
 __global__ void __launch_bounds__(kTileThreads)
     dequantize_pair_kernel(const __grid_constant__ JobPair pair, const uint32_t* condition) {
+  await_earlier_kernels();
   if (*condition == 0) return;
   const Job& job = pair.jobs[blockIdx.y];
   for (int index = blockIdx.x; index < job.grid.count(); index += gridDim.x) {
@@ -147,8 +148,8 @@ void launch_dequantize_pair(const Conversion& a, const Conversion& b, const uint
   const JobPair pair{{make_job(a), make_job(b)}};
   const int tiles = std::max(pair.jobs[0].grid.count(), pair.jobs[1].grid.count());
   const dim3 grid(std::min(tiles, sm_count() * kPairBlocksPerSm), 2);
-  launch_kernel(load_kernel<dequantize_pair_kernel>(), {grid, kTileThreads, stream}, pair,
-                condition);
+  launch_kernel(load_kernel<dequantize_pair_kernel>(),
+                {grid, kTileThreads, stream, 0, Start::kEarly}, pair, condition);
 }
 
 }  // namespace jaxgemm

@@ -10,14 +10,18 @@
 
 namespace jaxgemm::sm90 {
 
+// The producer warpgroup has a warp for each operand, and two for block scales.
+constexpr int kStageWriters = 2;
+constexpr int kScaleWarps = 2;
 constexpr int kScaleSlots = 2;
 
 struct Barriers {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
   cutlass::arch::ClusterBarrier empty[kMaxStages];
   cutlass::arch::ClusterBarrier scales_full[kScaleSlots], scales_empty[kScaleSlots];
+  cutlass::arch::ClusterBarrier inbox_open;
+  cutlass::arch::ClusterTransactionBarrier inbox_full;
 };
-static_assert(sizeof(Barriers) <= kBarrierBytes);
 
 JAXGEMM_DEVICE uint8_t* shared_memory() {
   extern __shared__ __align__(1024) uint8_t bytes[];
@@ -38,17 +42,42 @@ JAXGEMM_DEVICE T* uniform(T* shared) {
   return static_cast<T*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(shared))));
 }
 
+// Likewise keeps a lane's own value in a register.
+JAXGEMM_DEVICE uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
 JAXGEMM_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // A copy that ptxas cannot remove. A vector store straight from the running totals would put each
 // in the same register bank as its partial sum, and every promotion would then take longer.
 JAXGEMM_DEVICE float detached(float sum) { return __fadd_rn(sum, 0.0f); }
 
-// A barrier for every thread of the cluster, which orders no memory.
-JAXGEMM_DEVICE void meet_cluster() {
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
+// Adds a fragment that lies in shared memory, where the lanes' vectors alternate.
+template <int kCount>
+JAXGEMM_DEVICE void add_vectors(float (&sums)[kCount], const float4* first) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const float4 four = first[i / 4 * kWarpSize];
+    sums[i] += four.x;
+    sums[i + 1] += four.y;
+    sums[i + 2] += four.z;
+    sums[i + 3] += four.w;
+  }
 }
+
+// Waits, the first time, until every barrier of the cluster exists. Each warp must, but only just
+// before it uses one, so it can work out its first tile while they are set up.
+class StartGate {
+ public:
+  JAXGEMM_DEVICE StartGate() { cute::cluster_arrive_relaxed(); }
+
+  JAXGEMM_DEVICE void pass() {
+    if (!passed_) cute::cluster_wait();
+    passed_ = true;
+  }
+
+ private:
+  bool passed_ = false;
+};
 
 // A position in a ring of buffers, with the parity that its barriers are waited on.
 struct RingCursor {

@@ -15,35 +15,38 @@ class Epilogue {
       : params_(params), reduction_(params, role, warp), staged_(params, warp), warp_(warp) {}
 
   JAXGEMM_DEVICE void prefetch(const Tile& tile) const {
-    if (!params_.epilogue.output.fuses) return;
+    if (!params_.epilogue.output.fuses || !leads()) return;
 #pragma unroll 1
     for (int pass = 0; pass < Shape::kPasses; ++pass) {
       prefetch_fusion(params_.epilogue.output.fusion, place_of(tile, pass), Shape::kAcross);
     }
   }
 
-  JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) const {
+  // Turns a mainloop's sums into the result's values.
+  JAXGEMM_DEVICE void complete(typename Shape::Accumulator& sums, const Tile& tile) const {
+    if (!params_.epilogue.changes_sums || !leads()) return;
     if (reduction_.active()) {
-      reduction_.publish(sums, Shape::kSwapped ? params_.cols - tile.col : tile.row_end - tile.row);
+      reduction_.sum(sums, Shape::kSwapped ? params_.cols - tile.col : tile.row_end - tile.row);
     }
+#pragma unroll
+    for (int pass = 0; pass < Shape::kPasses; ++pass) {
+      const FragmentPlace place = place_of(tile, pass);
+      if (!is_own(place, pass)) continue;
+      fuse(sums[pass], params_.epilogue.output, place);
+      if (tile.blank) {
+        __syncwarp();  // Keeps this a branch, where every tile would otherwise run the selections.
+#pragma unroll
+        for (float& sum : sums[pass]) sum = 0;
+      }
+    }
+  }
+
+  JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) const {
     finish();
 #pragma unroll
     for (int pass = 0; pass < Shape::kPasses; ++pass) {
       const FragmentPlace place = place_of(tile, pass);
-      if (place.row >= place.row_end) continue;
-      if (params_.epilogue.changes_sums) {
-        if (reduction_.active()) {
-          if (!reduction_.owns(pass)) continue;
-          reduction_.collect(sums[pass], pass);
-        }
-        fuse(sums[pass], params_.epilogue.output, place);
-        if (tile.blank) {
-          __syncwarp();  // Keeps this a branch, where every tile would otherwise run the
-                         // selections.
-#pragma unroll
-          for (float& sum : sums[pass]) sum = 0;
-        }
-      }
+      if (!is_own(place, pass)) continue;
       if constexpr (Shape::kSwapped) {
         store_fragment(sums[pass], params_.epilogue.output.out, place);
       } else {
@@ -58,6 +61,12 @@ class Epilogue {
   }
 
  private:
+  JAXGEMM_DEVICE bool leads() const { return Shape::slice_of(warp_) == 0; }
+
+  JAXGEMM_DEVICE bool is_own(const FragmentPlace& place, int pass) const {
+    return leads() && place.row < place.row_end && reduction_.owns(pass);
+  }
+
   JAXGEMM_DEVICE FragmentPlace place_of(const Tile& tile, int pass) const {
     const int down = Shape::fragment_down(warp_, pass);
     if constexpr (Shape::kSwapped) {

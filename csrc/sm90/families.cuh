@@ -28,10 +28,13 @@ using bf16_rows = PromotedMainloop<cute::bfloat16_t, Scaling::kPerColumn, kRows,
 template <int kRows, int kCols>
 using tf32 = RegisterMainloop<Tf32Feed, kRows, kCols>;
 
+// With few rows, decoding sets the pace. Four consumers then hide each other's latencies, and FP4
+// spreads a step's overhead over twice the weights.
 template <int kRows, int kCols>
-using weights4 = RegisterMainloop<WeightFeed<4>, kRows, kCols>;
+using weights4 = RegisterMainloop<WeightFeed<4, kRows <= 32 ? 256 : 128>, kRows, kCols,
+                                  kRows <= 16 ? 256 / kCols : 1>;
 
 template <int kRows, int kCols>
-using weights8 = RegisterMainloop<WeightFeed<8>, kRows, kCols>;
+using weights8 = RegisterMainloop<WeightFeed<8>, kRows, kCols, kRows <= 32 ? 256 / kCols : 1>;
 
 }  // namespace jaxgemm::sm90::family

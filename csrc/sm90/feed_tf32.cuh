@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/error.h"
-#include "sm90/tile_walk.cuh"
+#include "sm90/pipeline.cuh"
 
 namespace jaxgemm::sm90 {
 
@@ -10,6 +10,9 @@ struct Tf32Feed {
   using Element = cute::tfloat32_t;
   static constexpr int kStepElements = kLineBytes / sizeof(float);
   static constexpr int kRowBytes = kLineBytes;
+  static constexpr int kScalePieceBytes = 0;
+  template <class Stage, int kRows>
+  using ScaleLoader = NoScales;
 
   static void check(const GemmProblem& p) {
     require(p.a.dtype == DType::kF32 && p.b.dtype == DType::kF32 && p.a.row_major() &&
@@ -18,8 +21,6 @@ struct Tf32Feed {
             p.a, " and ", p.b);
   }
 
-  static JAXGEMM_DEVICE void prefetch(const Params&, const Tile&, int) {}
-
   // A thread gives each wgmma two rows, eight apart, at two places of K, four apart.
   template <bool kMnMajor>
   struct Reader {
@@ -27,7 +28,7 @@ struct Tf32Feed {
     const int row;
     const uint8_t* stage = nullptr;
 
-    JAXGEMM_DEVICE void start_step(const uint8_t* next) { stage = next; }
+    JAXGEMM_DEVICE void start_step(int, const uint8_t* rows, const uint8_t*) { stage = rows; }
 
     JAXGEMM_DEVICE void read(int part, uint32_t (&registers)[2][4]) const {
 #pragma unroll
@@ -42,7 +43,7 @@ struct Tf32Feed {
 
   template <class F>
   static JAXGEMM_DEVICE void with_reader(const Params& params, const Tile&, int row, F&& body) {
-    with_constant(params.b.mn_major,
+    with_constant(params.b().mn_major,
                   [&](auto mn_major) { body(Reader<mn_major>{row + lane_index() / 4}); });
   }
 };

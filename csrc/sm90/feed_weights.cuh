@@ -23,65 +23,69 @@ JAXGEMM_DEVICE uint32_t& pair_register(Part<kMmas>& registers, int run, int pair
 
 // An E2M1 code's three low bits, put at the bottom of bf16's exponent and the top of its mantissa,
 // make its magnitude times 2^-126, subnormals included. The scales make up for that factor.
-template <bool kNvfp4, bool kInterleaved>
+template <int kStepElements, bool kNvfp4, bool kInterleaved>
 class Fp4Reader {
  public:
   // An E4M3 scale times 2^118 is the most that bf16 holds.
   static constexpr float kUnit = kNvfp4 ? 0x1p8f : 1;
 
   JAXGEMM_DEVICE Fp4Reader(const Params& params, const Tile& tile, int row)
-      : codes_(params, tile, row), row_(row) {}
+      : codes_(params, tile, row),
+        first_run_(kInterleaved ? run_offset(row + lane_index() % 16, lane_index() / 16)
+                                : run_offset(row + lane_index() / 4, 0) + lane_index() % 4) {}
 
-  JAXGEMM_DEVICE void start_step(const uint8_t* stage) {
-    stage_ = stage;
+  JAXGEMM_DEVICE void start_step(int, const uint8_t* rows, const uint8_t* scales) {
+    stage_ = rows;
+    uint32_t any_excess = 0;
+    codes_.read(scales, [&](int i, uint32_t upper, uint32_t lower) {
+      if constexpr (kNvfp4) {
+        const float2 two = __half22float2(Element<DType::kE4M3>::decode_pair(upper + (lower << 8)));
+        scales_[i] = pack_pair<DType::kBF16>(two.x * 0x1p118f, two.y * 0x1p118f);
+      } else {
+        // Past code 128, scale times 2^126 leaves bf16. The rest is rare, and applied apart.
+        const uint32_t codes = upper + (lower << 16), within = __vminu2(codes, both(128));
+        scales_[i] = (within + both(126)) << 7;
+        any_excess |= excess_[i] = codes - within;
+      }
+    });
     if constexpr (kInterleaved) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint8_t* run = run_of(row_ + lane_index() % 16, 2 * half + lane_index() / 16);
-        uint32_t* w = words_ + 4 * half;
+      for (int i = 0; i < kRuns / 2; ++i) {
+        const uint8_t* run = run_of(2 * i);
+        uint32_t* w = words_ + 4 * i;
         cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(run), w[0], w[1],
                                       w[2], w[3]);
       }
     }
-    const bool renewed = codes_.start_step([&](int i, uint32_t upper, uint32_t lower) {
-      if constexpr (kNvfp4) {
-        const float2 two = __half22float2(Element<DType::kE4M3>::decode_pair(upper + (lower << 8)));
-        own_[i] = pack_pair<DType::kBF16>(two.x * 0x1p118f, two.y * 0x1p118f);
-      } else {
-        // Past code 128, scale times 2^126 leaves bf16. The rest is rare, and applied apart.
-        const uint32_t codes = upper + (lower << 16), within = __vminu2(codes, both(128));
-        own_[i] = (within + both(126)) << 7;
-        excess_[i] = codes - within;
-      }
-    });
-    if (!kNvfp4 && renewed)
-      any_excess_ = __any_sync(kAllLanes, excess_[0] | excess_[1] | excess_[2] | excess_[3]);
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) scales_[i] = codes_.current(own_[i]);
+    any_excess_ = !kNvfp4 && __any_sync(kAllLanes, any_excess);
   }
 
   template <int kMmas>
   JAXGEMM_DEVICE void read(int part, Part<kMmas>& registers) const {
     kInterleaved ? spread_words(part, registers) : spread_bytes(part, registers);
-    scale(part, registers, [&](int block) { return scales_[block]; });
-    if (!kNvfp4 && any_excess_) {
+    scale(part, registers, [&](int block) { return codes_.of_block(scales_, block); });
+    if (any_excess_) {
       scale(part, registers, [&](int block) {
-        const uint32_t excess = codes_.current(excess_[block]);
+        const uint32_t excess = codes_.of_block(excess_, block);
         return (excess + both(127)) << 7 | __vcmpeq2(excess, both(kE8M0Nan - 128));
       });
     }
   }
 
  private:
-  static constexpr int kBlocks = kNvfp4 ? 8 : 4;  // In a step.
+  static constexpr int kRuns = kStepElements / 32, kRowBytes = kStepElements / 2;
+  static constexpr int kMmasPerBlock = kNvfp4 ? 1 : 2;
+  using Codes = ScaleCodes<2 * kRuns / kMmasPerBlock>;
   static constexpr uint32_t kSignAndMagnitude = 0x81C081C0;
 
   static JAXGEMM_DEVICE constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
 
-  // Lines of 64 bytes: the swizzle permutes a row's four runs by half the row's number.
-  JAXGEMM_DEVICE const uint8_t* run_of(int row, int run) const {
-    return stage_ + row * 64 + (run ^ row / 2 % 4) * 16;
+  // The swizzle permutes a row's runs by the number of the 128 bytes that the row lies in.
+  static JAXGEMM_DEVICE uint32_t run_offset(uint32_t row, int run) {
+    return kept(row * kRowBytes + (run ^ row * kRowBytes / kLineBytes % kRuns) * 16);
   }
+
+  JAXGEMM_DEVICE const uint8_t* run_of(int run) const { return stage_ + (first_run_ ^ run * 16); }
 
   // `prepare` has gathered a thread's eight codes of a run in one word, partners 16 bits apart: see
   // jaxgemm/_nibbles.py. Three pairs lie a shift from their places. The fourth takes the bits that
@@ -103,9 +107,7 @@ class Fp4Reader {
 #pragma unroll
     for (int i = 0; i < 4 * kMmas; ++i) {
       const int run = i / 8, lower = i / 4 % 2, pair = i % 4;
-      const uint32_t byte =
-          run_of(row_ + lane_index() / 4,
-                 part * kMmas / 2 + run)[lower * 8 * 64 + 4 * pair + lane_index() % 4];
+      const uint32_t byte = run_of(part * kMmas / 2 + run)[lower * 8 * kRowBytes + 4 * pair];
       pair_register(registers, run, pair, lower) =
           (byte * 0x1001 & both(0xF)) * 0x1040 & kSignAndMagnitude;
     }
@@ -115,21 +117,21 @@ class Fp4Reader {
   template <int kMmas, class Scales>
   static JAXGEMM_DEVICE void scale(int part, Part<kMmas>& registers, Scales scales) {
 #pragma unroll
-    for (int mma = 0; mma < kMmas; ++mma) {
-      const auto two = bit_cast<__nv_bfloat162>(scales((part * kMmas + mma) * kBlocks / 8));
+    for (int first = 0; first < kMmas; first += kMmasPerBlock) {
+      const auto two = bit_cast<__nv_bfloat162>(scales((part * kMmas + first) / kMmasPerBlock));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 4 * kMmasPerBlock; ++i) {
         const __nv_bfloat162 factor = i % 2 ? __high2bfloat162(two) : __low2bfloat162(two);
-        registers[mma][i] =
-            bit_cast<uint32_t>(__hmul2_rn(bit_cast<__nv_bfloat162>(registers[mma][i]), factor));
+        uint32_t& pair = registers[first + i / 4][i % 4];
+        pair = bit_cast<uint32_t>(__hmul2_rn(bit_cast<__nv_bfloat162>(pair), factor));
       }
     }
   }
 
-  ScaleCodes<kBlocks> codes_;
-  const int row_;
+  const Codes codes_;
+  const uint32_t first_run_;
   const uint8_t* stage_ = nullptr;
-  uint32_t words_[8], scales_[kBlocks], own_[kBlocks] = {}, excess_[kBlocks] = {};
+  uint32_t words_[2 * kRuns], scales_[Codes::kOwn], excess_[Codes::kOwn];
   bool any_excess_ = false;
 };
 
@@ -142,9 +144,9 @@ class Fp8Reader {
   JAXGEMM_DEVICE Fp8Reader(const Params& params, const Tile& tile, int row)
       : scales_(params, tile, row), row_(row + lane_index() / 4) {}
 
-  JAXGEMM_DEVICE void start_step(const uint8_t* stage) {
-    stage_ = stage + row_ * kLineBytes + lane_index() % 4 * 2;
-    scales_.start_step();
+  JAXGEMM_DEVICE void start_step(int step, const uint8_t* rows, const uint8_t* scales) {
+    stage_ = rows + row_ * kLineBytes + lane_index() % 4 * 2;
+    scales_.start_step(step, scales);
   }
 
   template <int kMmas>
@@ -172,11 +174,14 @@ class Fp8Reader {
   const uint8_t* stage_ = nullptr;
 };
 
-template <int kBits>
+template <int kBits, int kStep = kScaleBlock>
 struct WeightFeed {
   using Element = cute::bfloat16_t;
-  static constexpr int kStepElements = kScaleBlock;
-  static constexpr int kRowBytes = kStepElements * kBits / 8;
+  static constexpr int kStepElements = kStep;
+  static constexpr int kRowBytes = kStep * kBits / 8;
+  static constexpr int kScalePieceBytes = kBits == 4 ? kStep / 16 : 4;  // Of the finest format.
+  template <class Stage, int kRows>
+  using ScaleLoader = WeightScaleWriter<WeightFeed, Stage, kRows>;
 
   static void check(const GemmProblem& p) {
     const bool known = kBits == 4 ? p.b.dtype == DType::kE2M1 && p.b_scale_cols <= 32
@@ -188,10 +193,8 @@ struct WeightFeed {
             "this kernel multiplies bf16 by ", kBits,
             "-bit block-scaled weights, both K-major, not ", p.a, " by ", p.b, " in blocks of ",
             p.b_scale_cols);
-  }
-
-  static JAXGEMM_DEVICE void prefetch(const Params& params, const Tile& tile, int rows) {
-    prefetch_weight_scales(params, tile, rows);
+    require(reinterpret_cast<uintptr_t>(p.b_scales.data) % kScalePieceBytes == 0, "the scales ",
+            p.b_scales, " must start at a multiple of ", kScalePieceBytes, " bytes");
   }
 
   template <class F>
@@ -201,12 +204,12 @@ struct WeightFeed {
     if constexpr (kBits == 4) {
       with_constant(block == 16, [&](auto nvfp4) {
         with_constant(params.b_interleaved, [&](auto interleaved) {
-          body(Fp4Reader<nvfp4, interleaved>(params, tile, row));
+          body(Fp4Reader<kStep, nvfp4, interleaved>(params, tile, row));
         });
       });
     } else if (block == kScaleBlock) {
       body(Fp8Reader<DType::kE4M3, BlockFp8Scales>(params, tile, row));
-    } else if (params.b.dtype == DType::kE4M3) {
+    } else if (params.b().dtype == DType::kE4M3) {
       body(Fp8Reader<DType::kE4M3, MxScales>(params, tile, row));
     } else {
       body(Fp8Reader<DType::kE5M2, MxScales>(params, tile, row));

@@ -10,80 +10,96 @@
 #include "sm90/epilogue.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/scale_pipeline.cuh"
+#include "sm90/tile_queue.cuh"
 
 namespace jaxgemm::sm90 {
 
+// The first loads wait for this, so the warps share it out.
 template <class Mainloop>
-JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int warp) {
-  // A block of a split K has one tile, and the cluster barrier of its sum counts these warps too.
-  bool has_tile = false;
+JAXGEMM_DEVICE void set_up(const Params& params, int warp) {
+  if (!cute::elect_one_sync()) return;
   if (warp < kStageWriters) {
-    StageWriter<typename Mainloop::Stage> writer(params, role, /*of_a=*/warp == 1);
-    for_each_tile<Mainloop>(params, role, [&](const Tile& tile) {
-      if (warp == 1) Mainloop::prefetch(params, tile);
-      writer.load_tile(tile);
-      has_tile = true;
-    });
-  } else if constexpr (Mainloop::kScaleBytes > 0) {
-    typename Mainloop::ScaleLoader writer(params, warp - kStageWriters);
-    for_each_tile<Mainloop>(params, role, [&](const Tile& tile) {
-      writer.load_tile(tile);
-      has_tile = true;
-    });
-  } else if (params.splits.value() > 1) {
-    for_each_tile<Mainloop>(params, role, [&](const Tile&) { has_tile = true; });
+    cute::prefetch_tma_descriptor(&params.operands[warp].map);
+  } else if (warp == kWarpsPerGroup + 2) {
+    init_pipeline<typename Mainloop::Stage>(params, Mainloop::kTileWarps);
+    cutlass::arch::fence_barrier_init();
+  } else if (warp == kWarpsPerGroup + 1) {
+    TileQueue::init();
+    if constexpr (Mainloop::kScaleBytes > 0) init_scale_pipeline(Mainloop::kTileWarps);
+    init_split_reduction(params, Mainloop::kTileWarps);
+    cutlass::arch::fence_barrier_init();
+  } else if (warp == kWarpsPerGroup + 3 && params.epilogue.use_tma) {
+    const bool wide = wide_slots(Mainloop::kCols) > 1 && params.cols >= Mainloop::kCols;
+    cute::prefetch_tma_descriptor(wide ? &params.epilogue.wide_map : &params.epilogue.map);
   }
-  __syncwarp();
-  if (has_tile && params.splits.value() > 1) meet_cluster();
 }
 
 template <class Mainloop>
-JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int warp) {
+JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int warp,
+                            StartGate& gate) {
+  using ScaleLoader = typename Mainloop::ScaleLoader;
+  StageWriter<typename Mainloop::Stage> operand(params, role, /*of_b=*/warp == 1);
+  ScaleLoader scales(params, warp - kStageWriters);
+  TileWalk<Mainloop> walk(params, role);
+  const bool idle = warp >= kStageWriters && std::is_same_v<ScaleLoader, NoScales>;
+  TileQueue queue;
+  for (TileToLoad tile; !idle && walk.next(tile);) {
+    gate.pass();
+    if (warp == 0) queue.push(tile);
+    warp < kStageWriters ? operand.load_tile(tile) : scales.load_tile(tile);
+  }
+  gate.pass();
+  if (warp == 0) queue.close();
+  scales.finish();
+  __syncwarp();
+  // The partner's consumers signal this block's barriers, which must last until they have ended.
+  if (role.pair_size > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+}
+
+template <class Mainloop>
+JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int warp,
+                            StartGate& gate) {
   Mainloop mainloop(params, role, warp);
   Epilogue<Mainloop> epilogue(params, role, warp);
-  for_each_tile<Mainloop>(params, role, [&](const Tile& tile) {
-    typename Mainloop::Accumulator sums;
-    epilogue.prefetch(tile);
-    mainloop.multiply(sums, tile);
-    epilogue.store(sums, tile);
-  });
+  gate.pass();
+  TileQueue queue;
+  typename Mainloop::Accumulator sums;
+  const Tile* tile = nullptr;
+  // Each round stores the tile before, so that the store's code lies ahead of the fusion's.
+#pragma unroll 1
+  for (int round = 0;; round = opaque(1)) {
+    if (round > 0) epilogue.store(sums, *tile);
+    tile = &queue.pop();
+    const int steps = uniform(tile->steps.size());
+    if (steps == 0) break;
+    epilogue.prefetch(*tile);
+    mainloop.multiply(sums, *tile, steps);
+    epilogue.complete(sums, *tile);
+  }
   epilogue.finish();
 }
 
 template <class Mainloop>
 __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm)
     gemm_kernel(const __grid_constant__ Params params) {
-  if constexpr (Mainloop::kIsPlain) {
-    if (params.epilogue.row_mask && *params.epilogue.row_mask.any == 0) return;
-  }
   const int warp = warp_index();
-  const BlockRole role(params);
-  const bool clustered = role.pair_size * params.splits.value() > 1;
-
-  if (warp == 0) {
-    init_pipeline(params, Mainloop::kConsumerWarps);
-    if constexpr (Mainloop::kScaleBytes > 0) init_scale_pipeline(Mainloop::kConsumerWarps);
-    cutlass::arch::fence_barrier_init();
-  } else if (warp == 1 && cute::elect_one_sync()) {
-    cute::prefetch_tma_descriptor(&params.a.map);
-    cute::prefetch_tma_descriptor(&params.b.map);
-    if (params.epilogue.use_tma) {
-      const bool wide = wide_slots(Mainloop::kCols) > 1 && params.cols >= Mainloop::kCols;
-      cute::prefetch_tma_descriptor(wide ? &params.epilogue.wide_map : &params.epilogue.map);
-    }
+  set_up<Mainloop>(params, warp);
+  __syncwarp();
+  await_earlier_kernels();
+  if constexpr (Mainloop::kIsPlain) {
+    if (params.row_mask && *params.row_mask.any == 0) return;
   }
-  __syncthreads();
-  // A block may signal its partner's barriers only once they exist, and only while they do.
-  if (role.pair_size > 1) meet_cluster();
-
-  if (warp < kWarpsPerGroup) {
-    cutlass::arch::warpgroup_reg_dealloc<Mainloop::kProducerRegisters>();
-    produce<Mainloop>(params, role, warp);
-    if (clustered) meet_cluster();
-  } else {
+  StartGate gate;
+  const BlockRole role(params);
+  if (warp >= kWarpsPerGroup) {
     cutlass::arch::warpgroup_reg_alloc<Mainloop::kConsumerRegisters>();
-    consume<Mainloop>(params, role, warp - kWarpsPerGroup);
-    if (clustered) meet_cluster();
+    consume<Mainloop>(params, role, warp - kWarpsPerGroup, gate);
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<Mainloop::kProducerRegisters>();
+    produce<Mainloop>(params, role, warp, gate);
   }
 }
 
@@ -92,7 +108,8 @@ GemmKernel describe_kernel(std::string_view name) {
   static constexpr KernelTraits kTraits{
       Mainloop::kRows,           Mainloop::kCols,         Mainloop::kThreads,
       Mainloop::kMaxBlocksPerSm, Mainloop::kStepElements, Mainloop::Stage::kBytes,
-      Mainloop::kScaleBytes,     Mainloop::kStoreBytes,   Mainloop::kSwapped};
+      Mainloop::kScaleBytes,     Mainloop::kStoreBytes,   Mainloop::kTileWarps * Mainloop::kPasses,
+      Mainloop::Shape::kSlices,  Mainloop::kSwapped};
   static constexpr auto load = [] {
     load_kernel<gemm_kernel<Mainloop>, Gpu::kHopper>(shared_bytes_per_block(1));
   };

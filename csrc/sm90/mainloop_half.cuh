@@ -13,6 +13,7 @@ class HalfMainloop : public TileShape<kRows, kCols> {
  public:
   using Shape = TileShape<kRows, kCols>;
   using Stage = StageLayout<kRows * kLineBytes, round_up(kCols, kSlabRows) * kLineBytes>;
+  using ScaleLoader = NoScales;
   static constexpr int kStepElements = kLineBytes / 2;
   static constexpr int kScaleBytes = 0;
   static constexpr bool kIsPlain = true;  // It also takes a row mask, or groups along K.
@@ -24,19 +25,29 @@ class HalfMainloop : public TileShape<kRows, kCols> {
   }
 
   JAXGEMM_DEVICE HalfMainloop(const Params& params, const BlockRole& role, int warp)
-      : params_(params), reader_(params, role, Shape::warpgroup_down(warp)) {}
-
-  static JAXGEMM_DEVICE void prefetch(const Params&, const Tile&) {}
+      : params_(params),
+        first_row_(Shape::warpgroup_down(warp)),
+        reader_(params, role, first_row_) {}
 
   // The type and the layouts are part of the instruction. Branching on them once a tile costs
   // nothing, and lets eight loops of a few instructions share one kernel.
-  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile) {
-    with_constant(params_.a.dtype == DType::kBF16, [&](auto bf16) {
+  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile, int steps) {
+    if (uniform(tile.row + first_row_ >= tile.row_end)) {
+      // The other consumer has the tensor cores to itself.
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        const int stage = reader_.acquire();
+        __syncwarp();
+        reader_.release(stage);
+      }
+      return;
+    }
+    with_constant(params_.a().dtype == DType::kBF16, [&](auto bf16) {
       using Element = std::conditional_t<bf16, cute::bfloat16_t, cute::half_t>;
-      with_constant(params_.a.mn_major, [&](auto a_mn_major) {
-        with_constant(params_.b.mn_major, [&](auto b_mn_major) {
-          sum_steps<OperandTile<Element, a_mn_major>, OperandTile<Element, b_mn_major>>(
-              sums, tile.steps.size());
+      with_constant(params_.a().mn_major, [&](auto a_mn_major) {
+        with_constant(params_.b().mn_major, [&](auto b_mn_major) {
+          sum_steps<OperandTile<Element, a_mn_major>, OperandTile<Element, b_mn_major>>(sums,
+                                                                                        steps);
         });
       });
     });
@@ -66,6 +77,7 @@ class HalfMainloop : public TileShape<kRows, kCols> {
   }
 
   const Params& params_;
+  const int first_row_;
   StageReader<Stage> reader_;
 };
 

@@ -34,7 +34,8 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
   static constexpr int kStepElements = kLineBytes / sizeof(Element);
   static constexpr int kScaleBytes = kScaled ? Scales::kBytes : 0;
   static constexpr bool kIsPlain = false;
-  using ScaleLoader = ScaleWriter<Scales, kScaleBlock / kStepElements>;
+  using ScaleLoader =
+      std::conditional_t<kScaled, ScaleWriter<Scales, kScaleBlock / kStepElements>, NoScales>;
 
   static void check(const GemmProblem& p) {
     const auto takes = [](const Matrix& m) {
@@ -54,21 +55,18 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
         reader_(params, role, Shape::warpgroup_down(warp)),
         row_position_(Shape::fragment_down(warp, 0) + lane_index() / 4 * 2) {}
 
-  static JAXGEMM_DEVICE void prefetch(const Params&, const Tile&) {}
-
-  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile) {
+  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile&, int steps) {
 #pragma unroll
     for (auto& fragment : sums) {
 #pragma unroll
       for (float& sum : fragment) sum = 0;
     }
     if constexpr (kScaled) {
-      sum_steps<Element, Element>(sums, tile.steps.size());
+      sum_steps<Element, Element>(sums, steps);
     } else {
-      with_constant(params_.a.dtype == DType::kE4M3, [&](auto a_e4m3) {
-        with_constant(params_.b.dtype == DType::kE4M3, [&](auto b_e4m3) {
-          sum_steps<Fp8<a_e4m3>, Fp8<b_e4m3>>(sums, tile.steps.size());
-        });
+      with_constant(params_.a().dtype == DType::kE4M3, [&](auto a_e4m3) {
+        with_constant(params_.b().dtype == DType::kE4M3,
+                      [&](auto b_e4m3) { sum_steps<Fp8<a_e4m3>, Fp8<b_e4m3>>(sums, steps); });
       });
     }
   }

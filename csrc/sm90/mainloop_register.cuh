@@ -5,26 +5,30 @@
 #pragma once
 
 #include "sm90/pipeline.cuh"
+#include "sm90/slices.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace jaxgemm::sm90 {
 
 // A Feed has:
 //   Element, kStepElements, kRowBytes   what wgmma multiplies, and one step of one row of B
-//   check, prefetch                     as a mainloop has them
+//   kScalePieceBytes, ScaleLoader       see weight_scales.cuh
+//   check                               as a mainloop has it
 //   with_reader(params, tile, row, f)   calls f(reader) for a warp's 16 rows of B, from `row`
-// and a reader has `start_step(stage)` and `read(part, registers)`.
-template <class Feed, int kRows, int kCols>
-class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> {
+// and a reader has `start_step(step, rows, scales)` and `read(part, registers)`.
+template <class Feed, int kRows, int kCols, int kSlices = 1>
+class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true, kSlices> {
   using Element = typename Feed::Element;
   static constexpr int kLines = Feed::kStepElements * sizeof(Element) / kLineBytes;
-  // Beside the widest sums there is room only for quarters of a long step.
-  static constexpr int kParts = kRows == 256 && kLines > 1 ? 4 : 2;
-  static constexpr int kMmasPerPart = kLines * kMmasPerLine / kParts;
+  // Beside the widest sums there is room only for short parts.
+  static constexpr int kMmasPerPart = kRows == 256 || kLines == 1 || kSlices > 1 ? 2 : 4;
+  static constexpr int kParts = kLines * kMmasPerLine / kMmasPerPart;
 
  public:
-  using Shape = TileShape<kRows, kCols, true>;
-  using Stage = StageLayout<kRows * kLines * kLineBytes, kCols * Feed::kRowBytes>;
+  using Shape = TileShape<kRows, kCols, true, kSlices>;
+  using Stage = StageLayout<kRows * kLines * kLineBytes, kCols * Feed::kRowBytes,
+                            kCols * 2 * Feed::kScalePieceBytes>;
+  using ScaleLoader = typename Feed::template ScaleLoader<Stage, kCols>;
   static constexpr int kStepElements = Feed::kStepElements;
   static constexpr int kScaleBytes = 0;
   static constexpr bool kIsPlain = false;
@@ -34,20 +38,19 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true>
 
   JAXGEMM_DEVICE RegisterMainloop(const Params& params, const BlockRole& role, int warp)
       : params_(params),
-        reader_(params, role, 0),
-        first_b_(uniform(shared_memory() + kBarrierBytes + Stage::kABytes)),
+        reader_(params, role, 0, Shape::slice_of(warp)),
+        slice_(params, warp),
+        first_b_(uniform(shared_memory() + kHeaderBytes + Stage::kABytes)),
         row_(Shape::fragment_down(warp, 0)) {}
 
-  static JAXGEMM_DEVICE void prefetch(const Params& params, const Tile& tile) {
-    Feed::prefetch(params, tile, kCols);
-  }
-
-  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile) {
+  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile, int steps) {
 #pragma unroll
     for (float& sum : sums[0]) sum = 0;
     pin(sums[0]);
-    Feed::with_reader(params_, tile, row_,
-                      [&](auto feed) { sum_steps(feed, sums[0], tile.steps.size()); });
+    if (kSlices == 1 || slice_.first_step() < steps) {
+      Feed::with_reader(params_, tile, row_, [&](auto feed) { sum_steps(feed, sums[0], steps); });
+    }
+    slice_.end_tile(sums[0], steps);
   }
 
  private:
@@ -55,11 +58,12 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true>
   template <class Reader>
   JAXGEMM_DEVICE void sum_steps(Reader& feed, typename Shape::Fragment& sums, int steps) {
     uint32_t registers[2][kMmasPerPart][4];
-    int step = 0, previous = 0;
+    int step = slice_.first_step(), previous = 0;
 #pragma unroll 1
     do {
       const int stage = reader_.acquire();
-      feed.start_step(first_b_ + stage * Stage::kBytes);
+      const uint8_t* rows = first_b_ + stage * Stage::kBytes;
+      feed.start_step(step, rows, rows + kCols * Feed::kRowBytes);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         feed.read(part, registers[part % 2]);
@@ -74,10 +78,10 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true>
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
-        if (part == 0 && step > 0) reader_.release(previous);
+        if (part == 0 && step >= kSlices) reader_.release(previous);
       }
       previous = stage;
-    } while (++step < steps);
+    } while ((step += kSlices) < steps);
     cute::warpgroup_wait<0>();
     reader_.release(previous);
     pin(sums);
@@ -86,7 +90,8 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true>
   }
 
   const Params& params_;
-  StageReader<Stage> reader_;
+  StageReader<Stage, kSlices> reader_;
+  Slice<Shape> slice_;
   const uint8_t* const first_b_;
   const int row_;
 };

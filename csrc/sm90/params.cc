@@ -8,16 +8,40 @@
 namespace jaxgemm::sm90 {
 namespace {
 
+constexpr int kLargestOwnInbox = 16 * 1024;
+
 int step_count(const KernelTraits& kernel, const GemmProblem& problem) {
   return ceil_div(problem.k(), kernel.step_elements);
 }
 
-// The pipeline gets all the shared memory that nothing else needs.
-int stage_count(const KernelTraits& kernel, const Schedule& schedule) {
-  const int free_bytes = shared_bytes_per_block(schedule.blocks_per_sm) - kBarrierBytes -
-                         kernel.store_bytes - kernel.scale_bytes;
-  return std::min(free_bytes / kernel.stage_bytes, kMaxStages);
+// Exported functions keep their schedules, while a kernel's step and size may change.
+Schedule fitted(const KernelTraits& kernel, const GemmProblem& problem, Schedule schedule) {
+  schedule.splits = std::min(schedule.splits, step_count(kernel, problem));
+  schedule.blocks_per_sm = std::min(schedule.blocks_per_sm, kernel.max_blocks_per_sm);
+  return schedule;
 }
+
+// How a block's shared memory is divided. The stages get all that nothing else needs.
+struct SharedLayout {
+  int stages, slots_offset, scales_offset, inbox_offset, bytes;
+
+  SharedLayout(const KernelTraits& kernel, const Schedule& schedule) {
+    const int splits = schedule.splits, blocks_per_sm = schedule.blocks_per_sm;
+    const int fragment_bytes = kernel.tile_rows * kernel.tile_cols * 4 / kernel.fragments;
+    const int inbox_bytes = ceil_div(kernel.fragments, splits) * (splits - 1) * fragment_bytes;
+    // An inbox of its own spares the blocks of a split K from waiting for each other's mainloops.
+    const int own_inbox = inbox_bytes <= kLargestOwnInbox / blocks_per_sm ? inbox_bytes : 0;
+    const int free_bytes = shared_bytes_per_block(blocks_per_sm) - kHeaderBytes -
+                           kernel.store_bytes - kernel.scale_bytes - own_inbox;
+    stages = std::min(free_bytes / kernel.stage_bytes, kMaxStages) / kernel.slices * kernel.slices;
+    slots_offset = kHeaderBytes + stages * kernel.stage_bytes;
+    scales_offset = slots_offset + kernel.store_bytes;
+    inbox_offset = own_inbox ? scales_offset + kernel.scale_bytes : kHeaderBytes;
+    bytes = scales_offset + kernel.scale_bytes + own_inbox;
+    require(stages >= 2 * kernel.slices && inbox_offset + inbox_bytes <= bytes,
+            "this schedule leaves shared memory for only ", stages, " stages");
+  }
+};
 
 // TMA's bounds are fixed, but a group must end where the device says. In this view, member `end`
 // of the inner batch level is the operand moved so that its K ends at `end`. TMA then reads zeros
@@ -30,7 +54,7 @@ Matrix sliding_along_depth(Matrix m) {
 }
 
 OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, int tile_rows,
-                           bool multicast) {
+                           bool multicast, bool streams) {
   // A short operand leaves the rest of its stage stale. That reaches only rows never stored.
   const int rows = std::min(tile_rows, multicast ? round_up(m.rows, 16) : m.rows);
   const bool mn_major = !m.row_major();
@@ -43,6 +67,7 @@ OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, int tile
           m.dtype,
           mn_major,
           multicast,
+          streams,
           lines,
           line_bytes,
           line_length,
@@ -63,36 +88,42 @@ EpilogueParams make_epilogue(const KernelTraits& kernel, const GemmProblem& p, i
       use_tma ? make_tensor_map(p.out, {kWarpRows, kLineBytes}) : CUtensorMap{},
       use_tma && wide > 1 ? make_tensor_map(p.out, {kWarpRows, kLineBytes, wide}) : CUtensorMap{},
       kernel.swapped ? output.transposed() : output,
-      p.row_mask,
       use_tma,
       output.fuses || splits > 1 || p.row_groups() > 0,
       p.out.inner > 1};
 }
 
-Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Schedule& schedule) {
+Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Schedule& schedule,
+                   const SharedLayout& shared) {
   const auto view = [&](const Matrix& m) {
     return p.groups.axis == Groups::Axis::kDepth ? sliding_along_depth(m) : m;
   };
+  const int span_rows = kernel.tile_rows * schedule.cluster_m;
+  const int span_cols = kernel.tile_cols * schedule.cluster_n;
+  const auto unshared = [&](const Matrix& m) { return m.batch_size() == p.out.batch_size(); };
   Params params;
-  params.a = make_operand(kernel, view(p.a), kernel.tile_rows, schedule.cluster_n == 2);
-  params.b = make_operand(kernel, view(p.b), kernel.tile_cols, schedule.cluster_m == 2);
+  params.operands[0] = make_operand(kernel, view(p.a), kernel.tile_rows, schedule.cluster_n == 2,
+                                    p.n() <= span_cols && unshared(p.a));
+  params.operands[1] = make_operand(kernel, view(p.b), kernel.tile_cols, schedule.cluster_m == 2,
+                                    p.m() <= span_rows && unshared(p.b));
   params.epilogue = make_epilogue(kernel, p, schedule.splits);
-  params.a_scales = {p.a_scales, 0, kScaleBlock};
-  params.b_scales = {p.b_scales, __builtin_ctz(p.b_scale_rows), p.b_scale_cols};
+  params.a_scales = {p.a_scales, 0, kScaleBlock, bit_width(p.a_scales.dtype) / 8};
+  params.b_scales = {p.b_scales, __builtin_ctz(p.b_scale_rows), p.b_scale_cols,
+                     bit_width(p.b_scales.dtype) / 8};
   params.b_interleaved = p.b_interleaved;
-  params.scheduler =
-      TileScheduler(p.out, kernel.tile_rows * schedule.cluster_m,
-                    kernel.tile_cols * schedule.cluster_n, schedule.band, p.row_groups());
+  params.scheduler = TileScheduler(p.out, span_rows, span_cols, schedule.band, p.row_groups());
   params.groups = p.groups;
+  params.row_mask = p.row_mask;
   params.rows = p.m();
   params.cols = p.n();
   params.splits = Divisor(schedule.splits);
   params.cluster_m = schedule.cluster_m;
   params.cluster_n = schedule.cluster_n;
   params.steps = step_count(kernel, p);
-  params.stages = stage_count(kernel, schedule);
-  params.slots_offset = kBarrierBytes + params.stages * kernel.stage_bytes;
-  params.scales_offset = params.slots_offset + kernel.store_bytes;
+  params.stages = shared.stages;
+  params.slots_offset = shared.slots_offset;
+  params.scales_offset = shared.scales_offset;
+  params.inbox_offset = shared.inbox_offset;
   return params;
 }
 
@@ -107,25 +138,23 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
           "the rows of the result must be contiguous");
   require(s.cluster_m >= 1 && s.cluster_n >= 1 && s.cluster_m + s.cluster_n <= 3,
           "a cluster must be 1x1, 2x1 or 1x2, not ", s.cluster_m, "x", s.cluster_n);
-  const int sure_steps = p.groups.axis == Groups::Axis::kDepth ? 1 : step_count(kernel, p);
-  const int max_splits = std::min(kMaxClusterSize / (s.cluster_m * s.cluster_n), sure_steps);
+  const int max_splits =
+      p.groups.axis == Groups::Axis::kDepth ? 1 : kMaxClusterSize / (s.cluster_m * s.cluster_n);
   require(s.splits >= 1 && s.splits <= max_splits, "K can be split 1 to ", max_splits,
           " ways here, not ", s.splits);
-  require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= kernel.max_blocks_per_sm, "an SM holds 1 to ",
-          kernel.max_blocks_per_sm, " blocks of this kernel, not ", s.blocks_per_sm);
-
-  const int stages = stage_count(kernel, s);
-  const int partial_sum_bytes = s.splits > 1 ? kernel.tile_rows * kernel.tile_cols * 4 : 0;
-  require(stages >= 2 && stages * kernel.stage_bytes >= partial_sum_bytes,
-          "this schedule leaves shared memory for only ", stages, " stages");
+  require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= 2, "an SM holds 1 or 2 blocks, not ",
+          s.blocks_per_sm);
+  SharedLayout(kernel, fitted(kernel, p, s));
   check_tiles(p, s, kernel.tile_rows, kernel.tile_cols);
 }
 
 void launch(const void* function, const KernelTraits& kernel, const GemmProblem& problem,
-            const Schedule& schedule, cudaStream_t stream) {
-  Params params = make_params(kernel, problem, schedule);
+            Schedule schedule, cudaStream_t stream) {
+  schedule = fitted(kernel, problem, schedule);
+  const SharedLayout shared(kernel, schedule);
+  Params params = make_params(kernel, problem, schedule, shared);
   const int cluster_size = schedule.cluster_m * schedule.cluster_n * schedule.splits;
-  // Blocks are persistent, unless K is split: the reduction overwrites the pipeline's stages.
+  // Blocks are persistent, unless K is split: a block has an inbox for one tile.
   const int resident = std::max(sm_count() * schedule.blocks_per_sm / cluster_size, 1);
   const int tiles = params.scheduler.count();
   // No more of them than finish in the same number of waves: the others would only draw power, and
@@ -135,17 +164,11 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
                        : problem.row_groups() ? std::min(tiles, resident)
                                               : ceil_div(tiles, waves);
 
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {unsigned(cluster_size), 1, 1};
-  const cudaLaunchConfig_t config{dim3(clusters * cluster_size),
-                                  dim3(kernel.threads),
-                                  size_t(params.scales_offset + kernel.scale_bytes),
-                                  stream,
-                                  &cluster,
-                                  1};
   void* arguments[] = {&params};
-  check_cuda(cudaLaunchKernelExC(&config, function, arguments), "launching a GEMM kernel");
+  launch_function(function,
+                  {dim3(clusters * cluster_size), kernel.threads, stream, shared.bytes,
+                   problem.start, cluster_size},
+                  arguments);
 }
 
 }  // namespace jaxgemm::sm90

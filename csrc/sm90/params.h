@@ -9,14 +9,16 @@
 
 namespace jaxgemm::sm90 {
 
-// The first bytes of shared memory hold the barriers; what follows stays aligned for the swizzle.
-constexpr int kBarrierBytes = 1024;
+// The first bytes of shared memory hold the barriers and the tile queue; what follows stays aligned
+// for the swizzle.
+constexpr int kHeaderBytes = 1024;
 
 struct OperandParams {
   CUtensorMap map;
   DType dtype;
   bool mn_major;
   bool multicast;  // Each block of a pair loads half of the lines, for both.
+  bool streams;    // It is read once, so it should not push anything else out of L2.
   int lines;       // Lines in one TMA copy.
   int line_bytes;
   int line_length;  // In TMA's elements, which for FP4 are bytes.
@@ -31,35 +33,42 @@ struct ScaleParams {
   Matrix scales;
   int row_shift;  // log2 of the rows that share a scale.
   int block_cols;
+  int element_bytes;
 };
 
 struct EpilogueParams {
   CUtensorMap map, wide_map;  // For one slot, and for `wide_slots` of them.
   Output output;              // Transposed, in a swapped kernel.
-  RowMask row_mask;
   bool use_tma;
   bool changes_sums;  // False if they are stored as the mainloop left them.
   int moves_inner;
 };
 
+// What the first loads need comes first: each 64 bytes that a warp touches is a cache miss.
 struct Params {
-  OperandParams a, b;
-  EpilogueParams epilogue;
-  ScaleParams a_scales, b_scales;
-  bool b_interleaved;
-  TileScheduler scheduler;
-  Groups groups;
-  int rows, cols;
   Divisor splits;
   int cluster_m, cluster_n;
   int steps, stages;
-  int slots_offset, scales_offset;  // In shared memory. The stages start at kBarrierBytes.
+  int rows, cols;
+  TileScheduler scheduler;
+  Groups groups;
+  RowMask row_mask;
+  bool b_interleaved;
+  // In shared memory. The stages start at kHeaderBytes.
+  int slots_offset, scales_offset, inbox_offset;
+  OperandParams operands[2];
+  EpilogueParams epilogue;
+  ScaleParams a_scales, b_scales;
+
+  JAXGEMM_HOST_DEVICE const OperandParams& a() const { return operands[0]; }
+  JAXGEMM_HOST_DEVICE const OperandParams& b() const { return operands[1]; }
 };
 
 // What the host must know of one compiled kernel.
 struct KernelTraits {
   int tile_rows, tile_cols, threads, max_blocks_per_sm;
   int step_elements, stage_bytes, scale_bytes, store_bytes;
+  int fragments, slices;
   bool swapped;
 };
 
@@ -67,6 +76,6 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& problem,
                     const Schedule& schedule);
 
 void launch(const void* function, const KernelTraits& kernel, const GemmProblem& problem,
-            const Schedule& schedule, cudaStream_t stream);
+            Schedule schedule, cudaStream_t stream);
 
 }  // namespace jaxgemm::sm90

@@ -7,22 +7,26 @@
 
 namespace jaxgemm::sm90 {
 
-constexpr int kStageWriters = 2;
-
-// One stage holds one step of K: the tile's rows of A, then its rows of B.
-template <int kBytesOfA, int kBytesOfB>
+// One stage holds one step of K: the tile's rows of A, then its rows of B, then any scales of B.
+template <int kBytesOfA, int kBytesOfB, int kBytesOfScales = 0>
 struct StageLayout {
   static constexpr int kABytes = kBytesOfA;
-  static constexpr int kBytes = kBytesOfA + kBytesOfB;
+  static constexpr int kScalesOffset = kBytesOfA + kBytesOfB;
+  static constexpr int kBytes = kScalesOffset + round_up(kBytesOfScales, 8 * kLineBytes);
+  // Every lane that copies scales arrives on its own.
+  static constexpr int kArrivals = kStageWriters + (kBytesOfScales ? kScaleWarps * kWarpSize : 0);
 };
 
 // A stage is free once every consumer warp of both blocks of a pair has left it, because each
-// producer writes into both blocks.
+// producer writes into both blocks. One lane sets up all that there can be: ptxas turns a barrier
+// for each lane into a loop with a fence in it.
+template <class Stage>
 JAXGEMM_DEVICE void init_pipeline(const Params& params, int consumer_warps) {
-  const int stage = lane_index();
-  if (stage >= params.stages) return;
-  barriers().full[stage].init(kStageWriters);
-  barriers().empty[stage].init(consumer_warps * params.cluster_m * params.cluster_n);
+#pragma unroll
+  for (int stage = 0; stage < kMaxStages; ++stage) {
+    barriers().full[stage].init(Stage::kArrivals);
+    barriers().empty[stage].init(consumer_warps * params.cluster_m * params.cluster_n);
+  }
 }
 
 // Run by two warps, one for each operand. A warp that shares its scheduler with busy consumers gets
@@ -33,94 +37,100 @@ JAXGEMM_DEVICE void init_pipeline(const Params& params, int consumer_warps) {
 template <class Stage>
 class StageWriter {
  public:
-  JAXGEMM_DEVICE StageWriter(const Params& params, const BlockRole& role, bool of_a)
-      : params_(params), role_(role), of_a_(of_a), shared_(uniform(shared_memory())) {}
+  JAXGEMM_DEVICE StageWriter(const Params& params, const BlockRole& role, bool of_b)
+      : operand_(params.operands[of_b]), stages_(params.stages), of_b_(of_b) {
+    first_line_ = operand_.multicast ? role.side * operand_.lines : 0;
+    barriers_ = uniform(&barriers());
+    first_stage_ = uniform(shared_memory() + kHeaderBytes + of_b * Stage::kABytes +
+                           first_line_ * operand_.line_bytes);
+    pair_ = 0b11 << role.rank_of(role.split, 0);
+  }
 
-  JAXGEMM_DEVICE void load_tile(const Tile& tile) {
-    const auto load_operand = [&](const OperandParams& operand, int offset, int row) {
-      with_constant(operand.multicast, [&](auto multicast) {
-        with_constant(operand.slabs == 1, [&](auto one_slab) {
-          load_steps<multicast, one_slab>(operand, offset, row, tile);
-        });
-      });
-    };
-    of_a_ ? load_operand(params_.a, 0, tile.row)
-          : load_operand(params_.b, Stage::kABytes, tile.col);
+  JAXGEMM_DEVICE void load_tile(const TileToLoad& tile) {
+    with_constant(operand_.multicast, [&](auto multicast) { load_steps<multicast>(tile); });
   }
 
  private:
-  template <bool kMulticast, bool kOneSlab>
-  JAXGEMM_DEVICE void load_steps(const OperandParams& operand, int offset, int row,
-                                 const Tile& tile) {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    Barriers& barriers = *reinterpret_cast<Barriers*>(shared_);
-    const int first_line = kMulticast ? role_.side * operand.lines : 0;
-    uint8_t* const first_stage =
-        uniform(shared_ + kBarrierBytes + offset + first_line * operand.line_bytes);
-    const uint16_t pair = 0b11 << role_.rank_of(role_.split, 0);
+  template <bool kMulticast>
+  JAXGEMM_DEVICE void load_steps(const TileToLoad& tile) {
+    using Hint = cute::TMA::CacheHintSm90;
+    const OperandParams& operand = operand_;
+    const auto hint = uint64_t(operand.streams ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
     const int inner = uniform(tile.operand_inner * operand.moves.inner);
     const int outer = uniform(tile.batch.outer * operand.moves.outer);
     const int k = tile.depth_origin + tile.steps.begin * (operand.step_along + operand.step_lines);
+    const int row = of_b_ ? tile.col : tile.row;
     int along = uniform(operand.mn_major ? row : k);
-    int line = uniform(first_line + (operand.mn_major ? k : row));
+    int line = uniform(first_line_ + (operand.mn_major ? k : row));
 #pragma unroll 1
     for (int left = tile.steps.size(); left > 0; --left) {
-      auto& full = barriers.full[cursor_.index];
-      barriers.empty[cursor_.index].wait(cursor_.phase ^ 1);
+      auto& full = barriers_->full[cursor_.index];
+      barriers_->empty[cursor_.index].wait(cursor_.phase ^ 1);
       if (cute::elect_one_sync()) {
         auto* signal = reinterpret_cast<uint64_t*>(&full);
         full.arrive_and_expect_tx(operand.step_bytes);
-        uint8_t* target = first_stage + cursor_.index * Stage::kBytes;
+        uint8_t* target = first_stage_ + cursor_.index * Stage::kBytes;
         int slab = 0, slab_along = along;
 #pragma unroll 1
         do {
           if constexpr (kMulticast) {
-            cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&operand.map, signal, pair, kHint, target,
+            cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&operand.map, signal, pair_, hint, target,
                                                    slab_along, line, inner, outer);
           } else {
-            cute::SM90_TMA_LOAD_4D::copy(&operand.map, signal, kHint, target, slab_along, line,
+            cute::SM90_TMA_LOAD_4D::copy(&operand.map, signal, hint, target, slab_along, line,
                                          inner, outer);
           }
           slab_along += operand.line_length;
           target += operand.slab_bytes;
-        } while (!kOneSlab && ++slab < operand.slabs);
+        } while (++slab < operand.slabs);
       }
       // A lane left behind could miss a whole phase of the barrier.
       __syncwarp();
       along += operand.step_along;
       line += operand.step_lines;
-      cursor_.advance(params_.stages);
+      cursor_.advance(stages_);
     }
   }
 
-  const Params& params_;
-  const BlockRole& role_;
-  const bool of_a_;
-  uint8_t* const shared_;
+  const OperandParams& operand_;
+  const int stages_;
+  const bool of_b_;
+  int first_line_;
+  Barriers* barriers_;
+  uint8_t* first_stage_;
+  uint16_t pair_;
   RingCursor cursor_;
 };
 
+// The scale loader of a mainloop that has no scales.
+struct NoScales {
+  JAXGEMM_DEVICE NoScales(const Params&, int) {}
+  JAXGEMM_DEVICE void load_tile(const Tile&) {}
+  JAXGEMM_DEVICE void finish() {}
+};
+
 // Run by every consumer warp.
-template <class Stage>
+template <class Stage, int kSlices = 1>
 class StageReader {
  public:
   // The warp's warpgroup multiplies the rows of A from `first_row` on.
-  JAXGEMM_DEVICE StageReader(const Params& params, const BlockRole& role, int first_row)
+  JAXGEMM_DEVICE StageReader(const Params& params, const BlockRole& role, int first_row,
+                             int slice = 0)
       : barriers_(uniform(&barriers())),
-        first_a_(uniform(descriptor_address(kBarrierBytes + first_row * kLineBytes))),
-        first_b_(uniform(descriptor_address(kBarrierBytes + Stage::kABytes))),
-        stages_(params.stages),
+        first_a_(uniform(descriptor_address(kHeaderBytes + first_row * kLineBytes))),
+        first_b_(uniform(descriptor_address(kHeaderBytes + Stage::kABytes))),
+        stages_(params.stages / kSlices),
+        slice_(slice),
         signalled_(lane_index() < role.pair_size
                        ? cute::set_block_rank(cute::cast_smem_ptr_to_uint(barriers().empty),
                                               role.rank_of(role.split, lane_index()))
                        : 0) {
-    // Or ptxas would work it out again at every step.
-    signalled_ = __shfl_sync(kAllLanes, signalled_, lane_index());
+    signalled_ = kept(signalled_);
   }
 
   // Waits for the next stage to fill, and returns its index.
   JAXGEMM_DEVICE int acquire() {
-    const int stage = cursor_.index;
+    const int stage = cursor_.index * kSlices + slice_;
     barriers_->full[stage].wait(cursor_.phase);
     cursor_.advance(stages_);
     return stage;
@@ -145,7 +155,7 @@ class StageReader {
 
   Barriers* const barriers_;
   const uint32_t first_a_, first_b_;
-  const int stages_;
+  const int stages_, slice_;
   uint32_t signalled_;  // Lane i's: the `empty` barriers of side i of the pair.
   RingCursor cursor_;
 };

@@ -11,8 +11,6 @@
 
 namespace jaxgemm::sm90 {
 
-constexpr int kScaleWarps = 2;
-
 // One step's scales: one for each row of the tile, then one for each `kGroupCols` columns.
 template <class TileShape, int kColsPerScale>
 struct ScaleLayout {
@@ -37,10 +35,11 @@ struct ScaleLayout {
 };
 
 JAXGEMM_DEVICE void init_scale_pipeline(int consumer_warps) {
-  const int slot = lane_index();
-  if (slot >= kScaleSlots) return;
-  barriers().scales_full[slot].init(kScaleWarps);
-  barriers().scales_empty[slot].init(consumer_warps);
+#pragma unroll
+  for (int slot = 0; slot < kScaleSlots; ++slot) {
+    barriers().scales_full[slot].init(kScaleWarps);
+    barriers().scales_empty[slot].init(consumer_warps);
+  }
 }
 
 // Run by two warps, which share the work evenly: the slowest scheduler sets the consumers' pace.
@@ -68,6 +67,8 @@ class ScaleWriter {
       cursor_.advance(kScaleSlots);
     }
   }
+
+  JAXGEMM_DEVICE void finish() {}
 
  private:
   using Shape = typename Layout::Shape;

@@ -20,9 +20,10 @@ class StagedStore {
 
   JAXGEMM_DEVICE StagedStore(const Params& params, int warp)
       : params_(params.epilogue),
+        row_mask_(params.row_mask),
         out_(params_.output.out),
         slots_(uniform(shared_memory() + params.slots_offset +
-                       warp * (Shape::kStoreBytes / Shape::kConsumerWarps))) {}
+                       warp * (Shape::kStoreBytes / Shape::kTileWarps))) {}
 
   // Call it before each tile, and before the block ends.
   static JAXGEMM_DEVICE void wait_until_drained() {
@@ -33,22 +34,19 @@ class StagedStore {
   JAXGEMM_DEVICE void store(const Fragment& sums, int pass, const FragmentPlace& place,
                             int member) const {
     uint8_t* slots = slots_ + pass * Shape::kSlotsPerPass * kSlotBytes;
-    if (out_.dtype == DType::kBF16) {
-      store_chunks<DType::kBF16, 0>(sums, slots, place, member);
-    } else if (out_.dtype == DType::kF16) {
-      store_chunks<DType::kF16, 0>(sums, slots, place, member);
-    } else {
-      store_chunks<DType::kF32, 0>(sums, slots, place, member);
+    if (out_.dtype == DType::kF32) {
+      store_chunks<uint32_t, 0>(sums, slots, place, member);
       wait_until_drained();
-      store_chunks<DType::kF32, Shape::kSlotsPerPass>(sums, slots, place, member);
+      store_chunks<uint32_t, Shape::kSlotsPerPass>(sums, slots, place, member);
+    } else {
+      store_chunks<uint16_t, 0>(sums, slots, place, member);
     }
   }
 
  private:
-  template <DType kType, int kFirst>
+  template <class Bits, int kFirst>
   JAXGEMM_DEVICE void store_chunks(const Fragment& sums, uint8_t* slots, const FragmentPlace& place,
                                    int member) const {
-    using Bits = std::conditional_t<kType == DType::kF32, uint32_t, uint16_t>;
     constexpr int kCols = kLineBytes / sizeof(Bits);
     constexpr int kCount = std::min(Shape::kSlotsPerPass, ceil_div(Shape::kCols, kCols) - kFirst);
     // A ragged last chunk moves left and writes some columns again: one TMA box then serves every
@@ -56,8 +54,11 @@ class StagedStore {
     const auto first_col = [](int slot) {
       return min((kFirst + slot) * kCols, Shape::kCols - kCols);
     };
+    with_constant(sizeof(Bits) == 2 && out_.dtype == DType::kF16, [&](auto f16) {
+      constexpr DType kType = sizeof(Bits) == 4 ? DType::kF32 : f16 ? DType::kF16 : DType::kBF16;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) fill<kType>(slots + i * kSlotBytes, &sums[first_col(i) / 2]);
+      for (int i = 0; i < kCount; ++i) fill<kType>(slots + i * kSlotBytes, &sums[first_col(i) / 2]);
+    });
 
     // TMA stops at the edge of the result, but not at that of a group.
     if (params_.use_tma && place.row_end >= min(place.row + kFragmentRows, out_.rows)) {
@@ -114,8 +115,8 @@ class StagedStore {
   JAXGEMM_DEVICE void copy_by_row(uint8_t* slot, const FragmentPlace& place, int first_col,
                                   int member) const {
     uint32_t rows = (1u << min(place.row_end - place.row, kFragmentRows)) - 1;
-    if (params_.row_mask) {
-      rows &= params_.row_mask.word(member, place.row) >> place.row % RowMask::kRowsPerWord;
+    if (row_mask_) {
+      rows &= row_mask_.word(member, place.row) >> place.row % RowMask::kRowsPerWord;
     }
 #pragma unroll
     for (int part = 0; part < kLineBytes / sizeof(Bits); part += kWarpSize) {
@@ -139,6 +140,7 @@ class StagedStore {
   }
 
   const EpilogueParams& params_;
+  const RowMask& row_mask_;
   const Matrix& out_;
   uint8_t* const slots_;
 };

@@ -56,8 +56,7 @@ CUtensorMap make_tensor_map(const Matrix& m, const Box& box, bool rounds_to_tf32
       encode(&map, type_of_size(bytes, rounds_to_tf32), rank, m.data, sizes, strides + 1, extents,
              unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              whole ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             whole ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the driver refused a TMA descriptor for ", m, " (error ", status,
           ")");
   return map;

@@ -39,7 +39,7 @@ constexpr int kSlotBytes = kWarpRows * kLineBytes;
 // How many slots one copy drains, away from the result's right edge: those that 16 bits fill.
 JAXGEMM_HOST_DEVICE constexpr int wide_slots(int tile_cols) { return 2 * tile_cols / kLineBytes; }
 
-constexpr int kMaxStages = 16;
+constexpr int kMaxStages = 12;
 constexpr int kMaxClusterSize = 8;
 
 // An SM has 228 KB, of which the system keeps 1 KB for each block.
@@ -47,7 +47,7 @@ constexpr int shared_bytes_per_block(int blocks_per_sm) { return (228 / blocks_p
 
 // A swapped kernel gives B to wgmma's 64-row side, and so computes the transpose of its tile.
 // "Down" and "across" are the directions in what wgmma computes.
-template <int kTileRows, int kTileCols, bool kSwapsOperands = false>
+template <int kTileRows, int kTileCols, bool kSwapsOperands = false, int kStepSlices = 1>
 struct TileShape {
   static constexpr int kRows = kTileRows;
   static constexpr int kCols = kTileCols;
@@ -60,8 +60,9 @@ struct TileShape {
   // Consumer warpgroups lie one above another. Four would get too few registers, so in a tile 256
   // high two make two passes each.
   static constexpr int kPasses = kDown == 256 && !kSwapped ? 2 : 1;
-  static constexpr int kConsumers = kDown / (kMmaRows * kPasses);
-  static constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
+  static constexpr int kTileWarps = kDown / (kWarpRows * kPasses);
+  static constexpr int kSlices = kStepSlices;  // See slices.cuh.
+  static constexpr int kConsumers = kSlices * kTileWarps / kWarpsPerGroup;
   static constexpr int kThreads = (kConsumers + 1) * kGroupSize;
   static constexpr int kMaxBlocksPerSm = kConsumers == 1 ? 2 : 1;
 
@@ -76,11 +77,15 @@ struct TileShape {
 
   // Enough for a whole tile of 16-bit results to drain behind the next one's mainloop.
   static constexpr int kSlotsPerPass = kSwapped ? 0 : ceil_div(2 * kAcross, kLineBytes);
-  static constexpr int kStoreBytes = kConsumerWarps * kPasses * kSlotsPerPass * kSlotBytes;
+  static constexpr int kStoreBytes = kSlices > 1
+                                         ? kSlices * kRows * kCols * int{sizeof(float)}
+                                         : kTileWarps * kPasses * kSlotsPerPass * kSlotBytes;
+
+  static JAXGEMM_HOST_DEVICE int slice_of(int warp) { return kSlices > 1 ? warp / kTileWarps : 0; }
 
   // Where, within the tile, a consumer warp's warpgroup starts, and its fragment in one pass.
   static JAXGEMM_HOST_DEVICE int warpgroup_down(int warp) {
-    return warp / kWarpsPerGroup * kPasses * kMmaRows;
+    return (warp - slice_of(warp) * kTileWarps) / kWarpsPerGroup * kPasses * kMmaRows;
   }
 
   static JAXGEMM_HOST_DEVICE int fragment_down(int warp, int pass) {

@@ -6,11 +6,15 @@
 namespace jaxgemm::sm90 {
 
 struct Tile : TileOrigin {
-  int row_end;        // Of the result, or of the tile's group.
-  StepRange steps;    // Never empty.
+  int row_end;      // Of the result, or of the tile's group.
+  StepRange steps;  // Never empty.
+  bool blank;       // Its rows lie past the last group, so its sums count as zero.
+};
+
+// With what only its loads need.
+struct TileToLoad : Tile {
   int depth_origin;   // Where TMA finds step 0 along K,
   int operand_inner;  // and the operands along the inner batch level.
-  bool blank;         // Its rows lie past the last group, so its sums count as zero.
 };
 
 // Sums over this lane and those before it, and stops at `limit`.
@@ -42,7 +46,7 @@ class GroupWindow {
 
 // Each group has its own tiles, from its first row on. The host knows only a bound on their
 // number, so this returns false for the indices past the last.
-JAXGEMM_DEVICE bool place_among_groups(const Params& params, int index, Tile& tile) {
+JAXGEMM_DEVICE bool place_among_groups(const Params& params, int index, TileToLoad& tile) {
   const TileScheduler& scheduler = params.scheduler;
   int ahead = scheduler.index_in_member(index);
   GroupWindow window;
@@ -68,7 +72,8 @@ JAXGEMM_DEVICE bool place_among_groups(const Params& params, int index, Tile& ti
 }
 
 // A member of the batch sums over its own group's part of K: see `sliding_along_depth`.
-JAXGEMM_DEVICE void limit_depth_to_group(const Params& params, int step_elements, Tile& tile) {
+JAXGEMM_DEVICE void limit_depth_to_group(const Params& params, int step_elements,
+                                         TileToLoad& tile) {
   GroupWindow window;
 #pragma unroll 1
   do {
@@ -81,8 +86,7 @@ JAXGEMM_DEVICE void limit_depth_to_group(const Params& params, int step_elements
 }
 
 JAXGEMM_DEVICE bool is_masked_out(const Params& params, const Tile& tile) {
-  const RowMask& mask = params.epilogue.row_mask;
-  if (!mask) return false;
+  const RowMask& mask = params.row_mask;
   const int end = min(tile.row + params.scheduler.tile_rows(), tile.row_end);
   uint32_t selected = 0;
 #pragma unroll 1
@@ -92,27 +96,47 @@ JAXGEMM_DEVICE bool is_masked_out(const Params& params, const Tile& tile) {
   return selected == 0;
 }
 
-// Every warp of a block walks the same tiles in the same order, each at its own pace.
-template <class Mainloop, class F>
-JAXGEMM_DEVICE void for_each_tile(const Params& params, const BlockRole& role, F&& body) {
-  const int clusters = cute::cluster_grid_dims().x;
+// Every producer warp of a block walks the same tiles in the same order, each at its own pace.
+template <class Mainloop>
+class TileWalk {
+ public:
+  JAXGEMM_DEVICE TileWalk(const Params& params, const BlockRole& role)
+      : params_(params), role_(role), index_(cute::cluster_id_in_grid().x) {}
+
+  // Returns false after the block's last tile.
+  JAXGEMM_DEVICE bool next(TileToLoad& tile) {
 #pragma unroll 1
-  for (int index = cute::cluster_id_in_grid().x; index < params.scheduler.count();
-       index += clusters) {
-    const TileOrigin origin = params.scheduler.origin(index);
-    Tile tile{origin, params.rows, role.steps, 0, origin.batch.inner, false};
-    if (params.groups.axis == Groups::Axis::kRows) {
-      if (!place_among_groups(params, index, tile)) continue;
-    } else if constexpr (Mainloop::kIsPlain) {
-      if (params.groups.axis == Groups::Axis::kDepth) {
-        limit_depth_to_group(params, Mainloop::kStepElements, tile);
-      }
-      if (is_masked_out(params, tile)) continue;
+    while (index_ < params_.scheduler.count()) {
+      const bool exists = place(tile);
+      index_ += cute::cluster_grid_dims().x;
+      if (exists) return true;
     }
-    tile.row += role.side * (params.cluster_m - 1) * Mainloop::kRows;
-    tile.col += role.side * (params.cluster_n - 1) * Mainloop::kCols;
-    body(tile);
+    return false;
   }
-}
+
+ private:
+  JAXGEMM_DEVICE bool place(TileToLoad& tile) {
+    const TileOrigin origin = params_.scheduler.origin(index_);
+    tile = {{origin, params_.rows, role_.steps, false}, 0, origin.batch.inner};
+    if (params_.groups.axis == Groups::Axis::kRows) {
+      if (!place_among_groups(params_, index_, tile)) {
+        if (params_.scheduler.is_in_last_member(index_)) index_ = params_.scheduler.count();
+        return false;
+      }
+    } else if constexpr (Mainloop::kIsPlain) {
+      if (params_.groups.axis == Groups::Axis::kDepth) {
+        limit_depth_to_group(params_, Mainloop::kStepElements, tile);
+      }
+      if (params_.row_mask && is_masked_out(params_, tile)) return false;
+    }
+    tile.row += role_.side * (params_.cluster_m - 1) * Mainloop::kRows;
+    tile.col += role_.side * (params_.cluster_n - 1) * Mainloop::kCols;
+    return true;
+  }
+
+  const Params& params_;
+  const BlockRole& role_;
+  int index_;
+};
 
 }  // namespace jaxgemm::sm90

@@ -59,7 +59,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     written = problem.result_size * _skew_cost(problem.alignments[2], costs, "store")
     memory = (problem.operands_size(kernel) + written) / gpu.memory_bandwidth * 1e6
     memory /= costs["memory_efficiency"]
-    tensor = kernel.tile_m * kernel.tile_n * traits.step / traits.rate
+    tensor = kernel.tile_m * kernel.tile_n * kernel.step / traits.rate
     if not kernel.is_persistent:
         # Small tiles load more for each multiplication, and a lone block cannot hide its waits.
         step = tensor * (1 + 16 / kernel.tile_m + 16 / kernel.tile_n)
@@ -70,14 +70,14 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
 
     waves = ceil_div(tiles_per_sm, choice.blocks_per_sm)
     a_bytes, b_bytes = (
-        rows * traits.step * traits.a_bits / 8,
-        cols * traits.step * traits.b_bits / 8,
+        rows * kernel.step * traits.a_bits / 8,
+        cols * kernel.step * traits.b_bits / 8,
     )
     own = functools.partial(_of_family, costs, kernel)
     cycles = steps * _slowest(
         costs["core_overlap"],
         tiles_per_sm * tensor * own("tensor"),
-        tiles_per_sm * _issue_cycles(kernel, costs),
+        tiles_per_sm * _issue_cycles(kernel, costs) * kernel.step / traits.step,
         waves * _serial_cycles(kernel, tensor, costs),
     )
     path = (
@@ -105,7 +105,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
         total += costs["split_latency"] + costs["split_column"] * choice.splits * kernel.across
     if choice.cluster_m * choice.cluster_n > 1:
         total += costs["pair_latency"]
-    if choice.blocks_per_sm == 1 and kernel.consumers == 1:
+    if choice.blocks_per_sm == 1 and kernel.most_blocks_per_sm == 2:
         total += costs["lone_consumer"]
     # The clock falls as the power rises, so work costs time even when it is hidden.
     busy = blocks * steps * tensor / gpu.sm_count / _CYCLES_PER_MICROSECOND
@@ -161,7 +161,7 @@ def _skew_cost(alignment: int, costs: Costs, name: str) -> float:
 def _stages(kernel: Kernel, choice: Choice) -> int:
     """Roughly: csrc/sm90/params.cc lays out the shared memory."""
     traits = kernel.traits
-    stage = (kernel.tile_m * traits.a_bits + kernel.tile_n * traits.b_bits) * traits.step // 8
+    stage = (kernel.tile_m * traits.a_bits + kernel.tile_n * traits.b_bits) * kernel.step // 8
     stores = 0 if traits.swapped else kernel.tile_m * ceil_div(kernel.tile_n, 64) * _LINE_BYTES
     scales = (
         (128 if kernel.tile_n >= 192 else 64) * kernel.tile_m

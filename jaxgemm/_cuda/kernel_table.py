@@ -10,7 +10,7 @@ from typing import NamedTuple
 class Family(NamedTuple):
     """A mainloop: see families.cuh in csrc/sm90 and csrc/sm80."""
 
-    step: int  # Elements of K that one stage holds.
+    step: int  # Elements of K that one stage holds, in most tiles.
     a_bits: int
     b_bits: int
     rate: int  # Multiply-adds in one cycle of a Hopper SM's tensor cores.
@@ -74,8 +74,23 @@ class Kernel:
         return 2 if self.across > 208 and self.traits.promotes else 1
 
     @property
+    def step(self) -> int:
+        return self.traits.step * (2 if self.family == "weights4" and self.tile_m <= 32 else 1)
+
+    @property
+    def slices(self) -> int:
+        """Teams of consumers that take turns at the steps."""
+        most_rows = {"weights4": 16, "weights8": 32}.get(self.family, 0)
+        return 256 // self.tile_n if self.tile_m <= most_rows else 1
+
+    @property
     def consumers(self) -> int:
+        """In one slice."""
         return self.down // (64 * self.row_passes)
+
+    @property
+    def most_blocks_per_sm(self) -> int:
+        return 2 if self.consumers * self.slices == 1 else 1
 
 
 @functools.cache

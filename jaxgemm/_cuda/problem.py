@@ -36,7 +36,7 @@ class Problem:
         return max(ceil_div(sum(each) * groups, len(each)), ceil_div(self.m, height))
 
     def steps(self, kernel: Kernel) -> int:
-        return ceil_div(self.k, kernel.traits.step)
+        return ceil_div(self.k, kernel.step)
 
     def operands_size(self, kernel: Kernel) -> int:
         """In bytes, as is the next."""
@@ -97,7 +97,7 @@ def schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
         band = _BAND_ROWS // (kernel.tile_m * cluster_m)
         blocks = Choice(kernel.name, cluster_m, cluster_n).blocks(problem)
         most_splits = min(_MAX_CLUSTER // (cluster_m * cluster_n), problem.steps(kernel))
-        for per_sm in (1, 2) if kernel.consumers == 1 else (1,):
+        for per_sm in range(1, kernel.most_blocks_per_sm + 1):
             # K is split only to fill the GPU: split blocks are not persistent.
             room = gpu.sm_count * per_sm // blocks if problem.may_split else 1
             for splits in range(1, max(min(most_splits, room), 1) + 1):
