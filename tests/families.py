@@ -45,4 +45,6 @@ def host_operand(rng, shape, kind):
 
 
 def one_kernel_of_each_family():
-    return list({(k.folder, k.family): k.name for k in reversed(kernel_table().values())}.values())
+    """A mainloop with slices counts as a family of its own."""
+    table = reversed(kernel_table().values())
+    return list({(k.folder, k.family, k.slices > 1): k.name for k in table}.values())

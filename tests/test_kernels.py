@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,7 +14,7 @@ import jaxgemm
 from jaxgemm._cuda import cost_model, device
 from jaxgemm._cuda.kernel_table import kernel_table
 from jaxgemm._cuda.problem import Choice, Problem, schedules
-from tests.families import FAMILIES, host_operand, one_kernel_of_each_family, precision_for
+from tests.families import FAMILIES, host_operand, precision_for
 from tests.reference import BF16, F16, F32, FORMATS, assert_close, bound_for, normal, to_float64
 
 pytestmark = pytest.mark.gpu
@@ -67,7 +68,7 @@ def test_schedules(rng, name):
     check = make_case(rng, name, 2, 2 * kernel.tile_m + 24, 2 * kernel.tile_n + 40, 1168)
     for cluster_m, cluster_n, splits in ((2, 1, 1), (1, 2, 1), (1, 1, 8), (2, 1, 3), (1, 2, 2)):
         with pytest.MonkeyPatch.context() as patch:
-            per_sm = 2 if kernel.consumers == 1 and cluster_m == 2 else 1
+            per_sm = 2 if kernel.most_blocks_per_sm == 2 and cluster_m == 2 else 1
             force(patch, Choice(name, cluster_m, cluster_n, splits, 2, per_sm))
             check(F32, BF16)
 
@@ -111,29 +112,39 @@ def test_epilogues(rng, name):
     family, m, n = FAMILIES[kernel.family], kernel.tile_m + 9, kernel.tile_n + 24
     a, b = host_operand(rng, (2, m, 272), family.a), host_operand(rng, (n, 272), family.b)
     c, bias = host_operand(rng, (2, m, n), family.sums), host_operand(rng, (n,), BF16)
+    residual = host_operand(rng, (2, m, n), BF16)
     sums = to_float64(a) @ to_float64(b.mT)
     x = 0.05 * sums + to_float64(bias)
     gelu = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
-    def products(a, b, c, bias):
+    def products(a, b, c, residual, bias):
         def gemm(dtype=family.sums, **options):
             options |= {"kernel": name, "precision": family.precision}
             return jaxgemm.gemm(a, b.mT, preferred_element_type=dtype, **options)
 
         return [
             gemm(c=c, alpha=0.5, beta=-3.0),
+            gemm(c=residual, beta=20.0),
             gemm(alpha=0.05, bias=bias, activation="gelu"),
             gemm(BF16, alpha=0.05, bias=bias, activation="gelu"),
             gemm(F16, c=bias, alpha=0.05, activation="relu"),
         ]
 
-    expected = [0.5 * sums - 3 * to_float64(c), gelu, gelu, np.maximum(x, 0)]
+    expected = [
+        0.5 * sums - 3 * to_float64(c),
+        sums + 20 * to_float64(residual),
+        gelu,
+        gelu,
+        np.maximum(x, 0),
+    ]
     with precision_for(family):
-        for out, wanted in zip(jax.jit(products)(a, b, c, bias), expected, strict=True):
+        for out, wanted in zip(jax.jit(products)(a, b, c, residual, bias), expected, strict=True):
             assert_close(out, wanted, 2 * family.bound)
 
 
-@pytest.mark.parametrize("name", [x for x in one_kernel_of_each_family() if "weights" in x])
+@pytest.mark.parametrize(
+    "name", [f"sm90_weights{bits}_{tile}" for bits in (4, 8) for tile in ("128x128", "16x64")]
+)
 @pytest.mark.parametrize("k", [100, 2880])
 def test_weights_in_every_format_and_layout(rng, name, k):
     four_bits = kernel_table()[name].family == "weights4"
@@ -143,9 +154,9 @@ def test_weights_in_every_format_and_layout(rng, name, k):
     x = normal(rng, (3, k))
     for format in formats:
         w = host_operand(rng, (200, k), format)
-        if format.startswith("mx"):  # Scales from 2^-40 to 2^40, and a NaN.
+        if format.startswith("mx"):  # Scales from 2^-40 to 2^40, and NaNs.
             codes = np.array(w.scales).view(np.uint8) + np.arange(200)[:, None] % 81 - 40
-            codes[7, 1] = 255
+            codes[7, 1] = codes[11, 0] = 255
             w = jaxgemm.ScaledArray(w.values, codes.astype(np.uint8), format)
         expected = to_float64(x) @ to_float64(w).T
         for form in (w, jaxgemm.prepare(w)):
@@ -154,6 +165,16 @@ def test_weights_in_every_format_and_layout(rng, name, k):
             size = np.linalg.norm(x.astype(F32)) * np.linalg.norm(to_float64(w), axis=1) / k**0.5
             bound = 1e-2 if format.startswith("fp8") else 1e-5
             assert np.nanmax(np.abs(out - expected) / size) < bound
+
+
+@pytest.mark.parametrize("name", ["sm90_weights8_128x128", "sm90_weights8_16x64"])
+@pytest.mark.parametrize("scale_type", [BF16, jnp.float8_e8m0fnu])
+def test_block_fp8_weights_with_narrow_scales(rng, name, scale_type):
+    x, w = normal(rng, (3, 1400)), host_operand(rng, (200, 1400), "fp8_1x128")
+    powers = 2.0 ** rng.integers(-8, 0, w.scales.shape)
+    w = jaxgemm.ScaledArray(w.values, powers.astype(scale_type), w.format)
+    out = jaxgemm.matmul(x, w.mT, preferred_element_type=F32, kernel=name)
+    assert_close(out, to_float64(x) @ to_float64(w).T)
 
 
 @pytest.mark.parametrize("format", FORMATS)

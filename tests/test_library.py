@@ -1,6 +1,7 @@
 """The compiled library, as far as a machine with no GPU can take it."""
 
 import dataclasses
+import itertools
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import pytest
 
 from jaxgemm._cuda import cost_model, device, library
 from jaxgemm._cuda.kernel_table import kernel_table
-from jaxgemm._cuda.problem import Choice, Problem
+from jaxgemm._cuda.problem import Choice, Problem, is_valid
 from jaxgemm._formats import BF16, E2M1, E4M3, F16, F32
 from tests.handlers import ACCEPTED, buffer, verdict
 
@@ -39,7 +40,7 @@ def test_exports_its_handlers_and_needs_no_cuda_installation():
 
 @pytest.mark.library
 @pytest.mark.parametrize("kernel", kernel_table().values(), ids=lambda kernel: kernel.name)
-def test_accepts_every_schedule_that_the_cost_model_offers(kernel):
+def test_accepts_every_valid_schedule(kernel):
     types = {4: E2M1, 8: E4M3, 16: BF16, 32: F32, 64: np.float64}
     a_type, b_type = types[kernel.traits.a_bits], types[kernel.traits.b_bits]
     arguments = {"a": buffer((1, 1, 300, 1024), a_type), "b": buffer((1, 1, 300, 1024), b_type)}
@@ -50,8 +51,11 @@ def test_accepts_every_schedule_that_the_cost_model_offers(kernel):
     elif "_" in kernel.family.removesuffix("_tall") or kernel.family == "weights8":
         arguments["b_scales"] = buffer((1, 1, 3, 8), F32)
     problem = Problem((kernel.family,), 1, 300, 300, 1024, 1, 1, 4)
-    choices = list(cost_model.candidates(problem, device.H100, kernel.name))
-    assert choices
+    offered = list(cost_model.candidates(problem, device.H100, kernel.name))
+    assert offered
+    assert all(is_valid(problem, choice) for choice in offered)
+    schedules = itertools.product((1, 2), (1, 2), range(1, 9), [4], (1, 2))
+    choices = [x for s in schedules if is_valid(problem, x := Choice(kernel.name, *s))]
     for choice in choices:
         attributes = dataclasses.asdict(choice) | blocking
         out = {"out": buffer((1, 1, 300, 300), a_type if a_type == np.float64 else F32)}

@@ -2,6 +2,9 @@
 //
 //   producer warpgroup   warps 0, 1: TMA -> stages    warps 2, 3: block scales -> scale slots
 //   consumer warpgroups  stages -> wgmma -> registers -> (split-K sum) -> store slots -> TMA
+//
+// The order of the code matters. A launch fetches a kernel's first 64 KB ahead of time, and beyond
+// them every few hundred bytes cost a trip to memory. ptxas puts an `else` before its `if`.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -20,6 +23,11 @@ JAXGEMM_DEVICE void set_up(const Params& params, int warp) {
   if (!cute::elect_one_sync()) return;
   if (warp < kStageWriters) {
     cute::prefetch_tma_descriptor(&params.operands[warp].map);
+  } else if (warp < 2 * kStageWriters) {
+    const OperandParams& operand = params.operands[warp - kStageWriters];
+    if (operand.edge_lines > 0) cute::prefetch_tma_descriptor(&operand.edge_map);
+  } else if (warp == kWarpsPerGroup) {
+    params.head_start.request();
   } else if (warp == kWarpsPerGroup + 2) {
     init_pipeline<typename Mainloop::Stage>(params, Mainloop::kTileWarps);
     cutlass::arch::fence_barrier_init();

@@ -53,30 +53,45 @@ Matrix sliding_along_depth(Matrix m) {
   return m;
 }
 
-OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, int tile_rows,
-                           bool multicast, bool streams) {
-  // A short operand leaves the rest of its stage stale. That reaches only rows never stored.
-  const int rows = std::min(tile_rows, multicast ? round_up(m.rows, 16) : m.rows);
-  const bool mn_major = !m.row_major();
-  const int element_bytes = ceil_div(bit_width(m.dtype), 8);
+// How the tiles divide an operand's rows.
+struct Tiling {
+  int rows, tile_rows;
+  bool multicast, read_once, in_groups;
+};
+
+OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, const Tiling& tiling) {
+  OperandParams o{};
+  o.dtype = m.dtype;
+  o.mn_major = !m.row_major();
+  o.multicast = tiling.multicast;
+  o.moves = {m.outer > 1, m.inner > 1};
+
+  const int element_bytes = ceil_div(bit_width(m.dtype), 8), copiers = o.multicast ? 2 : 1;
   const int step_bytes = kernel.step_elements * bit_width(m.dtype) / 8;
-  const int line_bytes = std::min(step_bytes, kLineBytes), line_length = line_bytes / element_bytes;
-  const int lines = (mn_major ? kernel.step_elements : rows) / (multicast ? 2 : 1);
-  const int slabs = mn_major ? ceil_div(rows, line_length) : step_bytes / line_bytes;
-  return {make_tensor_map(m, {lines, line_bytes}, /*rounds_to_tf32=*/true),
-          m.dtype,
-          mn_major,
-          multicast,
-          streams,
-          lines,
-          line_bytes,
-          line_length,
-          mn_major ? 0 : step_bytes / element_bytes,
-          mn_major ? kernel.step_elements : 0,
-          slabs,
-          (mn_major ? kernel.step_elements : tile_rows) * line_bytes,
-          slabs * lines * (multicast ? 2 : 1) * line_bytes,
-          {m.outer > 1, m.inner > 1}};
+  o.line_bytes = std::min(step_bytes, kLineBytes);
+  o.line_length = o.line_bytes / element_bytes;
+  o.line_shift = __builtin_ctz(o.line_length);
+  if (o.mn_major) {
+    o.lines = kernel.step_elements / copiers;
+    o.step_lines = kernel.step_elements;
+    o.slabs = ceil_div(tiling.tile_rows, o.line_length);
+    o.slab_bytes = kernel.step_elements * o.line_bytes;
+  } else {
+    const int rows = o.multicast ? round_up(tiling.rows, 16) : tiling.rows;
+    o.lines = std::min(tiling.tile_rows, rows) / copiers;
+    o.edge_lines = tiling.in_groups ? o.lines / 2 : tiling.rows % o.lines;
+    o.step_along = step_bytes / element_bytes;
+    o.slabs = step_bytes / o.line_bytes;
+    o.slab_bytes = tiling.tile_rows * o.line_bytes;
+  }
+  const int64_t line_stride = (o.mn_major ? m.col_stride : m.row_stride) * bit_width(m.dtype) / 8;
+  o.streams = tiling.read_once && o.line_bytes == kLineBytes && line_stride % kLineBytes == 0;
+  const auto map = [&](int lines) {
+    return make_tensor_map(m, {lines, o.line_bytes}, /*rounds_to_tf32=*/true);
+  };
+  o.map = map(o.lines);
+  if (o.edge_lines > 0) o.edge_map = map(o.edge_lines);
+  return o;
 }
 
 EpilogueParams make_epilogue(const KernelTraits& kernel, const GemmProblem& p, int splits) {
@@ -102,10 +117,12 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
   const int span_cols = kernel.tile_cols * schedule.cluster_n;
   const auto unshared = [&](const Matrix& m) { return m.batch_size() == p.out.batch_size(); };
   Params params;
-  params.operands[0] = make_operand(kernel, view(p.a), kernel.tile_rows, schedule.cluster_n == 2,
-                                    p.n() <= span_cols && unshared(p.a));
-  params.operands[1] = make_operand(kernel, view(p.b), kernel.tile_cols, schedule.cluster_m == 2,
-                                    p.m() <= span_rows && unshared(p.b));
+  params.operands[0] = make_operand(kernel, view(p.a),
+                                    {p.m(), kernel.tile_rows, schedule.cluster_n == 2,
+                                     p.n() <= span_cols && unshared(p.a), p.row_groups() > 0});
+  params.operands[1] = make_operand(kernel, view(p.b),
+                                    {p.n(), kernel.tile_cols, schedule.cluster_m == 2,
+                                     p.m() <= span_rows && unshared(p.b), false});
   params.epilogue = make_epilogue(kernel, p, schedule.splits);
   params.a_scales = {p.a_scales, 0, kScaleBlock, bit_width(p.a_scales.dtype) / 8};
   params.b_scales = {p.b_scales, __builtin_ctz(p.b_scale_rows), p.b_scale_cols,
@@ -164,6 +181,7 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
                        : problem.row_groups() ? std::min(tiles, resident)
                                               : ceil_div(tiles, waves);
 
+  params.head_start = HeadStart(problem, clusters * cluster_size);
   void* arguments[] = {&params};
   launch_function(function,
                   {dim3(clusters * cluster_size), kernel.threads, stream, shared.bytes,

@@ -5,6 +5,7 @@
 
 #include "common/gemm.h"
 #include "common/tile_scheduler.h"
+#include "sm90/head_start.h"
 #include "sm90/tile_shape.h"
 
 namespace jaxgemm::sm90 {
@@ -14,18 +15,20 @@ namespace jaxgemm::sm90 {
 constexpr int kHeaderBytes = 1024;
 
 struct OperandParams {
-  CUtensorMap map;
+  CUtensorMap map, edge_map;
   DType dtype;
   bool mn_major;
   bool multicast;  // Each block of a pair loads half of the lines, for both.
-  bool streams;    // It is read once, so it should not push anything else out of L2.
-  int lines;       // Lines in one TMA copy.
+  bool streams;  // Each of its cache lines is read once, so it should not push anything else out of
+                 // L2.
+  int lines;     // Lines in one TMA copy.
+  int edge_lines;  // Or in one at the end of the rows: `edge_map` takes that many, if not 0.
   int line_bytes;
-  int line_length;  // In TMA's elements, which for FP4 are bytes.
-  int step_along;   // How far a step moves along a line, if K-major,
-  int step_lines;   // or else across the lines.
-  int slabs;        // TMA copies in one step: along the rows if MN-major, else along K.
-  int slab_bytes, step_bytes;
+  int line_length, line_shift;  // In TMA's elements, which for FP4 are bytes; and its log2.
+  int step_along;               // How far a step moves along a line, if K-major,
+  int step_lines;               // or else across the lines.
+  int slabs;                    // TMA copies in one step: along the rows if MN-major, else along K.
+  int slab_bytes;
   BatchIndex moves;  // 1 where the operand follows that batch level, 0 where it is shared.
 };
 
@@ -56,6 +59,7 @@ struct Params {
   bool b_interleaved;
   // In shared memory. The stages start at kHeaderBytes.
   int slots_offset, scales_offset, inbox_offset;
+  alignas(64) HeadStart head_start;
   OperandParams operands[2];
   EpilogueParams epilogue;
   ScaleParams a_scales, b_scales;

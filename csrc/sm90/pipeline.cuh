@@ -38,7 +38,7 @@ template <class Stage>
 class StageWriter {
  public:
   JAXGEMM_DEVICE StageWriter(const Params& params, const BlockRole& role, bool of_b)
-      : operand_(params.operands[of_b]), stages_(params.stages), of_b_(of_b) {
+      : operand_(params.operands[of_b]), stages_(params.stages), cols_(params.cols), of_b_(of_b) {
     first_line_ = operand_.multicast ? role.side * operand_.lines : 0;
     barriers_ = uniform(&barriers());
     first_stage_ = uniform(shared_memory() + kHeaderBytes + of_b * Stage::kABytes +
@@ -51,6 +51,28 @@ class StageWriter {
   }
 
  private:
+  struct Copies {
+    const CUtensorMap* map;
+    int slabs;       // That this block copies,
+    int step_bytes;  // and what arrives, with its partner's.
+  };
+
+  // TMA takes longer to fill a line past the edge with zeros than to fetch one, and a slow edge
+  // tile holds up its whole wave. So those rows stay stale: they reach nothing that is stored.
+  JAXGEMM_DEVICE Copies plan_copies(int rows) const {
+    const OperandParams& o = operand_;
+    if (o.mn_major) {
+      const int slabs = __vimin_s32_relu((rows + o.line_length - 1) >> o.line_shift, o.slabs);
+      return {&o.map, slabs, slabs * o.slab_bytes};
+    }
+    const auto lines_from = [&](int first) {
+      return rows <= first ? 0 : rows <= first + o.edge_lines ? o.edge_lines : o.lines;
+    };
+    const int own = lines_from(first_line_);
+    const int both = lines_from(0) + (o.multicast ? lines_from(o.lines) : 0);
+    return {own < o.lines ? &o.edge_map : &o.map, own ? o.slabs : 0, both * o.slabs * o.line_bytes};
+  }
+
   template <bool kMulticast>
   JAXGEMM_DEVICE void load_steps(const TileToLoad& tile) {
     using Hint = cute::TMA::CacheHintSm90;
@@ -60,6 +82,7 @@ class StageWriter {
     const int outer = uniform(tile.batch.outer * operand.moves.outer);
     const int k = tile.depth_origin + tile.steps.begin * (operand.step_along + operand.step_lines);
     const int row = of_b_ ? tile.col : tile.row;
+    const Copies copies = plan_copies(uniform((of_b_ ? cols_ : tile.row_end) - row));
     int along = uniform(operand.mn_major ? row : k);
     int line = uniform(first_line_ + (operand.mn_major ? k : row));
 #pragma unroll 1
@@ -68,21 +91,21 @@ class StageWriter {
       barriers_->empty[cursor_.index].wait(cursor_.phase ^ 1);
       if (cute::elect_one_sync()) {
         auto* signal = reinterpret_cast<uint64_t*>(&full);
-        full.arrive_and_expect_tx(operand.step_bytes);
+        full.arrive_and_expect_tx(copies.step_bytes);
         uint8_t* target = first_stage_ + cursor_.index * Stage::kBytes;
-        int slab = 0, slab_along = along;
+        int slab_along = along;
 #pragma unroll 1
-        do {
+        for (int slab = 0; slab < copies.slabs; ++slab) {
           if constexpr (kMulticast) {
-            cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&operand.map, signal, pair_, hint, target,
+            cute::SM90_TMA_LOAD_MULTICAST_4D::copy(copies.map, signal, pair_, hint, target,
                                                    slab_along, line, inner, outer);
           } else {
-            cute::SM90_TMA_LOAD_4D::copy(&operand.map, signal, hint, target, slab_along, line,
-                                         inner, outer);
+            cute::SM90_TMA_LOAD_4D::copy(copies.map, signal, hint, target, slab_along, line, inner,
+                                         outer);
           }
           slab_along += operand.line_length;
           target += operand.slab_bytes;
-        } while (++slab < operand.slabs);
+        }
       }
       // A lane left behind could miss a whole phase of the barrier.
       __syncwarp();
@@ -93,7 +116,7 @@ class StageWriter {
   }
 
   const OperandParams& operand_;
-  const int stages_;
+  const int stages_, cols_;
   const bool of_b_;
   int first_line_;
   Barriers* barriers_;

@@ -50,6 +50,7 @@ CUtensorMap make_tensor_map(const Matrix& m, const Box& box, bool rounds_to_tf32
   add_axis(m.inner, m.inner_stride, 1);
   add_axis(m.outer, m.outer_stride, 1);
 
+  // Promotion to 256 bytes would cost memory-bound products up to a tenth.
   const bool whole = box.line_bytes == kLineBytes;
   CUtensorMap map;
   const CUresult status =

@@ -57,8 +57,9 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     rows, cols = min(kernel.tile_m, problem.m), min(kernel.tile_n, problem.n)
     a_skew, b_skew = (_skew_cost(x, costs, "load") for x in problem.alignments[:2])
     written = problem.result_size * _skew_cost(problem.alignments[2], costs, "store")
-    memory = (problem.operands_size(kernel) + written) / gpu.memory_bandwidth * 1e6
-    memory /= costs["memory_efficiency"]
+    read = problem.operands_size(kernel)
+    memory = (read + written) / gpu.memory_bandwidth * 1e6
+    memory *= _scatter_cost(problem, kernel, choice, costs) / costs["memory_efficiency"]
     tensor = kernel.tile_m * kernel.tile_n * kernel.step / traits.rate
     if not kernel.is_persistent:
         # Small tiles load more for each multiplication, and a lone block cannot hide its waits.
@@ -74,11 +75,16 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
         cols * kernel.step * traits.b_bits / 8,
     )
     own = functools.partial(_of_family, costs, kernel)
-    cycles = steps * _slowest(
+    # Edge tiles load less, and in one family their idle consumers multiply nothing.
+    in_use = _share_in_use(problem, kernel, choice)
+    working = in_use if kernel.family == "half" else 1
+    # A pair keeps the pace of its upper block.
+    pace = working if choice.cluster_m == 1 else 1
+    cycles = _slowest(
         costs["core_overlap"],
-        tiles_per_sm * tensor * own("tensor"),
-        tiles_per_sm * _issue_cycles(kernel, costs) * kernel.step / traits.step,
-        waves * _serial_cycles(kernel, tensor, costs),
+        steps * _with_edges(tiles_per_sm, pace) * tensor * own("tensor"),
+        steps * tiles_per_sm * _issue_cycles(kernel, costs),
+        ceil_div(steps, kernel.slices) * waves * _serial_cycles(kernel, tensor, costs),
     )
     path = (
         "direct_store"
@@ -89,13 +95,17 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     )
     store = costs[path] * rows * cols * problem.result_bytes / _LINE_BYTES
     cycles += waves * (own("tile_latency") + store)
+    cycles += (tiles_per_sm - waves) * costs["shared_sm_tile"]
+    cycles += waves * costs["second_pass"] * (kernel.row_passes - 1)
 
     fetched = steps * (a_bytes * a_skew / choice.cluster_n + b_bytes * b_skew / choice.cluster_m)
-    l2 = blocks * fetched / costs["l2_bandwidth"]
-    intake = tiles_per_sm * (
+    l2 = in_use * blocks * fetched / costs["l2_bandwidth"]
+    intake = _with_edges(tiles_per_sm, in_use) * (
         steps * (a_bytes + b_bytes) / costs["sm_bandwidth"] + fetched / costs["tma_bandwidth"]
     )
-    latency = waves * steps * costs["load_latency"] / _stages(kernel, choice)
+    # Loads queue behind the stores.
+    wait = costs["load_latency"] + costs["write_latency"] * written / (written + read)
+    latency = waves * steps * wait / _stages(kernel, choice)
     total = _slowest(
         costs["overlap"], cycles / _CYCLES_PER_MICROSECOND, l2, intake, latency, memory
     )
@@ -105,10 +115,8 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
         total += costs["split_latency"] + costs["split_column"] * choice.splits * kernel.across
     if choice.cluster_m * choice.cluster_n > 1:
         total += costs["pair_latency"]
-    if choice.blocks_per_sm == 1 and kernel.most_blocks_per_sm == 2:
-        total += costs["lone_consumer"]
     # The clock falls as the power rises, so work costs time even when it is hidden.
-    busy = blocks * steps * tensor / gpu.sm_count / _CYCLES_PER_MICROSECOND
+    busy = working * blocks * steps * tensor / gpu.sm_count / _CYCLES_PER_MICROSECOND
     total += costs["l2_power"] * l2 + own("power") * busy
     return total + costs["launch"] + costs["tile_start"] * kernel.tile_m * kernel.tile_n
 
@@ -117,17 +125,41 @@ def _of_family(costs: Costs, kernel: Kernel, name: str) -> float:
     return costs[f"{kernel.family}.{name}"]
 
 
+def _scatter_cost(problem: Problem, kernel: Kernel, choice: Choice, costs: Costs) -> float:
+    """Memory is quickest in long runs, and a cluster reads only its own width of an N-major B."""
+    if problem.b_is_k_major:
+        return 1
+    lines = kernel.tile_n * choice.cluster_n * kernel.traits.b_bits / 8 / _LINE_BYTES
+    share = problem.n / (problem.m + problem.n)
+    return 1 + share * costs["short_run"] * _skew_cost(problem.alignments[1], costs, "run") / lines
+
+
+def _share_in_use(problem: Problem, kernel: Kernel, choice: Choice) -> float:
+    """Of the consumers' rows in all the tiles, the share that has some of the result."""
+    if kernel.traits.swapped:
+        return 1
+    height, span = kernel.tile_m // kernel.consumers, kernel.tile_m * choice.cluster_m
+    return problem.rows_of_tiles(height) * height / (problem.rows_of_tiles(span) * span)
+
+
+def _with_edges(tiles: int, share: float) -> float:
+    """The busiest SM's work, in whole tiles. Only with several does it get its share of edges."""
+    return 1 + (tiles - 1) * share
+
+
 def _issue_cycles(kernel: Kernel, costs: Costs) -> float:
     """What one step takes of shared memory and the CUDA cores, which all consumers share."""
     passes = kernel.consumers * kernel.row_passes
     each = _of_family(costs, kernel, "issue_pass") * kernel.col_passes
-    return passes * (each + _of_family(costs, kernel, "issue_column") * kernel.across)
+    each += _of_family(costs, kernel, "issue_column") * kernel.across
+    return passes * (each * kernel.step / kernel.traits.step + costs["issue_step"])
 
 
 def _serial_cycles(kernel: Kernel, tensor: float, costs: Costs) -> float:
     """What one step takes one consumer, with its waits."""
     cycles = tensor / kernel.consumers * _of_family(costs, kernel, "serial")
-    cycles += _of_family(costs, kernel, "pass_latency") * kernel.row_passes * kernel.col_passes
+    passes = kernel.row_passes * kernel.col_passes * kernel.step / kernel.traits.step
+    cycles += _of_family(costs, kernel, "pass_latency") * passes
     if kernel.family == "fp8_block":
         groups = kernel.tile_n // math.gcd(kernel.tile_n, 128)
         cycles += costs["scale_group"] * groups * kernel.row_passes
@@ -169,4 +201,4 @@ def _stages(kernel: Kernel, choice: Choice) -> int:
         else 0
     )
     free = (_SHARED_KILOBYTES // choice.blocks_per_sm - 2) * 1024 - stores - scales
-    return min(free // stage, 16)
+    return min(free // stage, 12)

@@ -65,6 +65,7 @@ def problem_of(
         b_batch=members(b),
         result_bytes=out.array.dtype.itemsize,
         alignments=tuple(map(alignment, (a, b, out))),
+        b_is_k_major=b.layout[-1] == "c",
         may_split=all(isinstance(depth, int) for depth in depths),
     )
     return dataclasses.replace(problem, **details)

@@ -1,12 +1,14 @@
 """A product as one kernel sees it, and the ways to run it."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.kernel_table import Kernel, kernel_table
 from jaxgemm._formats import ceil_div
 
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _MAX_CLUSTER = 8
 _BAND_ROWS = 2048
 # Only the device knows the groups' sizes. These are typical ones, as multiples of the mean.
@@ -24,6 +26,7 @@ class Problem:
     b_batch: int
     result_bytes: int
     alignments: tuple[int, ...] = (128, 128, 128)  # In bytes, of the lines of A, B and the result.
+    b_is_k_major: bool = True
     row_groups: int = 0  # Of M, each with its own B.
     may_split: bool = True  # False if only the device knows K.
     needs_persistent: bool = False  # The portable kernel has no groups and no row mask.
@@ -89,7 +92,7 @@ def schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
     if not kernel.is_persistent:
         yield Choice(kernel.name, band=_BAND_ROWS // kernel.tile_m // 2)
         return
-    for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2)):
+    for cluster_m, cluster_n in _CLUSTERS:
         if (cluster_m - 1) * kernel.tile_m >= problem.m:
             continue
         if (cluster_n - 1) * kernel.tile_n >= problem.n:
@@ -103,3 +106,14 @@ def schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
             for splits in range(1, max(min(most_splits, room), 1) + 1):
                 if per_sm == 1 or blocks * splits > gpu.sm_count // 2:
                     yield Choice(kernel.name, cluster_m, cluster_n, splits, band, per_sm)
+
+
+def is_valid(problem: Problem, choice: Choice) -> bool:
+    """Whether the library takes it. That is more than `schedules` offers, or once offered."""
+    cluster = choice.cluster_m, choice.cluster_n
+    if cluster not in _CLUSTERS or choice.blocks_per_sm not in (1, 2):
+        return False
+    if not kernel_table()[choice.kernel].is_persistent:
+        return choice == Choice(choice.kernel, band=choice.band) and 1 <= choice.band <= _BAND_ROWS
+    most_splits = _MAX_CLUSTER // math.prod(cluster) if problem.may_split else 1
+    return 1 <= choice.splits <= most_splits and 1 <= choice.band <= _BAND_ROWS

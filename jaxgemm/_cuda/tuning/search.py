@@ -15,7 +15,7 @@ from jaxgemm._cuda import cost_model, device
 from jaxgemm._cuda.kernel_table import kernel_table
 from jaxgemm._cuda.launch import XLA, CannotRun, Pick, problems
 from jaxgemm._cuda.notes import note
-from jaxgemm._cuda.problem import Choice, Problem, schedules
+from jaxgemm._cuda.problem import Choice, Problem, is_valid
 from jaxgemm._cuda.tuning import cache, timing
 from jaxgemm._formats import E8M0_CODES
 
@@ -40,9 +40,8 @@ def can_measure(gpu: device.Gpu) -> bool:
 def can_run(job: "Job", pick: Choice | str) -> bool:
     if isinstance(pick, str):
         return True
-    kernel = kernel_table()[pick.kernel]
-    launched = _problems(job, kernel.name)
-    return bool(launched) and all(pick in schedules(x, job.gpu, kernel) for x in launched)
+    launched = _problems(job, pick.kernel)
+    return bool(launched) and all(is_valid(problem, pick) for problem in launched)
 
 
 def candidates(job: "Job") -> list[Choice | str]:
