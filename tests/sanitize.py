@@ -1,6 +1,10 @@
-"""Runs every family of kernels once, on awkward sizes. `make sanitize` runs it under each tool."""
+"""Runs every family of kernels once, on awkward sizes. `make sanitize` runs it under each tool.
+
+Name kernels, or "rest" for those that are not GEMM kernels, to run only these.
+"""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,28 +19,29 @@ from tests.families import FAMILIES, host_operand, one_kernel_of_each_family, pr
 from tests.reference import BF16, FORMATS, assert_close, to_float64
 
 
-def products(rng):
-    for name in one_kernel_of_each_family():
-        kernel = kernel_table()[name]
-        family, m, n = FAMILIES[kernel.family], kernel.tile_m + 3, kernel.tile_n + 8
-        a, b = host_operand(rng, (m, 416), family.a), host_operand(rng, (n, 416), family.b)
-        bias = host_operand(rng, (n,), family.sums)
-        choices = [Choice(name), Choice(name, cluster_m=2, splits=2)]
-        for choice in choices if kernel.is_persistent else choices[:1]:
+def product(rng, name):
+    kernel = kernel_table()[name]
+    # initcheck does not see TMA's stores. An odd width avoids them where the MX guard reads them.
+    m, n = kernel.tile_m + 3, kernel.tile_n + 8 + (kernel.family == "fp8")
+    family, k = FAMILIES[kernel.family], 13 * kernel.step + 32  # More steps than stages.
+    a, b = host_operand(rng, (m, k), family.a), host_operand(rng, (n, k), family.b)
+    bias = host_operand(rng, (n,), family.sums)
+    choices = [Choice(name), Choice(name, cluster_m=2, splits=2)]
+    for choice in choices if kernel.is_persistent else choices[:1]:
 
-            def choose(problem, gpu, forced=None, choice=choice, default=cost_model.choose):
-                return choice if forced else default(problem, gpu)
+        def choose(problem, gpu, forced=None, choice=choice, default=cost_model.choose):
+            return choice if forced else default(problem, gpu)
 
-            options = {"kernel": name, "precision": family.precision, "transpose_b": True}
-            gemm = functools.partial(jaxgemm.gemm, preferred_element_type=family.sums, **options)
-            with pytest.MonkeyPatch.context() as patch, precision_for(family):
-                patch.setattr(cost_model, "choose", choose)
-                out = jax.jit(gemm)(a, b, bias=bias)
-            assert_close(out, to_float64(a) @ to_float64(b.mT) + bias, family.bound)
+        options = {"kernel": name, "precision": family.precision, "transpose_b": True}
+        gemm = functools.partial(jaxgemm.gemm, preferred_element_type=family.sums, **options)
+        with pytest.MonkeyPatch.context() as patch, precision_for(family):
+            patch.setattr(cost_model, "choose", choose)
+            out = jax.jit(gemm)(a, b, bias=bias)
+        assert_close(out, to_float64(a) @ to_float64(b.mT) + bias, family.bound)
 
 
 @jax.jit
-def the_rest(x, w, sizes):
+def other_operations(x, w, sizes):
     results = [jaxgemm.axpy(2.0, x[:, :33], x[:, :33])]
     for format in FORMATS:
         results += [jaxgemm.dequantize(jaxgemm.quantize(x, format, axis=i)) for i in (-1, -2)]
@@ -53,15 +58,19 @@ def the_rest(x, w, sizes):
     # One wild row, so that the MX guard's exact route runs too.
     a, b = (
         jaxgemm.quantize(x.at[3, 5].set(1e9), "mxfp8"),
-        jaxgemm.quantize(x.at[:, 5].set(0), "mxfp4"),
+        jaxgemm.quantize(x[1:].at[:, 5].set(0), "mxfp4"),
     )
     return results, jaxgemm.matmul(a, b.mT, kernel="sm90_fp8_128x128")
 
 
+def rest(rng):
+    x, w = host_operand(rng, (136, 160), BF16), host_operand(rng, (4, 160, 72), BF16)
+    for leaf in jax.tree.leaves(other_operations(x, w, jnp.array([70, 0, 1, 60]))):
+        assert np.isfinite(to_float64(leaf)).all()
+
+
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
-    products(rng)
-    x, w = host_operand(rng, (136, 160), BF16), host_operand(rng, (4, 160, 72), BF16)
-    for leaf in jax.tree.leaves(the_rest(x, w, jnp.array([70, 0, 1, 60]))):
-        assert np.isfinite(to_float64(leaf)).all()
-    print("Every family ran.")
+    for name in sys.argv[1:] or [*one_kernel_of_each_family(), "rest"]:
+        rest(rng) if name == "rest" else product(rng, name)
+        print(name, "ran", flush=True)

@@ -202,8 +202,8 @@ struct WeightFeed {
                                          F&& body) {
     const int block = params.b_scales.block_cols;
     if constexpr (kBits == 4) {
-      with_constant(block == 16, [&](auto nvfp4) {
-        with_constant(params.b_interleaved, [&](auto interleaved) {
+      with_constant(params.b_interleaved, [&](auto interleaved) {
+        with_constant(block == 16, [&](auto nvfp4) {
           body(Fp4Reader<kStep, nvfp4, interleaved>(params, tile, row));
         });
       });

@@ -81,6 +81,7 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true,
         if (part == 0 && step >= kSlices) reader_.release(previous);
       }
       previous = stage;
+      __syncwarp();  // Every lane has read the stage, before one releases it.
     } while ((step += kSlices) < steps);
     cute::warpgroup_wait<0>();
     reader_.release(previous);

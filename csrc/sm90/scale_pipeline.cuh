@@ -37,8 +37,8 @@ struct ScaleLayout {
 JAXGEMM_DEVICE void init_scale_pipeline(int consumer_warps) {
 #pragma unroll
   for (int slot = 0; slot < kScaleSlots; ++slot) {
-    barriers().scales_full[slot].init(kScaleWarps);
-    barriers().scales_empty[slot].init(consumer_warps);
+    barriers().scales_full[slot].init(kScaleWarps * kWarpSize);
+    barriers().scales_empty[slot].init(consumer_warps * kWarpSize);
   }
 }
 
@@ -60,15 +60,15 @@ class ScaleWriter {
         load_rows(tile, block, step);
         load_cols(tile, block, step + Shape::kRows);
       }
-      cutlass::arch::cp_async_fence();
-      cutlass::arch::cp_async_wait<0>();
-      __syncwarp();
-      if (lane_index() == 0) barriers().scales_full[cursor_.index].arrive();
+      // The first holds the barrier up until the lane's copies have landed.
+      auto& full = barriers().scales_full[cursor_.index];
+      cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&full));
+      full.arrive();
       cursor_.advance(kScaleSlots);
     }
   }
 
-  JAXGEMM_DEVICE void finish() {}
+  JAXGEMM_DEVICE void finish() { cutlass::arch::cp_async_wait<0>(); }
 
  private:
   using Shape = typename Layout::Shape;
@@ -137,8 +137,7 @@ class ScaleReader {
 
   // Call it at the end of a tile.
   JAXGEMM_DEVICE void release() {
-    __syncwarp();
-    if (lane_index() == 0) barriers().scales_empty[cursor_.index].arrive();
+    barriers().scales_empty[cursor_.index].arrive();
     cursor_.advance(kScaleSlots);
   }
 

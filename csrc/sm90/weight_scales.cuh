@@ -5,6 +5,8 @@
 // hold them.
 #pragma once
 
+#include <cutlass/arch/memory_sm80.h>
+
 #include "sm90/pipeline.cuh"
 
 namespace jaxgemm::sm90 {
@@ -38,7 +40,7 @@ class WeightScaleWriter {
     }
   }
 
-  JAXGEMM_DEVICE void finish() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  JAXGEMM_DEVICE void finish() { cutlass::arch::cp_async_wait<0>(); }
 
  private:
   static constexpr int kLanes = kScaleWarps * kWarpSize;
