@@ -22,6 +22,7 @@ from jaxgemm._cuda.tuning import jobs, search, timing
 
 _COSTS = Path(cost_model.__file__).with_name("costs.json")
 _CONTENDERS = 1.6  # Choices slower than this many times the best do not matter to the fit.
+_LONG_MICROSECONDS = 50  # Longer products are fewer, and count for more.
 
 # The operands' types or formats, and the precision, that lead to each family.
 _FAMILIES = {
@@ -111,8 +112,8 @@ def fit(samples: list[Sample], start: cost_model.Costs, rounds: int = 15) -> dic
             errors = np.log(
                 [cost_model.predict(x.problem, x.gpu, x.choice, costs) for x in group] / times
             )
-            weights = (times[0] / times) ** 3
-            parts.append(weights * (errors - 0.7 * np.average(errors, weights=weights)))
+            weights = (times[0] / times) ** 3 * (1 + times[0] / _LONG_MICROSECONDS) ** 0.5
+            parts.append(weights * (errors - 0.6 * np.average(errors, weights=weights)))
         return np.concatenate([*parts, 0.02 * logs])  # Constants that nothing tests stay put.
 
     families = [kernel_table()[x.choice.kernel].family for group in groups for x in group]

@@ -40,7 +40,8 @@ def product(rng, name):
         assert_close(out, to_float64(a) @ to_float64(b.mT) + bias, family.bound)
 
 
-@jax.jit
+# racecheck crashes in a CUDA graph.
+@functools.partial(jax.jit, compiler_options={"xla_gpu_enable_command_buffer": ""})
 def other_operations(x, w, sizes):
     results = [jaxgemm.axpy(2.0, x[:, :33], x[:, :33])]
     for format in FORMATS:

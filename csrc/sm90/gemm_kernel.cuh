@@ -114,10 +114,10 @@ __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm)
 template <class Mainloop>
 GemmKernel describe_kernel(std::string_view name) {
   static constexpr KernelTraits kTraits{
-      Mainloop::kRows,           Mainloop::kCols,         Mainloop::kThreads,
-      Mainloop::kMaxBlocksPerSm, Mainloop::kStepElements, Mainloop::Stage::kBytes,
-      Mainloop::kScaleBytes,     Mainloop::kStoreBytes,   Mainloop::kTileWarps * Mainloop::kPasses,
-      Mainloop::Shape::kSlices,  Mainloop::kSwapped};
+      Mainloop::kRows,           Mainloop::kCols,          Mainloop::kThreads,
+      Mainloop::kMaxBlocksPerSm, Mainloop::kStepElements,  Mainloop::Stage::kBytes,
+      Mainloop::kScaleBytes,     Mainloop::kStoreBytes,    Mainloop::kTileWarps * Mainloop::kPasses,
+      Mainloop::kPasses,         Mainloop::Shape::kSlices, Mainloop::kSwapped};
   static constexpr auto load = [] {
     load_kernel<gemm_kernel<Mainloop>, Gpu::kHopper>(shared_bytes_per_block(1));
   };

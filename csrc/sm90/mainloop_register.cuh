@@ -78,10 +78,9 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true,
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
-        if (part == 0 && step >= kSlices) reader_.release(previous);
+        if (part == 0) reader_.release(previous, /*held=*/step >= kSlices);
       }
       previous = stage;
-      __syncwarp();  // Every lane has read the stage, before one releases it.
     } while ((step += kSlices) < steps);
     cute::warpgroup_wait<0>();
     reader_.release(previous);

@@ -9,6 +9,7 @@ namespace jaxgemm::sm90 {
 namespace {
 
 constexpr int kLargestOwnInbox = 16 * 1024;
+constexpr int kShortSteps = 24;
 
 int step_count(const KernelTraits& kernel, const GemmProblem& problem) {
   return ceil_div(problem.k(), kernel.step_elements);
@@ -25,17 +26,27 @@ Schedule fitted(const KernelTraits& kernel, const GemmProblem& problem, Schedule
 struct SharedLayout {
   int stages, slots_offset, scales_offset, inbox_offset, bytes;
 
-  SharedLayout(const KernelTraits& kernel, const Schedule& schedule) {
+  bool passes_share_slots;
+
+  SharedLayout(const KernelTraits& kernel, const GemmProblem& problem, const Schedule& schedule) {
     const int splits = schedule.splits, blocks_per_sm = schedule.blocks_per_sm;
     const int fragment_bytes = kernel.tile_rows * kernel.tile_cols * 4 / kernel.fragments;
     const int inbox_bytes = ceil_div(kernel.fragments, splits) * (splits - 1) * fragment_bytes;
     // An inbox of its own spares the blocks of a split K from waiting for each other's mainloops.
     const int own_inbox = inbox_bytes <= kLargestOwnInbox / blocks_per_sm ? inbox_bytes : 0;
-    const int free_bytes = shared_bytes_per_block(blocks_per_sm) - kHeaderBytes -
-                           kernel.store_bytes - kernel.scale_bytes - own_inbox;
-    stages = std::min(free_bytes / kernel.stage_bytes, kMaxStages) / kernel.slices * kernel.slices;
+    const auto stages_beside = [&](int store_bytes) {
+      const int free_bytes = shared_bytes_per_block(blocks_per_sm) - kHeaderBytes - store_bytes -
+                             kernel.scale_bytes - own_inbox;
+      return std::min(free_bytes / kernel.stage_bytes, kMaxStages) / kernel.slices * kernel.slices;
+    };
+    // With a short K most loads miss L2, and one more stage gains more than a slower store loses.
+    passes_share_slots =
+        splits == 1 && step_count(kernel, problem) <= kShortSteps &&
+        stages_beside(kernel.store_bytes / kernel.passes) > stages_beside(kernel.store_bytes);
+    const int store_bytes = kernel.store_bytes / (passes_share_slots ? kernel.passes : 1);
+    stages = stages_beside(store_bytes);
     slots_offset = kHeaderBytes + stages * kernel.stage_bytes;
-    scales_offset = slots_offset + kernel.store_bytes;
+    scales_offset = slots_offset + store_bytes;
     inbox_offset = own_inbox ? scales_offset + kernel.scale_bytes : kHeaderBytes;
     bytes = scales_offset + kernel.scale_bytes + own_inbox;
     require(stages >= 2 * kernel.slices && inbox_offset + inbox_bytes <= bytes,
@@ -137,6 +148,7 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
   params.cluster_m = schedule.cluster_m;
   params.cluster_n = schedule.cluster_n;
   params.steps = step_count(kernel, p);
+  params.epilogue.passes_share_slots = shared.passes_share_slots;
   params.stages = shared.stages;
   params.slots_offset = shared.slots_offset;
   params.scales_offset = shared.scales_offset;
@@ -161,14 +173,14 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
           " ways here, not ", s.splits);
   require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= 2, "an SM holds 1 or 2 blocks, not ",
           s.blocks_per_sm);
-  SharedLayout(kernel, fitted(kernel, p, s));
+  SharedLayout(kernel, p, fitted(kernel, p, s));
   check_tiles(p, s, kernel.tile_rows, kernel.tile_cols);
 }
 
 void launch(const void* function, const KernelTraits& kernel, const GemmProblem& problem,
             Schedule schedule, cudaStream_t stream) {
   schedule = fitted(kernel, problem, schedule);
-  const SharedLayout shared(kernel, schedule);
+  const SharedLayout shared(kernel, problem, schedule);
   Params params = make_params(kernel, problem, schedule, shared);
   const int cluster_size = schedule.cluster_m * schedule.cluster_n * schedule.splits;
   // Blocks are persistent, unless K is split: a block has an inbox for one tile.

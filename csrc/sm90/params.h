@@ -45,6 +45,7 @@ struct EpilogueParams {
   bool use_tma;
   bool changes_sums;  // False if they are stored as the mainloop left them.
   int moves_inner;
+  bool passes_share_slots = false;
 };
 
 // What the first loads need comes first: each 64 bytes that a warp touches is a cache miss.
@@ -72,7 +73,7 @@ struct Params {
 struct KernelTraits {
   int tile_rows, tile_cols, threads, max_blocks_per_sm;
   int step_elements, stage_bytes, scale_bytes, store_bytes;
-  int fragments, slices;
+  int fragments, passes, slices;
   bool swapped;
 };
 

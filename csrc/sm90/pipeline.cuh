@@ -13,8 +13,9 @@ struct StageLayout {
   static constexpr int kABytes = kBytesOfA;
   static constexpr int kScalesOffset = kBytesOfA + kBytesOfB;
   static constexpr int kBytes = kScalesOffset + round_up(kBytesOfScales, 8 * kLineBytes);
-  // Every lane that copies scales arrives on its own.
-  static constexpr int kArrivals = kStageWriters + (kBytesOfScales ? kScaleWarps * kWarpSize : 0);
+  // Every lane that copies or reads scales arrives on its own.
+  static constexpr bool kHasScales = kBytesOfScales > 0;
+  static constexpr int kArrivals = kStageWriters + kHasScales * kScaleWarps * kWarpSize;
 };
 
 // A stage is free once every consumer warp of both blocks of a pair has left it, because each
@@ -22,10 +23,11 @@ struct StageLayout {
 // for each lane into a loop with a fence in it.
 template <class Stage>
 JAXGEMM_DEVICE void init_pipeline(const Params& params, int consumer_warps) {
+  const int readers = params.cluster_m * params.cluster_n + Stage::kHasScales * (kWarpSize - 1);
 #pragma unroll
   for (int stage = 0; stage < kMaxStages; ++stage) {
     barriers().full[stage].init(Stage::kArrivals);
-    barriers().empty[stage].init(consumer_warps * params.cluster_m * params.cluster_n);
+    barriers().empty[stage].init(consumer_warps * readers);
   }
 }
 
@@ -144,12 +146,7 @@ class StageReader {
         first_b_(uniform(descriptor_address(kHeaderBytes + Stage::kABytes))),
         stages_(params.stages / kSlices),
         slice_(slice),
-        signalled_(lane_index() < role.pair_size
-                       ? cute::set_block_rank(cute::cast_smem_ptr_to_uint(barriers().empty),
-                                              role.rank_of(role.split, lane_index()))
-                       : 0) {
-    signalled_ = kept(signalled_);
-  }
+        signalled_(kept(barriers_to_signal(role))) {}
 
   // Waits for the next stage to fill, and returns its index.
   JAXGEMM_DEVICE int acquire() {
@@ -159,10 +156,20 @@ class StageReader {
     return stage;
   }
 
-  JAXGEMM_DEVICE void release(int stage) const {
-    if (signalled_ == 0) return;
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(signalled_ + stage * 8)
-                 : "memory");
+  // Predicated by hand: a branch here would make ptxas serialise the wgmmas in flight.
+  JAXGEMM_DEVICE void release(int stage, bool held = true) const {
+    if constexpr (Stage::kHasScales) {
+      asm volatile(
+          "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
+              cute::cast_smem_ptr_to_uint(&barriers_->empty[stage])),
+          "r"(int{held})
+          : "memory");
+    }
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::
+            "r"(signalled_ + stage * 8),
+        "r"(held ? signalled_ : 0)
+        : "memory");
   }
 
   JAXGEMM_DEVICE uint32_t a_address(int stage) const { return first_a_ + stage * kStageUnits; }
@@ -170,6 +177,14 @@ class StageReader {
 
  private:
   static constexpr int kStageUnits = Stage::kBytes / kDescriptorUnit;
+
+  // Lane i signals side i of the pair, but for its own block if every lane does that.
+  static JAXGEMM_DEVICE uint32_t barriers_to_signal(const BlockRole& role) {
+    const int side = lane_index();
+    if (side >= role.pair_size || (Stage::kHasScales && side == role.side)) return 0;
+    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(barriers().empty),
+                                role.rank_of(role.split, side));
+  }
 
   // The high bits of a shared address hold the block's rank, which descriptors have no room for.
   static JAXGEMM_DEVICE uint32_t descriptor_address(int offset) {
@@ -179,7 +194,7 @@ class StageReader {
   Barriers* const barriers_;
   const uint32_t first_a_, first_b_;
   const int stages_, slice_;
-  uint32_t signalled_;  // Lane i's: the `empty` barriers of side i of the pair.
+  const uint32_t signalled_;
   RingCursor cursor_;
 };
 

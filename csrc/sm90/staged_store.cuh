@@ -22,8 +22,7 @@ class StagedStore {
       : params_(params.epilogue),
         row_mask_(params.row_mask),
         out_(params_.output.out),
-        slots_(uniform(shared_memory() + params.slots_offset +
-                       warp * (Shape::kStoreBytes / Shape::kTileWarps))) {}
+        slots_(uniform(shared_memory() + params.slots_offset + warp * kPassBytes)) {}
 
   // Call it before each tile, and before the block ends.
   static JAXGEMM_DEVICE void wait_until_drained() {
@@ -33,7 +32,8 @@ class StagedStore {
 
   JAXGEMM_DEVICE void store(const Fragment& sums, int pass, const FragmentPlace& place,
                             int member) const {
-    uint8_t* slots = slots_ + pass * Shape::kSlotsPerPass * kSlotBytes;
+    if (pass > 0 && params_.passes_share_slots) wait_until_drained();
+    uint8_t* slots = slots_ + pass * !params_.passes_share_slots * Shape::kTileWarps * kPassBytes;
     if (out_.dtype == DType::kF32) {
       store_chunks<uint32_t, 0>(sums, slots, place, member);
       wait_until_drained();
@@ -44,6 +44,8 @@ class StagedStore {
   }
 
  private:
+  static constexpr int kPassBytes = Shape::kSlotsPerPass * kSlotBytes;
+
   template <class Bits, int kFirst>
   JAXGEMM_DEVICE void store_chunks(const Fragment& sums, uint8_t* slots, const FragmentPlace& place,
                                    int member) const {

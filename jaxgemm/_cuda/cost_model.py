@@ -14,6 +14,7 @@ from jaxgemm._formats import ceil_div
 _LINE_BYTES = 128
 _CYCLES_PER_MICROSECOND = 1700
 _SHARED_KILOBYTES = 228
+_SHORT_STEPS = 24
 # A cluster of more than two blocks lies inside one of these groups of SMs, of an H100's 132.
 _SM_GROUPS = (8, 16, 16, 16, 16, 16, 18, 18)
 
@@ -105,7 +106,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     )
     # Loads queue behind the stores.
     wait = costs["load_latency"] + costs["write_latency"] * written / (written + read)
-    latency = waves * steps * wait / _stages(kernel, choice)
+    latency = waves * steps * wait / _stages(kernel, choice, steps)
     total = _slowest(
         costs["overlap"], cycles / _CYCLES_PER_MICROSECOND, l2, intake, latency, memory
     )
@@ -114,7 +115,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
         total += costs["split_block"] * choice.splits
         total += costs["split_latency"] + costs["split_column"] * choice.splits * kernel.across
     if choice.cluster_m * choice.cluster_n > 1:
-        total += costs["pair_latency"]
+        total += costs["pair_latency"] * kernel.slices
     # The clock falls as the power rises, so work costs time even when it is hidden.
     busy = working * blocks * steps * tensor / gpu.sm_count / _CYCLES_PER_MICROSECOND
     total += costs["l2_power"] * l2 + own("power") * busy
@@ -190,11 +191,13 @@ def _skew_cost(alignment: int, costs: Costs, name: str) -> float:
     )
 
 
-def _stages(kernel: Kernel, choice: Choice) -> int:
+def _stages(kernel: Kernel, choice: Choice, steps: int) -> int:
     """Roughly: csrc/sm90/params.cc lays out the shared memory."""
     traits = kernel.traits
     stage = (kernel.tile_m * traits.a_bits + kernel.tile_n * traits.b_bits) * kernel.step // 8
     stores = 0 if traits.swapped else kernel.tile_m * ceil_div(kernel.tile_n, 64) * _LINE_BYTES
+    if steps <= _SHORT_STEPS:
+        stores //= kernel.row_passes
     scales = (
         (128 if kernel.tile_n >= 192 else 64) * kernel.tile_m
         if kernel.family.endswith(("block", "rows"))
