@@ -20,7 +20,8 @@ TOOLCHAIN := build/toolchain
 TOOLCHAIN_PACKAGES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["tool"]["scikit-build"]["build"]["requires"])
 
-SANITIZER_FLAGS := --report-api-errors no --kernel-name kns=jaxgemm
+# initcheck does not see TMA's stores, so it would blame every copy of a result to the host.
+SANITIZER_FLAGS := --check-api-memory-access no --report-api-errors no --kernel-name kns=jaxgemm
 
 .PHONY: demo test benchmark sanitize lint kernels clean
 

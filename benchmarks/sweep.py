@@ -27,6 +27,7 @@ KINDS = {
     "grouped": (BF16, BF16),
 }
 _CLIFF = 0.9
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _AT_ONCE = 16  # Shapes that compile together, and whose operands share the GPU.
 
 
@@ -66,20 +67,26 @@ def operand_types(kind: str, sizes: tuple[int, int, int, int]) -> tuple[Any, ...
     return operand(a, batch, m, k), operand(b, batch, *((n, k) if isinstance(b, str) else (k, n)))
 
 
-def calls(kind: str, sizes: tuple[int, int, int, int]) -> list[Callable[[], Any]]:
+def calls(
+    kind: str, options: dict[str, Any], sizes: tuple[int, int, int, int]
+) -> list[Callable[[], Any]]:
     operands = [
         x if isinstance(x, jax.Array) else jaxgemm.ScaledArray(x.values, x.scales, x.format.name)
         for x in search.random_operands(operand_types(kind, sizes))
     ]
-    programs = [jax.jit(function).lower(*operands).compile() for function in contenders(kind)]
+    programs = [
+        jax.jit(function).lower(*operands).compile(options) for function in contenders(kind)
+    ]
     return [lambda program=program: program(*operands).block_until_ready() for program in programs]
 
 
-def speed_ups(kind: str, shapes: list[Any]) -> list[float]:
+def speed_ups(kind: str, shapes: list[Any], options: dict[str, Any]) -> list[float]:
     found = []
     for first in range(0, len(shapes), _AT_ONCE):
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            pairs = list(pool.map(functools.partial(calls, kind), shapes[first : first + _AT_ONCE]))
+            pairs = list(
+                pool.map(functools.partial(calls, kind, options), shapes[first : first + _AT_ONCE])
+            )
         times = timing.time_in_turns([call for pair in pairs for call in pair], repeats=5)
         for sizes, ours, theirs in zip(shapes[first:], times[::2], times[1::2], strict=False):
             found.append(theirs.microseconds / ours.microseconds)
@@ -102,6 +109,11 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", help=f"any of {', '.join(KINDS)} (default: all)")
     parser.add_argument("--shapes", type=int, default=100, help="of each kind (default: 100)")
     parser.add_argument("--tuned", type=int, default=20, help="bf16 shapes to tune (default: 20)")
+    parser.add_argument(
+        "--untuned",
+        action="store_true",
+        help="give JAX cuBLAS's first choice, which compiles much sooner",
+    )
     parser.add_argument("--seed", type=int, default=2026)
     options = parser.parse_args()
     if unknown := set(options.kinds) - set(KINDS):
@@ -112,13 +124,16 @@ def main() -> None:
         return [random_sizes(rng, rng.choice([1, 8, 64, 64, 64])) for _ in range(count)]
 
     for kind in (options.kinds or KINDS) if options.shapes else ():
-        found = speed_ups(kind, shapes(options.shapes))
+        found = speed_ups(kind, shapes(options.shapes), _UNTUNED if options.untuned else {})
         cliffs = sum(x < _CLIFF for x in found)
         print(
             row(kind, f"{statistics.geometric_mean(found):.2f}x", f"{min(found):.2f}x", str(cliffs))
         )
     if options.tuned:
-        ratios = list(map(default_over_best, shapes(options.tuned)))
+        ratios = []
+        for sizes in shapes(options.tuned):
+            ratios.append(default_over_best(sizes))
+            print(f"{sizes}: the default takes {ratios[-1]:.3f}x the best's time")
         mean, worst = statistics.mean(ratios), max(ratios)
         print(f"The default takes {mean:.3f}x the best's time on average, at most {worst:.2f}x.")
 

@@ -1,9 +1,10 @@
 """Runs every family of kernels once, on awkward sizes. `make sanitize` runs it under each tool.
 
-Name kernels, or "rest" for those that are not GEMM kernels, to run only these.
+Name kernels, or keys of OTHERS, to run only these.
 """
 
 import functools
+import itertools
 import sys
 
 import jax
@@ -40,38 +41,46 @@ def product(rng, name):
         assert_close(out, to_float64(a) @ to_float64(b.mT) + bias, family.bound)
 
 
-# racecheck crashes in a CUDA graph.
-@functools.partial(jax.jit, compiler_options={"xla_gpu_enable_command_buffer": ""})
-def other_operations(x, w, sizes):
-    results = [jaxgemm.axpy(2.0, x[:, :33], x[:, :33])]
-    for format in FORMATS:
-        results += [jaxgemm.dequantize(jaxgemm.quantize(x, format, axis=i)) for i in (-1, -2)]
-    for recipe in ("fp8_block", "mxfp8"):
-        dot = jaxgemm.quantized_dot_general(recipe)
-        results.append(
-            jax.grad(lambda x, w, dot=dot: dot(x, w, (((1,), (0,)), ((), ()))).sum(), (0, 1))(
-                x, w[0]
-            )
-        )
-    results.append(
-        jax.value_and_grad(lambda x, w: jaxgemm.ragged_dot(x, w, sizes).sum(), (0, 1))(x, w)
-    )
-    # One wild row, so that the MX guard's exact route runs too.
-    a, b = (
-        jaxgemm.quantize(x.at[3, 5].set(1e9), "mxfp8"),
-        jaxgemm.quantize(x[1:].at[:, 5].set(0), "mxfp4"),
-    )
-    return results, jaxgemm.matmul(a, b.mT, kernel="sm90_fp8_128x128")
+def axpy(x, w):
+    return jaxgemm.axpy(2.0, x[:, :33], x[:, :33])
 
 
-def rest(rng):
+def conversions(x, w):
+    pairs = itertools.product(FORMATS, (-1, -2))
+    return [jaxgemm.dequantize(jaxgemm.quantize(x, format, axis=axis)) for format, axis in pairs]
+
+
+def training(x, w):
+    def loss(x, w, recipe):
+        return jaxgemm.quantized_dot_general(recipe)(x, w, (((1,), (0,)), ((), ()))).sum()
+
+    return [jax.grad(loss, (0, 1))(x, w[0], recipe) for recipe in ("fp8_block", "mxfp8")]
+
+
+def grouped(x, w):
+    sizes = jnp.array([70, 0, 1, 60])
+    return jax.value_and_grad(lambda x, w: jaxgemm.ragged_dot(x, w, sizes).sum(), (0, 1))(x, w)
+
+
+def guard(x, w):
+    """One wild row, so that the MX guard's exact route runs too."""
+    a = jaxgemm.quantize(x.at[3, 5].set(1e9), "mxfp8")
+    b = jaxgemm.quantize(x[1:].at[:, 5].set(0), "mxfp4")
+    return jaxgemm.matmul(a, b.mT, kernel="sm90_fp8_128x128")
+
+
+OTHERS = {f.__name__: f for f in (axpy, conversions, training, grouped, guard)}
+
+
+def other(rng, name):
     x, w = host_operand(rng, (136, 160), BF16), host_operand(rng, (4, 160, 72), BF16)
-    for leaf in jax.tree.leaves(other_operations(x, w, jnp.array([70, 0, 1, 60]))):
+    program = jax.jit(OTHERS[name], compiler_options={"xla_gpu_enable_command_buffer": ""})
+    for leaf in jax.tree.leaves(program(x, w)):
         assert np.isfinite(to_float64(leaf)).all()
 
 
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
-    for name in sys.argv[1:] or [*one_kernel_of_each_family(), "rest"]:
-        rest(rng) if name == "rest" else product(rng, name)
+    for name in sys.argv[1:] or [*one_kernel_of_each_family(), *OTHERS]:
+        (other if name in OTHERS else product)(rng, name)
         print(name, "ran", flush=True)

@@ -54,10 +54,11 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     costs, kernel = costs or fitted_costs(), kernel_table()[choice.kernel]
     traits, blocks = kernel.traits, choice.blocks(problem)
     tiles_per_sm = _tiles_per_sm(gpu, choice, blocks)
+    waves = ceil_div(tiles_per_sm, choice.blocks_per_sm)
     steps = ceil_div(problem.steps(kernel), choice.splits)
     rows, cols = min(kernel.tile_m, problem.m), min(kernel.tile_n, problem.n)
     a_skew, b_skew = (_skew_cost(x, costs, "load") for x in problem.alignments[:2])
-    written = problem.result_size * _skew_cost(problem.alignments[2], costs, "store")
+    written = problem.result_size * _store_cost(problem, cols, costs)
     read = problem.operands_size(kernel)
     memory = (read + written) / gpu.memory_bandwidth * 1e6
     memory *= _scatter_cost(problem, kernel, choice, costs) / costs["memory_efficiency"]
@@ -70,7 +71,6 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
             costs["overlap"], cycles / _CYCLES_PER_MICROSECOND, memory
         )
 
-    waves = ceil_div(tiles_per_sm, choice.blocks_per_sm)
     a_bytes, b_bytes = (
         rows * kernel.step * traits.a_bits / 8,
         cols * kernel.step * traits.b_bits / 8,
@@ -101,12 +101,11 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
 
     fetched = steps * (a_bytes * a_skew / choice.cluster_n + b_bytes * b_skew / choice.cluster_m)
     l2 = in_use * blocks * fetched / costs["l2_bandwidth"]
-    intake = _with_edges(tiles_per_sm, in_use) * (
-        steps * (a_bytes + b_bytes) / costs["sm_bandwidth"] + fetched / costs["tma_bandwidth"]
-    )
+    intake = _with_edges(tiles_per_sm, in_use) * steps * (a_bytes + b_bytes) / costs["sm_bandwidth"]
     # Loads queue behind the stores.
     wait = costs["load_latency"] + costs["write_latency"] * written / (written + read)
-    latency = waves * steps * wait / _stages(kernel, choice, steps)
+    wait += costs["group_latency"] * bool(problem.row_groups)  # Few tiles share a B: most miss L2.
+    latency = waves * steps * wait / (_stages(kernel, choice, steps) - 1)
     total = _slowest(
         costs["overlap"], cycles / _CYCLES_PER_MICROSECOND, l2, intake, latency, memory
     )
@@ -124,6 +123,13 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
 
 def _of_family(costs: Costs, kernel: Kernel, name: str) -> float:
     return costs[f"{kernel.family}.{name}"]
+
+
+def _store_cost(problem: Problem, cols: int, costs: Costs) -> float:
+    """Of a byte of the result. It is higher off a sector, and in the widest aligned rows."""
+    alignment = problem.alignments[2]
+    is_wide = alignment >= _LINE_BYTES and cols * problem.result_bytes >= 4 * _LINE_BYTES
+    return 1 + costs["store_off_sector"] * (alignment < 32) + costs["wide_store"] * is_wide
 
 
 def _scatter_cost(problem: Problem, kernel: Kernel, choice: Choice, costs: Costs) -> float:

@@ -12,7 +12,7 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _MAX_CLUSTER = 8
 _BAND_ROWS = 2048
 # Only the device knows the groups' sizes. These are typical ones, as multiples of the mean.
-_GROUP_SIZES = (0.4, 0.7, 0.9, 1.2, 1.8)
+_GROUP_SIZES = (0.32, 0.48, 0.59, 0.69, 0.78, 0.88, 0.98, 1.09, 1.22, 1.37, 1.6, 2.03)
 
 
 @dataclasses.dataclass(frozen=True)
