@@ -54,13 +54,13 @@ struct SharedLayout {
   }
 };
 
-// TMA's bounds are fixed, but a group must end where the device says. In this view, member `end`
-// of the inner batch level is the operand moved so that its K ends at `end`. TMA then reads zeros
-// for what follows the group, and nothing that precedes the operand is ever asked for.
+// TMA's bounds are fixed, but a group's are the device's. In this view, member `begin` of the inner
+// batch level is the operand moved so that its K starts at `begin`. The steps are placed to end
+// with the group, and TMA reads zeros for what precedes it. The view must start inside the operand,
+// because a copy that is wholly out of bounds still touches its first address.
 Matrix sliding_along_depth(Matrix m) {
   m.inner_stride = m.col_stride = std::max<int64_t>(m.col_stride, m.rows);
-  m.inner = m.cols + 1;
-  m.data = static_cast<char*>(m.data) - m.cols * m.col_stride * bit_width(m.dtype) / 8;
+  m.inner = m.cols;
   return m;
 }
 

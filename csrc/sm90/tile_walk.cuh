@@ -80,9 +80,10 @@ JAXGEMM_DEVICE void limit_depth_to_group(const Params& params, int step_elements
     window.advance(params.groups, tile.batch.outer);
   } while (window.first + kWarpSize <= tile.batch.inner);
   const int size = __shfl_sync(kAllLanes, window.end - window.begin, tile.batch.inner);
-  tile.operand_inner = __shfl_sync(kAllLanes, window.end, tile.batch.inner);
-  tile.depth_origin = params.groups.extent - size;
+  const int begin = __shfl_sync(kAllLanes, window.begin, tile.batch.inner);
+  tile.operand_inner = min(begin, params.groups.extent - 1);
   tile.steps = {0, max(ceil_div(size, step_elements), 1)};
+  tile.depth_origin = size - tile.steps.end * step_elements;
 }
 
 JAXGEMM_DEVICE bool is_masked_out(const Params& params, const Tile& tile) {
