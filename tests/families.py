@@ -26,6 +26,7 @@ FAMILIES = {
     "weights4": Family(BF16, "mxfp4", EXACT),
     "weights8": Family(BF16, "mxfp8", EXACT),
     "tf32": Family(F32, F32, TF32),
+    "tf32_unaligned": Family(F32, F32, TF32),
     "f32": Family(F32, F32, 1e-5, "highest"),
     "f64": Family(np.float64, np.float64, 1e-13, sums=np.float64),
     "f64_tall": Family(np.float64, np.float64, 1e-13, sums=np.float64),

@@ -15,7 +15,17 @@ from jaxgemm._cuda import cost_model, device
 from jaxgemm._cuda.kernel_table import kernel_table
 from jaxgemm._cuda.problem import Choice, Problem, schedules
 from tests.families import FAMILIES, host_operand, precision_for
-from tests.reference import BF16, F16, F32, FORMATS, assert_close, bound_for, normal, to_float64
+from tests.reference import (
+    BF16,
+    F16,
+    F32,
+    FORMATS,
+    TF32,
+    assert_close,
+    bound_for,
+    normal,
+    to_float64,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -104,6 +114,21 @@ def test_layouts(rng, monkeypatch, name):
             with precision_for(family):
                 for out in jax.jit(products)(pairs):
                     assert_close(out, to_float64(a) @ to_float64(b), family.bound)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 7, 1), (5, 1, 3), (1, 33, 17), (67, 131, 49)])
+def test_unpadded_float32_in_every_layout(rng, sizes):
+    m, n, k = sizes
+    a, b = host_operand(rng, (3, m, k), F32), host_operand(rng, (3, k, n), F32)
+    for flip_a, flip_b in itertools.product((False, True), repeat=2):
+        out = jaxgemm.gemm(
+            a.mT if flip_a else a,
+            b.mT if flip_b else b,
+            transpose_a=flip_a,
+            transpose_b=flip_b,
+            kernel="sm80_tf32_unaligned_64x64",
+        )
+        assert_close(out, to_float64(a) @ to_float64(b), TF32)
 
 
 @pytest.mark.parametrize("name", jaxgemm.kernels())

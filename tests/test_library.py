@@ -48,7 +48,7 @@ def test_accepts_every_valid_schedule(kernel):
     if b_type == E2M1:
         arguments["b_scales"] = buffer((1, 1, 300, 32), np.uint8)
         blocking = {"b_scale_rows": 1, "b_scale_cols": 32}
-    elif "_" in kernel.family.removesuffix("_tall") or kernel.family == "weights8":
+    elif kernel.family.endswith(("_block", "_rows", "weights8")):
         arguments["b_scales"] = buffer((1, 1, 3, 8), F32)
     problem = Problem((kernel.family,), 1, 300, 300, 1024, 1, 1, 4)
     offered = list(cost_model.candidates(problem, device.H100, kernel.name))

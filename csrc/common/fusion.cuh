@@ -15,16 +15,15 @@ JAXGEMM_DEVICE Sum member_scalar(const Matrix& m, BatchIndex batch) {
 template <class Sum, int kCount>
 class ColumnValues {
  public:
-  JAXGEMM_DEVICE ColumnValues(const Matrix& m, const FragmentPlace& place) {
+  template <class Element>
+  JAXGEMM_DEVICE void load(const Matrix& m, const FragmentPlace& place) {
     const int col = place.col + threadIdx.x % 32, cols_left = m ? place.col_end - col : 0;
-    with_element<Sum>(m.dtype, [&](auto zero) {
-      const auto* source = m.at<const decltype(zero)>(place.batch, 0, col);
-      const int64_t stride = opaque(32 * m.col_stride);
+    const auto* source = m.at<const Element>(place.batch, 0, col);
+    const int64_t stride = opaque(32 * m.col_stride);
 #pragma unroll
-      for (int i = 0; i < kEach; ++i, source += stride) {
-        own_[i] = 32 * i < cols_left ? static_cast<Sum>(__ldg(source)) : 1;
-      }
-    });
+    for (int i = 0; i < kEach; ++i, source += stride) {
+      own_[i] = 32 * i < cols_left ? static_cast<Sum>(__ldg(source)) : 1;
+    }
   }
 
   // Calls update(upper sum, lower sum, their column's number) for each of the thread's columns.
@@ -55,7 +54,9 @@ JAXGEMM_DEVICE void apply_factors(Sum (&sums)[kCount], const Fusion& f,
   const Sum alpha = member_scalar<Sum>(f.alpha, place.batch);
   const Sum above = alpha * row_factor(place.own_row()),
             below = alpha * row_factor(place.own_row() + 8);
-  ColumnValues<Sum, kCount>(f.col_factors, place).apply(sums, [&](Sum& upper, Sum& lower, Sum col) {
+  ColumnValues<Sum, kCount> cols;
+  cols.template load<Sum>(f.col_factors, place);
+  cols.apply(sums, [&](Sum& upper, Sum& lower, Sum col) {
     upper *= above * col;
     lower *= below * col;
   });
@@ -110,7 +111,10 @@ template <class Sum, int kCount>
 JAXGEMM_DEVICE void add_term(Sum (&sums)[kCount], Sum weight, const Matrix& term,
                              const FragmentPlace& place) {
   if (term.row_stride == 0) {
-    ColumnValues<Sum, kCount>(term, place).apply(sums, [&](Sum& upper, Sum& lower, Sum value) {
+    ColumnValues<Sum, kCount> row;
+    with_element<Sum>(term.dtype,
+                      [&](auto zero) { row.template load<decltype(zero)>(term, place); });
+    row.apply(sums, [&](Sum& upper, Sum& lower, Sum value) {
       upper += weight * value;
       lower += weight * value;
     });
@@ -160,7 +164,7 @@ JAXGEMM_DEVICE void fuse(Sum (&sums)[kCount], const Output& output, const Fragme
     // As in BLAS, a beta of zero does not read c.
     const Sum weight = second ? 1 : member_scalar<Sum>(f.beta, place.batch);
     if (weight == 0) continue;
-    if constexpr (std::is_same_v<Sum, float> && kCount >= 32) {
+    if constexpr (std::is_same_v<Sum, float> && kCount > 32) {
       if (!second && output.c_is_aligned_bf16) {
         add_aligned_rows(sums, weight, term, place);
         continue;

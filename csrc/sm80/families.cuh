@@ -18,6 +18,7 @@ struct Config {
   using Operator = MathOperator;
   using Sum = std::conditional_t<kType == DType::kF64, double, float>;
   static constexpr int kStages = kStageCount;
+  static constexpr bool kAligned = true;  // Whether its operands' lines are padded to 16 bytes.
   static constexpr Gpu kOldestGpu = kOldest;
   static constexpr int kThreads = Tile::kMN / Warp::kMN * 32;
   static constexpr int kSharedBytes = kStages * (Tile::kMK + Tile::kKN) * bit_width(kType) / 8;
@@ -44,6 +45,13 @@ using half = Config<DType::kBF16, GemmShape<kRows, kCols, 32>, GemmShape<64, kCo
 template <int kRows, int kCols>
 using tf32 = Config<DType::kF32, GemmShape<kRows, kCols, 16>, GemmShape<64, kCols / 2, 16>,
                     GemmShape<16, 8, 8>, 4>;
+
+// For products that take less time than padding their operands would.
+template <int kRows, int kCols>
+struct tf32_unaligned : Config<DType::kF32, GemmShape<kRows, kCols, 16>,
+                               GemmShape<kRows / 2, kCols / 2, 16>, GemmShape<16, 8, 8>, 5> {
+  static constexpr bool kAligned = false;
+};
 
 // Each number is the sum of two TF32 ones, and three of their four products are kept.
 template <int kRows, int kCols>

@@ -25,7 +25,8 @@ template <class Config, class Element, bool kAMnMajor, bool kBMnMajor>
 struct Mainloop {
   using RowMajor = cutlass::layout::RowMajor;
   using ColumnMajor = cutlass::layout::ColumnMajor;
-  static constexpr int kAlignment = sizeof(Element) == 8 ? 1 : 16 / sizeof(Element);
+  static constexpr int kAlignment =
+      sizeof(Element) == 8 || !Config::kAligned ? 1 : 16 / sizeof(Element);
   using Mma = typename cutlass::gemm::threadblock::DefaultMma<
       Element, std::conditional_t<kAMnMajor, ColumnMajor, RowMajor>, kAlignment, Element,
       std::conditional_t<kBMnMajor, RowMajor, ColumnMajor>, kAlignment, typename Config::Sum,
@@ -113,7 +114,7 @@ void check(const GemmProblem& p, const Schedule& schedule) {
           "this kernel multiplies plain operands of its own type with the same K, not ", p.a,
           " and ", p.b);
   for (const Matrix* operand : {&p.a, &p.b}) {
-    require(has_aligned_lines(*operand), "the contiguous axis of ", *operand,
+    require(!Config::kAligned || has_aligned_lines(*operand), "the contiguous axis of ", *operand,
             " must be padded to a multiple of 16 bytes");
   }
   require(schedule.cluster_m == 1 && schedule.cluster_n == 1 && schedule.splits == 1,

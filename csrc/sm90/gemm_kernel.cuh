@@ -76,16 +76,20 @@ JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int war
   TileQueue queue;
   typename Mainloop::Accumulator sums;
   const Tile* tile = nullptr;
-  // Each round stores the tile before, so that the store's code lies ahead of the fusion's.
+  // Each round ends the tile before, which puts that code first. Only a short fusion comes along.
+  constexpr bool kShortFusion = Mainloop::kAcross <= 32;
 #pragma unroll 1
   for (int round = 0;; round = opaque(1)) {
-    if (round > 0) epilogue.store(sums, *tile);
+    if (round > 0) {
+      if constexpr (kShortFusion) epilogue.complete(sums, *tile);
+      epilogue.store(sums, *tile);
+    }
     tile = &queue.pop();
     const int steps = uniform(tile->steps.size());
     if (steps == 0) break;
     epilogue.prefetch(*tile);
     mainloop.multiply(sums, *tile, steps);
-    epilogue.complete(sums, *tile);
+    if constexpr (!kShortFusion) epilogue.complete(sums, *tile);
   }
   epilogue.finish();
 }

@@ -15,6 +15,7 @@ _LINE_BYTES = 128
 _CYCLES_PER_MICROSECOND = 1700
 _SHARED_KILOBYTES = 228
 _SHORT_STEPS = 24
+_PORTABLE_STEP_LATENCY = 400  # Cycles.
 # A cluster of more than two blocks lies inside one of these groups of SMs, of an H100's 132.
 _SM_GROUPS = (8, 16, 16, 16, 16, 16, 18, 18)
 
@@ -66,7 +67,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     if not kernel.is_persistent:
         # Small tiles load more for each multiplication, and a lone block cannot hide its waits.
         step = tensor * (1 + 16 / kernel.tile_m + 16 / kernel.tile_n)
-        cycles = (steps + 8) * (tiles_per_sm * step + 100)
+        cycles = (steps + 8) * max(tiles_per_sm * step + 100, _PORTABLE_STEP_LATENCY)
         return costs["launch"] + _slowest(
             costs["overlap"], cycles / _CYCLES_PER_MICROSECOND, memory
         )
@@ -114,7 +115,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
         total += costs["split_block"] * choice.splits
         total += costs["split_latency"] + costs["split_column"] * choice.splits * kernel.across
     if choice.cluster_m * choice.cluster_n > 1:
-        total += costs["pair_latency"] * kernel.slices
+        total += costs["pair_latency"]
     # The clock falls as the power rises, so work costs time even when it is hidden.
     busy = working * blocks * steps * tensor / gpu.sm_count / _CYCLES_PER_MICROSECOND
     total += costs["l2_power"] * l2 + own("power") * busy

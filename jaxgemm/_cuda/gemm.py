@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxgemm._axes import Axes, Labels
-from jaxgemm._cuda import library
-from jaxgemm._cuda.call import Buffer, call
+from jaxgemm._cuda import cost_model, library
+from jaxgemm._cuda.call import Buffer, call, nominal
 from jaxgemm._cuda.launch import Request, problem_of, schedule
 from jaxgemm._cuda.layout import Plan, TooManyAxes, View, plan_layout, wants_swap
 from jaxgemm._cuda.notes import note
@@ -17,6 +18,7 @@ from jaxgemm._cuda.sides import Side
 from jaxgemm._epilogue import Epilogue, sums_dtype
 from jaxgemm._formats import BF16, F16, F32
 
+_UNALIGNED = "tf32_unaligned"
 _TERMS = ("alpha", "beta", "c", "bias")
 
 
@@ -80,13 +82,16 @@ def gemm(families: tuple[str, ...], operands: Operands, request: Request) -> jax
         families = tuple(family for family in families if family != "fp8_block")
     operands = operands._replace(a=a, b=b)
 
-    portable = request.is_portable or families[0] in ("f32", "f64")
+    if families == ("tf32",) and _is_quicker_unpadded(operands, request):
+        families = (_UNALIGNED,)
+    portable = request.is_portable or families[0] in ("f32", "f64", _UNALIGNED)
+    aligned = "nothing" if _UNALIGNED in families else "line and K" if portable else "line"
     if a.scales is not None or b.scales is not None:
         k_major = "ab"
     else:
         k_major = "a" if families == ("tf32",) and not portable else ""
     plan = operands.plan(k_major, b.labels[-2] if b.scale_rows > 1 else None, free_result=weights)
-    laid = lay_out(operands, plan, request, aligns_k=portable)
+    laid = lay_out(operands, plan, request, aligned)
     problem = problem_of(families, laid.arguments["a"], laid.arguments["b"], laid.out)
     attributes = laid.attributes | b.attributes() | schedule(problem, request)
     return laid.result(
@@ -94,9 +99,27 @@ def gemm(families: tuple[str, ...], operands: Operands, request: Request) -> jax
     )
 
 
-def lay_out(operands: Operands, plan: Plan, request: Request, aligns_k: bool = False) -> Laid:
+def _is_quicker_unpadded(operands: Operands, request: Request) -> bool:
+    """Whether a TF32 product gains from the slower kernel that needs no padding."""
+    if request.forced is not None:
+        return request.forced.family == _UNALIGNED
+    with note.listen():
+        laid = lay_out(operands, operands.plan("", None), request, "nothing")
+    a, b = laid.arguments["a"], laid.arguments["b"]
+    shapes = [[nominal(size) for size in x.array.shape] for x in (a, b)]
+    copies = [2 * F32.itemsize * math.prod(shape) for shape in shapes if shape[-1] % 4]
+    if not copies:
+        return False
+    unpadded, padded = (
+        cost_model.least_time(problem_of((family,), a, b, laid.out), request.gpu)
+        for family in (_UNALIGNED, "tf32")
+    )
+    return unpadded < padded + sum(cost_model.streaming_time(request.gpu, x) for x in copies)
+
+
+def lay_out(operands: Operands, plan: Plan, request: Request, aligned: str = "line") -> Laid:
     a, b, _, epilogue = operands
-    arguments = a.buffers("a", plan.lhs, aligns_k) | b.buffers("b", plan.rhs, aligns_k)
+    arguments = a.buffers("a", plan.lhs, aligned) | b.buffers("b", plan.rhs, aligned)
     attributes: dict[str, int | str] = {}
     sums = sums_dtype(a.values.dtype)
     stored = (sums,) if sums != F32 else (BF16, F16, F32)

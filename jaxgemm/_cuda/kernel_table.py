@@ -29,6 +29,7 @@ _FAMILIES = {
     ("sm90", "weights8"): Family(128, 16, 8, 2048, swapped=True),
     ("sm80", "half"): Family(32, 16, 16, 1280),
     ("sm80", "tf32"): Family(16, 32, 32, 640),
+    ("sm80", "tf32_unaligned"): Family(16, 32, 32, 330),
     ("sm80", "f32"): Family(16, 32, 32, 160),
     ("sm80", "f64"): Family(16, 64, 64, 64),
     ("sm80", "f64_tall"): Family(16, 64, 64, 128),

@@ -35,11 +35,12 @@ class Side(NamedTuple):
         scales = cropped(scales, (*self.values.shape[:-1], scales.shape[-1]))
         return self._replace(scales=scales, scale_rows=1)
 
-    def buffers(self, name: str, view: View, aligns_k: bool = False) -> dict[str, Buffer]:
-        """`aligns_k` pads K even where it is not the contiguous axis."""
+    def buffers(self, name: str, view: View, aligned: str = "line") -> dict[str, Buffer]:
+        """`aligned` pads the contiguous axis ("line"), K as well ("line and K"), or nothing."""
         values, layout = view.to_buffer(self.values)
         line = _LINE_ALIGNMENT // jax.dtypes.itemsize_bits(values.dtype)
-        multiples = [line if x == layout[-1] or (aligns_k and x == "c") else 1 for x in layout]
+        padded = {"nothing": "", "line": layout[-1], "line and K": layout[-1] + "c"}[aligned]
+        multiples = [line if axis in padded else 1 for axis in layout]
         buffers = {name: Buffer(pad_to_multiples(values, *multiples), layout)}
         if self.scales is not None:
             buffers[f"{name}_scales"] = view.to_buffer(self.scales)
