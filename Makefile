@@ -20,8 +20,10 @@ TOOLCHAIN := build/toolchain
 TOOLCHAIN_PACKAGES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["tool"]["scikit-build"]["build"]["requires"])
 
-# initcheck does not see TMA's stores, so it would blame every copy of a result to the host.
-SANITIZER_FLAGS := --check-api-memory-access no --report-api-errors no --kernel-name kns=jaxgemm
+# initcheck does not see TMA's stores, so it would blame every copy of a result to the host. The
+# tools themselves crash at random unless launches block and modules load eagerly.
+SANITIZER_FLAGS := --check-api-memory-access no --force-blocking-launches --report-api-errors no \
+	--kernel-name kns=jaxgemm
 
 .PHONY: demo test benchmark sanitize lint kernels clean
 
@@ -38,7 +40,8 @@ benchmark: $(ENVIRONMENT) kernels
 # Each allocation stands alone, so that the tools see every buffer's bounds.
 sanitize: $(ENVIRONMENT) kernels
 	for tool in memcheck racecheck initcheck; do \
-		XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
+		CUDA_MODULE_LOADING=EAGER XLA_PYTHON_CLIENT_ALLOCATOR=platform \
+			compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(SANITIZER_FLAGS) $(VENV)/bin/python -m tests.sanitize || exit; \
 	done
 
