@@ -22,8 +22,8 @@ TOOLCHAIN_PACKAGES := import tomllib; \
 
 # initcheck does not see TMA's stores, so it would blame every copy of a result to the host. The
 # tools themselves crash at random unless launches block and modules load eagerly.
-SANITIZER_FLAGS := --check-api-memory-access no --force-blocking-launches --report-api-errors no \
-	--kernel-name kns=jaxgemm
+SANITIZER_FLAGS := --check-api-memory-access no --force-blocking-launches --report-api-errors no
+OUR_KERNELS := --kernel-name kns=jaxgemm
 
 .PHONY: demo test benchmark sanitize lint kernels clean
 
@@ -37,9 +37,10 @@ test: $(ENVIRONMENT) kernels
 benchmark: $(ENVIRONMENT) kernels
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
-# Each allocation stands alone, so that the tools see every buffer's bounds.
+# Each allocation stands alone, so that the tools see every buffer's bounds. initcheck watches
+# XLA's kernels too, or it would miss what they write.
 sanitize: $(ENVIRONMENT) kernels
-	for tool in memcheck racecheck initcheck; do \
+	for tool in "memcheck $(OUR_KERNELS)" "racecheck $(OUR_KERNELS)" initcheck; do \
 		CUDA_MODULE_LOADING=EAGER XLA_PYTHON_CLIENT_ALLOCATOR=platform \
 			compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(SANITIZER_FLAGS) $(VENV)/bin/python -m tests.sanitize || exit; \

@@ -50,16 +50,21 @@ def conversions(x, w):
     return [jaxgemm.dequantize(jaxgemm.quantize(x, format, axis=axis)) for format, axis in pairs]
 
 
-def training(x, w):
-    def loss(x, w, recipe):
-        return jaxgemm.quantized_dot_general(recipe)(x, w, (((1,), (0,)), ((), ()))).sum()
+def gradients(product, x, w):
+    """With no sum of the result, which would read TMA's stores."""
+    out, pull_back = jax.vjp(product, x, w)
+    return out, pull_back(jnp.ones(out.shape, out.dtype))
 
-    return [jax.grad(loss, (0, 1))(x, w[0], recipe) for recipe in ("fp8_block", "mxfp8")]
+
+def training(x, w):
+    dots = map(jaxgemm.quantized_dot_general, ("fp8_block", "mxfp8"))
+    dimensions = ((1,), (0,)), ((), ())
+    return [gradients(lambda x, w, dot=dot: dot(x, w, dimensions), x, w[0]) for dot in dots]
 
 
 def grouped(x, w):
     sizes = jnp.array([70, 0, 1, 60])
-    return jax.value_and_grad(lambda x, w: jaxgemm.ragged_dot(x, w, sizes).sum(), (0, 1))(x, w)
+    return gradients(lambda x, w: jaxgemm.ragged_dot(x, w, sizes), x, w)
 
 
 def guard(x, w):

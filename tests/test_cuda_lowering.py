@@ -120,7 +120,7 @@ def test_a_transposed_operand_is_read_as_it_lies(function, shape, buffer):
 
 def test_float32_is_padded_only_where_that_pays():
     w = array(4001, 4001, dtype=F32)
-    few = assert_only_launches([library.GEMM], jaxgemm.matmul, array(8, 4001, dtype=F32), w)
+    few = assert_only_launches(["gemm"], jaxgemm.matmul, array(8, 4001, dtype=F32), w)
     assert "tf32_unaligned" in few
     assert "sm90_tf32" in cuda_text(jaxgemm.matmul, w, w)
 
