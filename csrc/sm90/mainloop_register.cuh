@@ -20,7 +20,7 @@ template <class Feed, int kRows, int kCols, int kSlices = 1>
 class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true, kSlices> {
   using Element = typename Feed::Element;
   static constexpr int kLines = Feed::kStepElements * sizeof(Element) / kLineBytes;
-  // Beside the widest sums, or with four consumers, there are registers only for short parts.
+  // Beside the widest sums there is room only for short parts.
   static constexpr int kMmasPerPart = kRows == 256 || kLines == 1 || kSlices > 1 ? 2 : 4;
   static constexpr int kParts = kLines * kMmasPerLine / kMmasPerPart;
 

@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "common/device.h"
-#include "sm90/shared_layout.h"
 #include "sm90/tensor_map.h"
 
 namespace jaxgemm::sm90 {
 namespace {
+
+constexpr int kLargestOwnInbox = 16 * 1024;
+constexpr int kShortSteps = 24;
 
 int step_count(const KernelTraits& kernel, const GemmProblem& problem) {
   return ceil_div(problem.k(), kernel.step_elements);
@@ -19,6 +21,38 @@ Schedule fitted(const KernelTraits& kernel, const GemmProblem& problem, Schedule
   schedule.blocks_per_sm = std::min(schedule.blocks_per_sm, kernel.max_blocks_per_sm);
   return schedule;
 }
+
+// How a block's shared memory is divided. The stages get all that nothing else needs.
+struct SharedLayout {
+  int stages, slots_offset, scales_offset, inbox_offset, bytes;
+
+  bool passes_share_slots;
+
+  SharedLayout(const KernelTraits& kernel, const GemmProblem& problem, const Schedule& schedule) {
+    const int splits = schedule.splits, blocks_per_sm = schedule.blocks_per_sm;
+    const int fragment_bytes = kernel.tile_rows * kernel.tile_cols * 4 / kernel.fragments;
+    const int inbox_bytes = ceil_div(kernel.fragments, splits) * (splits - 1) * fragment_bytes;
+    // An inbox of its own spares the blocks of a split K from waiting for each other's mainloops.
+    const int own_inbox = inbox_bytes <= kLargestOwnInbox / blocks_per_sm ? inbox_bytes : 0;
+    const auto stages_beside = [&](int store_bytes) {
+      const int free_bytes = shared_bytes_per_block(blocks_per_sm) - kHeaderBytes - store_bytes -
+                             kernel.scale_bytes - own_inbox;
+      return std::min(free_bytes / kernel.stage_bytes, kMaxStages) / kernel.slices * kernel.slices;
+    };
+    // With a short K most loads miss L2, and one more stage gains more than a slower store loses.
+    passes_share_slots =
+        splits == 1 && step_count(kernel, problem) <= kShortSteps &&
+        stages_beside(kernel.store_bytes / kernel.passes) > stages_beside(kernel.store_bytes);
+    const int store_bytes = kernel.store_bytes / (passes_share_slots ? kernel.passes : 1);
+    stages = stages_beside(store_bytes);
+    slots_offset = kHeaderBytes + stages * kernel.stage_bytes;
+    scales_offset = slots_offset + store_bytes;
+    inbox_offset = own_inbox ? scales_offset + kernel.scale_bytes : kHeaderBytes;
+    bytes = scales_offset + kernel.scale_bytes + own_inbox;
+    require(stages >= 2 * kernel.slices && inbox_offset + inbox_bytes <= bytes,
+            "this schedule leaves shared memory for only ", stages, " stages");
+  }
+};
 
 // TMA's bounds are fixed, but a group's are the device's. In this view, member `begin` of the inner
 // batch level is the operand moved so that its K starts at `begin`. The steps are placed to end
@@ -139,14 +173,14 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
           " ways here, not ", s.splits);
   require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= 2, "an SM holds 1 or 2 blocks, not ",
           s.blocks_per_sm);
-  SharedLayout(kernel, step_count(kernel, p), fitted(kernel, p, s));
+  SharedLayout(kernel, p, fitted(kernel, p, s));
   check_tiles(p, s, kernel.tile_rows, kernel.tile_cols);
 }
 
 void launch(const void* function, const KernelTraits& kernel, const GemmProblem& problem,
             Schedule schedule, cudaStream_t stream) {
   schedule = fitted(kernel, problem, schedule);
-  const SharedLayout shared(kernel, step_count(kernel, problem), schedule);
+  const SharedLayout shared(kernel, problem, schedule);
   Params params = make_params(kernel, problem, schedule, shared);
   const int cluster_size = schedule.cluster_m * schedule.cluster_n * schedule.splits;
   // Blocks are persistent, unless K is split: a block has an inbox for one tile.

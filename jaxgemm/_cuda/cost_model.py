@@ -199,7 +199,7 @@ def _skew_cost(alignment: int, costs: Costs, name: str) -> float:
 
 
 def _stages(kernel: Kernel, choice: Choice, steps: int) -> int:
-    """Roughly: csrc/sm90/shared_layout.h lays out the shared memory."""
+    """Roughly: csrc/sm90/params.cc lays out the shared memory."""
     traits = kernel.traits
     stage = (kernel.tile_m * traits.a_bits + kernel.tile_n * traits.b_bits) * kernel.step // 8
     stores = 0 if traits.swapped else kernel.tile_m * ceil_div(kernel.tile_n, 64) * _LINE_BYTES
