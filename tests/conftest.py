@@ -19,10 +19,8 @@ from jaxgemm._cuda import (
     coarse_scales,
     conversions,
     device,
-    gemm,
-    grouped,
     library,
-    mx,
+    repack,
     routes,
 )
 from jaxgemm._primitives.define import Operation
@@ -87,7 +85,7 @@ def backend(request, monkeypatch):
         calls.append(handlers.describe(*arguments))
         return emulator.call(*arguments)
 
-    for module in (axpy, coarse_scales, conversions, gemm, grouped, mx):
+    for module in (axpy, coarse_scales, conversions, repack):
         monkeypatch.setattr(module, "call", call)
     for operation in OPERATIONS:
         lowering = functools.partial(operation._cuda, gpu=device.H100)

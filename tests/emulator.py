@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import library
 from jaxgemm._epilogue import Epilogue, sums_dtype
-from jaxgemm._formats import E4M3, F32, FORMATS
+from jaxgemm._formats import BF16, E4M3, F32, FORMATS
 from jaxgemm._nibbles import reorder
 from jaxgemm._portable.dequantize import dequantize, scales_as_float32
 from jaxgemm._portable.quantize import quantize, quantize_both
@@ -14,12 +14,28 @@ from jaxgemm._portable.quantize import quantize, quantize_both
 
 def call(target, arguments, results, attributes, overwrites=None):
     inputs = {name: jnp.einsum(f"{x.layout}->ijrc", x.array) for name, x in arguments.items()}
+    for name in "ab":
+        if f"{name}_source" in inputs:
+            inputs[name] = _repacked(
+                f"{name}_source", inputs, results[f"{name}_repacked"], attributes
+            )
     outputs = _TARGETS[target](inputs, results, attributes)
     arrays = {name: jnp.zeros(x.array.shape, x.array.dtype) for name, x in results.items()}
     for name, value in outputs.items():
         arrays[name] = jnp.einsum(f"ijrc->{results[name].layout}", value).astype(arrays[name].dtype)
         assert arrays[name].shape == results[name].array.shape
     return arrays
+
+
+def _repacked(name, inputs, workspace, attributes):
+    x, (*lines, length) = inputs[name], workspace.array.shape
+    if (scales := inputs.get(f"{name}_scales")) is not None:
+        x = reorder(x, to_interleaved=False) if attributes[f"{name}_interleaved"] else x
+        blocking = {key: attributes[f"{name}_{key}"] for key in ("block_rows", "block_cols")}
+        x = dequantize(Blocks(x, scales, None, _format(x, blocking)), dtype=BF16, transposed=False)
+    assert x.dtype == workspace.array.dtype and x.shape[-1] <= length
+    x = x.reshape(*lines, x.shape[-1])
+    return jnp.einsum(f"{workspace.layout}->ijrc", x)
 
 
 def _gemm(inputs, results, attributes, block=128):

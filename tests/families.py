@@ -19,6 +19,7 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "half": Family(BF16, BF16, EXACT),
+    "half_skewed": Family(BF16, BF16, EXACT),
     "fp8": Family("mxfp8", "mxfp8", FP8_SUM),
     "fp8_block": Family("fp8_1x128", "fp8_128x128", FP8_SUM),
     "fp8_rows": Family("fp8_1x128", "fp8_1x128", FP8_SUM),
@@ -26,6 +27,7 @@ FAMILIES = {
     "weights4": Family(BF16, "mxfp4", EXACT),
     "weights8": Family(BF16, "mxfp8", EXACT),
     "tf32": Family(F32, F32, TF32),
+    "tf32_skewed": Family(F32, F32, TF32),
     "tf32_unaligned": Family(F32, F32, TF32),
     "f32": Family(F32, F32, 1e-5, "highest"),
     "f64": Family(np.float64, np.float64, 1e-13, sums=np.float64),

@@ -83,8 +83,8 @@ def test_gradients_are_two_launches(result):
         (("fp8_1x128", "fp8_128x128"), "highest", ["gemm"], "bf16_rows"),
         (("mxfp8", "mxfp4"), None, ["mx_gemm"], "fp8"),
         (("mxfp8_e5m2", "mxfp8"), None, ["mx_gemm"], "fp8"),
-        (("mxfp8", "mxfp8"), "highest", ["dequantize", "dequantize", "gemm"], "half"),
-        (("mxfp8", "fp8_128x128"), None, ["dequantize", "dequantize", "gemm"], "half"),
+        (("mxfp8", "mxfp8"), "highest", ["gemm"], "half"),
+        (("mxfp8", "fp8_128x128"), None, ["gemm"], "half"),
     ],
 )
 def test_routes(formats, precision, calls, family):
@@ -118,15 +118,28 @@ def test_a_transposed_operand_is_read_as_it_lies(function, shape, buffer):
     assert buffer in cuda_text(function, array(64, 16), array(*shape))
 
 
-def test_float32_is_padded_only_where_that_pays():
-    w = array(4001, 4001, dtype=F32)
-    few = assert_only_launches(["gemm"], jaxgemm.matmul, array(8, 4001, dtype=F32), w)
-    assert "tf32_unaligned" in few
-    assert "sm90_tf32" in cuda_text(jaxgemm.matmul, w, w)
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_large_operand_is_padded_only_where_that_pays(dtype):
+    few, w = array(8, 4001, dtype=dtype), array(4001, 4001, dtype=dtype)
+    for pair in ((few, w), (w, few)):
+        text = assert_only_launches(["gemm"], times_transposed, *pair)
+        assert "b_source" not in text and ("skewed" in text or "unaligned" in text)
+    assert "a_source:ijrc,b_source" in assert_only_launches(["gemm"], jaxgemm.matmul, w, w)
 
 
 def test_only_the_misaligned_operand_is_padded():
-    assert data_movement(cuda_text(jaxgemm.matmul, array(63, 17), array(17, 32))) == ["pad"]
+    text = assert_only_launches(["gemm"], jaxgemm.matmul, array(4000, 1001), array(1001, 4096))
+    assert "a_source" in text and "b_source" not in text
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_decoding_and_padding_need_no_call_of_their_own(format):
+    w = jax.eval_shape(jaxgemm.prepare, scaled(format, 520, 96))
+    forced = functools.partial(jaxgemm.matmul, kernel="sm90_half_64x64")
+    for b in (w, scaled(format, 520, 99)):
+        text = cuda_text(lambda a, b: forced(a, b.mT), array(64, b.shape[1]), b)
+        assert custom_calls(text) == ["gemm"] and "b_source_scales" in text
+        assert set(data_movement(text)) <= {"broadcast_in_dim"}
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "complex64"])

@@ -20,7 +20,6 @@ from tests.reference import (
     F16,
     F32,
     FORMATS,
-    TF32,
     assert_close,
     bound_for,
     normal,
@@ -116,21 +115,6 @@ def test_layouts(rng, monkeypatch, name):
                     assert_close(out, to_float64(a) @ to_float64(b), family.bound)
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 7, 1), (5, 1, 3), (1, 33, 17), (67, 131, 49)])
-def test_unpadded_float32_in_every_layout(rng, sizes):
-    m, n, k = sizes
-    a, b = host_operand(rng, (3, m, k), F32), host_operand(rng, (3, k, n), F32)
-    for flip_a, flip_b in itertools.product((False, True), repeat=2):
-        out = jaxgemm.gemm(
-            a.mT if flip_a else a,
-            b.mT if flip_b else b,
-            transpose_a=flip_a,
-            transpose_b=flip_b,
-            kernel="sm80_tf32_unaligned_64x64",
-        )
-        assert_close(out, to_float64(a) @ to_float64(b), TF32)
-
-
 @pytest.mark.parametrize("name", jaxgemm.kernels())
 def test_epilogues(rng, name):
     kernel = kernel_table()[name]
@@ -223,8 +207,9 @@ def test_groups(rng, name):
     family, height = FAMILIES[kernel.family], kernel.tile_m
     sizes = np.array([height + 1, 0, 1, 3 * height, -5, *[3] * 40, height - 1], np.int32)
     ends = np.maximum(sizes, 0).cumsum()
-    x = host_operand(rng, (ends[-1] + 70, 272), family.a)
-    w = host_operand(rng, (len(sizes), kernel.tile_n + 40, 272), family.b)
+    k = 273 if kernel.family.endswith("skewed") else 272
+    x = host_operand(rng, (ends[-1] + 70, k), family.a)
+    w = host_operand(rng, (len(sizes), kernel.tile_n + 40, k), family.b)
     expected, rows, weights = np.zeros((x.shape[0], w.shape[1])), to_float64(x), to_float64(w)
     for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
         expected[begin:end] = rows[begin:end] @ weights[group].T

@@ -83,7 +83,7 @@ def traced(monkeypatch):
     """Multiplies, and returns the result, the rows redone, and the exact product of the shifted."""
     seen = {}
 
-    def spy(target, *rest, call=mx.call):
+    def spy(target, *rest, call=mx.call_repacking):
         arrays = call(target, *rest)
         assert target == library.MX_GEMM
         names = ("a_shifted", "a_factors", "b_shifted", "b_factors", "redone")
@@ -100,7 +100,7 @@ def traced(monkeypatch):
         redone = np.unpackbits(np.asarray(seen["redone"]).view(np.uint8), bitorder="little")
         return out, redone[: len(out)].astype(bool), x @ y.T
 
-    monkeypatch.setattr(mx, "call", spy)
+    monkeypatch.setattr(mx, "call_repacking", spy)
     return multiply
 
 

@@ -53,8 +53,10 @@ struct GemmProblem {
   Fusion fusion;
   RowMask row_mask;  // Optional.
   Groups groups;     // Optional.
-  Start start = Start::kInOrder;
+  // Whether the kernel launched just before writes that operand.
+  bool awaits_a = false, awaits_b = false;
 
+  Start start() const { return awaits_a || awaits_b ? Start::kEarly : Start::kInOrder; }
   int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }
   int m() const { return out.rows; }
   int n() const { return out.cols; }

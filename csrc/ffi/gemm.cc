@@ -4,6 +4,7 @@
 
 #include "ffi/call.h"
 #include "mx/route.h"
+#include "repack/repack.h"
 
 namespace jaxgemm {
 namespace {
@@ -40,12 +41,33 @@ Groups read_groups(const Call& call, const GemmProblem& p) {
           axis == Groups::Axis::kRows ? p.m() : p.k(), sizes.outer_stride};
 }
 
-void load_gemm(const Call& call) { read_kernel(call).load(); }
+// An operand comes as it is, or as a source with workspace to repack it into.
+Repack read_repack(const Call& call, const std::string& name) {
+  const std::string prefix = name + "_source";
+  const Matrix source = call.optional_matrix(prefix);
+  if (!source) return {{}, call.matrix(name), {}};
+  Repack repack{source, call.matrix(name + "_repacked"), call.optional_matrix(prefix + "_scales")};
+  if (repack.scales) {
+    repack.block_rows = call.integer(prefix + "_block_rows");
+    repack.block_cols = call.integer(prefix + "_block_cols");
+    repack.interleaved = call.integer(prefix + "_interleaved");
+  }
+  check_repack(repack);
+  return repack;
+}
+
+void load_gemm(const Call& call) {
+  read_kernel(call).load();
+  if (call.optional_matrix("a_source") || call.optional_matrix("b_source")) load_repack();
+}
 
 void run_gemm(const Call& call) {
+  const Repack a = read_repack(call, "a"), b = read_repack(call, "b");
   GemmProblem problem;
-  problem.a = call.matrix("a");
-  problem.b = call.matrix("b");
+  problem.a = a.operand();
+  problem.b = b.operand();
+  problem.awaits_a = bool(a);
+  problem.awaits_b = bool(b);
   problem.out = call.matrix("out");
   problem.a_scales = call.optional_matrix("a_scales");
   problem.b_scales = call.optional_matrix("b_scales");
@@ -62,11 +84,12 @@ void run_gemm(const Call& call) {
   const GemmKernel& kernel = read_kernel(call);
   const Schedule schedule = read_schedule(call);
   kernel.check(problem, schedule);
+  launch_repack(a, b, call.stream());
   kernel.launch(problem, schedule, call.stream());
 }
 
-mx::Operand read_mx_operand(const Call& call, const std::string& name) {
-  return {call.matrix(name),
+mx::Operand read_mx_operand(const Call& call, const std::string& name, const Repack& values) {
+  return {values.target,
           call.matrix(name + "_scales"),
           call.matrix(name + "_shifted"),
           call.matrix(name + "_factors"),
@@ -81,11 +104,12 @@ void load_mx_gemm(const Call& call) {
 }
 
 void run_mx_gemm(const Call& call) {
+  const Repack a = read_repack(call, "a"), b = read_repack(call, "b");
   const Matrix out = call.matrix("out");
   const int words_per_member = ceil_div(out.rows, RowMask::kRowsPerWord);
   const mx::Route route{
-      read_mx_operand(call, "a"),
-      read_mx_operand(call, "b"),
+      read_mx_operand(call, "a", a),
+      read_mx_operand(call, "b", b),
       out,
       read_fusion(call),
       {call.words("any_redone", 1), call.words("redone", out.batch_size() * words_per_member),
@@ -93,6 +117,7 @@ void run_mx_gemm(const Call& call) {
       {read_kernel(call), read_schedule(call)},
       {read_kernel(call, "exact_"), read_schedule(call, "exact_")}};
   mx::check_route(route);
+  launch_repack(a, b, call.stream());
   mx::launch_route(route, call.stream());
 }
 

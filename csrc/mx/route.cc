@@ -2,12 +2,18 @@
 
 #include "common/error.h"
 #include "quantize/quantize.h"
+#include "repack/repack.h"
 
 namespace jaxgemm::mx {
 namespace {
 
-Conversion decoding(const Operand& operand) {
-  return {operand.decoded, operand.values, operand.scales, {}, 1, kBlock};
+// Every buffer of an operand is one list of rows: see `check_rows`.
+Matrix as_rows(const Matrix& m) {
+  return {m.data, m.dtype, 1, 1, static_cast<int>(m.total_rows()), m.cols, 0, 0, m.cols, 1};
+}
+
+Repack decoding(const Operand& operand) {
+  return {as_rows(operand.values), operand.decoded, as_rows(operand.scales), 1, kBlock};
 }
 
 GemmProblem fast_problem(const Route& route) {
@@ -15,7 +21,7 @@ GemmProblem fast_problem(const Route& route) {
   problem.a = route.a.shifted;
   problem.b = route.b.shifted;
   problem.out = route.out;
-  problem.start = Start::kEarly;
+  problem.awaits_a = problem.awaits_b = true;
   problem.fusion = route.fusion;
   problem.fusion.row_factors = route.a.factors;
   problem.fusion.col_factors = route.b.factors.transposed();
@@ -27,7 +33,7 @@ GemmProblem exact_problem(const Route& route) {
   problem.a = route.a.decoded;
   problem.b = route.b.decoded;
   problem.out = route.out;
-  problem.start = Start::kEarly;
+  problem.awaits_a = problem.awaits_b = true;
   problem.fusion = route.fusion;
   problem.row_mask = route.redone;
   return problem;
@@ -48,7 +54,7 @@ void check_rows(const Matrix& m, DType dtype, int cols, const Matrix& values) {
 
 void check_operand(const Operand& operand) {
   const Matrix& values = operand.values;
-  check_conversion(decoding(operand));
+  check_conversion({operand.decoded, values, operand.scales, {}, 1, kBlock});
   check_rows(operand.scales, DType::kE8M0, ceil_div(values.cols, kBlock), values);
   check_rows(operand.shifted, is_fp8(values.dtype) ? values.dtype : DType::kE4M3, values.cols,
              values);
@@ -70,14 +76,14 @@ void check_route(const Route& route) {
 void load_route() {
   load_shift();
   load_guard();
-  load_dequantize_pair();
+  load_repack();
 }
 
 void launch_route(const Route& route, cudaStream_t stream) {
   launch_shift(route, stream);
   route.fast.kernel.launch(fast_problem(route), route.fast.schedule, stream);
   launch_guard(route, stream);
-  launch_dequantize_pair(decoding(route.a), decoding(route.b), route.redone.any, stream);
+  launch_repack(decoding(route.a), decoding(route.b), stream, route.redone.any);
   route.exact.kernel.launch(exact_problem(route), route.exact.schedule, stream);
 }
 

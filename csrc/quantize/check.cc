@@ -25,12 +25,21 @@ bool is_block_fp8(const Conversion& c) {
 
 }  // namespace
 
+void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, int block_cols) {
+  const Conversion c{{}, values, scales, {}, block_rows, block_cols};
+  require(((is_nvfp4(c) || is_mx(c)) && block_rows == 1) ||
+              (is_block_fp8(c) && (block_rows == 1 || block_rows == 128)),
+          "no format has ", values.dtype, " values with ", scales.dtype, " scales in blocks of ",
+          block_rows, "x", block_cols);
+  require(has_shape(scales, values, ceil_div(values.rows, block_rows),
+                    ceil_div(values.cols, block_cols)),
+          "the scales ", scales, " do not fit the values ", values, " in blocks of ", block_rows,
+          "x", block_cols);
+}
+
 void check_conversion(const Conversion& c) {
   const Matrix &dense = c.dense, &values = c.values;
-  require(((is_nvfp4(c) || is_mx(c)) && c.block_rows == 1) ||
-              (is_block_fp8(c) && (c.block_rows == 1 || c.block_rows == 128)),
-          "no format has ", values.dtype, " values with ", c.scales.dtype, " scales in blocks of ",
-          c.block_rows, "x", c.block_cols);
+  check_blocks(values, c.scales, c.block_rows, c.block_cols);
   require(is_wide(dense.dtype) && has_shape(dense, values, values.rows, values.cols),
           "the dense matrix ", dense, " must be f32, bf16 or f16 in the shape of the values ",
           values);
@@ -39,10 +48,6 @@ void check_conversion(const Conversion& c) {
   require(dense.row_major() || (dense.row_stride == 1 && dense.rows % kTransposedRowMultiple == 0),
           "the transposed matrix ", dense, " needs contiguous columns, padded to a multiple of ",
           kTransposedRowMultiple);
-  require(has_shape(c.scales, values, ceil_div(values.rows, c.block_rows),
-                    ceil_div(values.cols, c.block_cols)),
-          "the scales ", c.scales, " do not fit the values ", values, " in blocks of ",
-          c.block_rows, "x", c.block_cols);
   const Matrix& tensor = c.tensor_scale;
   require(!tensor || (tensor.dtype == DType::kF32 && (has_shape(tensor, values, 1, 1) ||
                                                       has_shape(tensor, values, values.rows, 1))),

@@ -1,6 +1,4 @@
 // Block-scaled -> dense, in one pass.
-#include <algorithm>
-
 #include "common/device.h"
 #include "quantize/dense_tile.cuh"
 #include "quantize/elements.cuh"
@@ -38,12 +36,6 @@ JAXGEMM_DEVICE void load_scales(const Conversion& c, BatchIndex batch, int row, 
     scales[r] =
         __ldg(column + (min(row + r, c.values.rows - 1) >> row_shift) * c.scales.row_stride);
   }
-}
-
-JAXGEMM_DEVICE float decode_scale(uint32_t bits, DType dtype) {
-  if (dtype == DType::kE8M0) return decode_e8m0(bits);
-  if (dtype == DType::kE4M3) return __low2float(Element<DType::kE4M3>::decode_pair(bits));
-  return __uint_as_float(dtype == DType::kBF16 ? bits << 16 : bits);
 }
 
 template <DType kValues, DType kDense, bool kTransposed>
@@ -86,42 +78,19 @@ JAXGEMM_DEVICE void decode_tile(const Conversion& c, const TileGrid::Tile& tile)
 }
 
 template <DType kDense, bool kTransposed>
-JAXGEMM_DEVICE void decode_tile(const Job& job, int index) {
-  const Conversion& c = job.conversion;
-  switch (c.values.dtype) {
-    case DType::kE4M3:
-      return decode_tile<DType::kE4M3, kDense, kTransposed>(c, job.grid.tile(index));
-    case DType::kE5M2:
-      return decode_tile<DType::kE5M2, kDense, kTransposed>(c, job.grid.tile(index));
-    default:
-      return decode_tile<DType::kE2M1, kDense, kTransposed>(c, job.grid.tile(index));
-  }
-}
-
-template <DType kDense, bool kTransposed>
 __global__ void __launch_bounds__(kTileThreads, 2)
     dequantize_kernel(const __grid_constant__ Job job) {
-  decode_tile<kDense, kTransposed>(job, blockIdx.x);
-}
-
-struct JobPair {
-  Job jobs[2];
-};
-
-// A small grid that loops, so that the usual launch, which has nothing to do, is over at once.
-constexpr int kPairBlocksPerSm = 2;
-
-__global__ void __launch_bounds__(kTileThreads)
-    dequantize_pair_kernel(const __grid_constant__ JobPair pair, const uint32_t* condition) {
-  await_earlier_kernels();
-  if (*condition == 0) return;
-  const Job& job = pair.jobs[blockIdx.y];
-  for (int index = blockIdx.x; index < job.grid.count(); index += gridDim.x) {
-    decode_tile<DType::kBF16, false>(job, index);
+  const Conversion& c = job.conversion;
+  const TileGrid::Tile tile = job.grid.tile(blockIdx.x);
+  switch (c.values.dtype) {
+    case DType::kE4M3:
+      return decode_tile<DType::kE4M3, kDense, kTransposed>(c, tile);
+    case DType::kE5M2:
+      return decode_tile<DType::kE5M2, kDense, kTransposed>(c, tile);
+    default:
+      return decode_tile<DType::kE2M1, kDense, kTransposed>(c, tile);
   }
 }
-
-Job make_job(const Conversion& conversion) { return {conversion, TileGrid(conversion.dense)}; }
 
 auto loaded_kernel(const Matrix& dense) {
   void (*kernel)(Job);
@@ -136,20 +105,9 @@ auto loaded_kernel(const Matrix& dense) {
 void load_dequantize(const Conversion& conversion) { loaded_kernel(conversion.dense); }
 
 void launch_dequantize(const Conversion& conversion, cudaStream_t stream) {
-  const Job job = make_job(conversion);
+  const Job job{conversion, TileGrid(conversion.dense)};
   launch_kernel(loaded_kernel(conversion.dense), {dim3(job.grid.count()), kTileThreads, stream},
                 job);
-}
-
-void load_dequantize_pair() { load_kernel<dequantize_pair_kernel>(); }
-
-void launch_dequantize_pair(const Conversion& a, const Conversion& b, const uint32_t* condition,
-                            cudaStream_t stream) {
-  const JobPair pair{{make_job(a), make_job(b)}};
-  const int tiles = std::max(pair.jobs[0].grid.count(), pair.jobs[1].grid.count());
-  const dim3 grid(std::min(tiles, sm_count() * kPairBlocksPerSm), 2);
-  launch_kernel(load_kernel<dequantize_pair_kernel>(),
-                {grid, kTileThreads, stream, 0, Start::kEarly}, pair, condition);
 }
 
 }  // namespace jaxgemm

@@ -81,6 +81,23 @@ struct Element<DType::kE2M1> {
   static JAXGEMM_DEVICE uint2 to_e4m3(uint32_t word) {
     return look_up(word, {0x3C383000, 0x4C484440});
   }
+
+  // A code's three low bits, put at the bottom of bf16's exponent and the top of its mantissa, make
+  // its magnitude times 2^-126, subnormals included. These are the places, in a pair.
+  static constexpr uint32_t kPlacesInBf16 = 0x81C081C0;
+
+  // One of the four pairs in a word that `prepare` has interleaved, in those places: see
+  // jaxgemm/_nibbles.py. Three lie a shift away. The fourth takes the bits that are left, which one
+  // multiplication sorts out.
+  static JAXGEMM_DEVICE uint32_t interleaved_pair(uint32_t word, int pair) {
+    return (pair < 3 ? word << 3 * pair : (word >> 8 & 0x006C006C) * 0x421) & kPlacesInBf16;
+  }
 };
+
+JAXGEMM_DEVICE float decode_scale(uint32_t bits, DType dtype) {
+  if (dtype == DType::kE8M0) return decode_e8m0(bits);
+  if (dtype == DType::kE4M3) return __low2float(Element<DType::kE4M3>::decode_pair(bits));
+  return __uint_as_float(dtype == DType::kBF16 ? bits << 16 : bits);
+}
 
 }  // namespace jaxgemm

@@ -34,6 +34,7 @@ struct QuantizeBoth {
   QuantizeProblem along_rows, along_cols;
 };
 
+void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, int block_cols);
 void check_conversion(const Conversion& conversion);
 void check_quantize(const QuantizeProblem& problem);
 void check_quantize_both(const QuantizeBoth& problem);
@@ -52,11 +53,5 @@ constexpr int kRescaleBlock = 128;
 void check_rescale(const Matrix& values, const Matrix& factors);
 void load_rescale();
 void launch_rescale(const Matrix& values, const Matrix& factors, cudaStream_t stream);
-
-// Decodes both operands of a product to row-major bf16 in one launch, unless the word at
-// `condition` is zero when the kernel starts.
-void load_dequantize_pair();
-void launch_dequantize_pair(const Conversion& a, const Conversion& b, const uint32_t* condition,
-                            cudaStream_t stream);
 
 }  // namespace jaxgemm

@@ -10,9 +10,9 @@
 
 namespace jaxgemm::sm90 {
 
-// The producer warpgroup has a warp for each operand, and two for block scales.
+// The producer warpgroup has a warp for each operand, and two that copy what TMA cannot.
 constexpr int kStageWriters = 2;
-constexpr int kScaleWarps = 2;
+constexpr int kCopierWarps = 2;
 constexpr int kScaleSlots = 2;
 
 struct Barriers {

@@ -1,6 +1,7 @@
 // The mainloop behind each family of the kernel table.
 #pragma once
 
+#include "sm90/feed_skewed.cuh"
 #include "sm90/feed_tf32.cuh"
 #include "sm90/feed_weights.cuh"
 #include "sm90/gemm_kernel.cuh"
@@ -27,6 +28,12 @@ using bf16_rows = PromotedMainloop<cute::bfloat16_t, Scaling::kPerColumn, kRows,
 
 template <int kRows, int kCols>
 using tf32 = RegisterMainloop<Tf32Feed, kRows, kCols>;
+
+template <int kRows, int kCols>
+using half_skewed = RegisterMainloop<SkewedFeed<2>, kRows, kCols>;
+
+template <int kRows, int kCols>
+using tf32_skewed = RegisterMainloop<SkewedFeed<4>, kRows, kCols>;
 
 // With few rows, decoding sets the pace. Four consumers then hide each other's latencies, and FP4
 // spreads a step's overhead over twice the weights.

@@ -7,12 +7,12 @@
 namespace jaxgemm::sm90 {
 
 struct Tf32Feed {
-  using Element = cute::tfloat32_t;
-  static constexpr int kStepElements = kLineBytes / sizeof(float);
+  static constexpr int kElementBytes = sizeof(float);
+  static constexpr int kStepElements = kLineBytes / kElementBytes;
   static constexpr int kRowBytes = kLineBytes;
-  static constexpr int kScalePieceBytes = 0;
+  static constexpr int kCopiedRowBytes = 0;
   template <class Stage, int kRows>
-  using ScaleLoader = NoScales;
+  using Copier = NoCopier;
 
   static void check(const GemmProblem& p) {
     require(p.a.dtype == DType::kF32 && p.b.dtype == DType::kF32 && p.a.row_major() &&
@@ -24,6 +24,7 @@ struct Tf32Feed {
   // A thread gives each wgmma two rows, eight apart, at two places of K, four apart.
   template <bool kMnMajor>
   struct Reader {
+    using Type = cute::tfloat32_t;
     static constexpr float kUnit = 1;
     const int row;
     const uint8_t* stage = nullptr;

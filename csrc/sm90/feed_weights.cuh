@@ -21,11 +21,11 @@ JAXGEMM_DEVICE uint32_t& pair_register(Part<kMmas>& registers, int run, int pair
   return registers[2 * run + pair / 2][pair % 2 * 2 + lower];
 }
 
-// An E2M1 code's three low bits, put at the bottom of bf16's exponent and the top of its mantissa,
-// make its magnitude times 2^-126, subnormals included. The scales make up for that factor.
+// The codes reach bf16 as their values times 2^-126, and the scales make up for that factor.
 template <int kStepElements, bool kNvfp4, bool kInterleaved>
 class Fp4Reader {
  public:
+  using Type = cute::bfloat16_t;
   // An E4M3 scale times 2^118 is the most that bf16 holds.
   static constexpr float kUnit = kNvfp4 ? 0x1p8f : 1;
 
@@ -76,7 +76,7 @@ class Fp4Reader {
   static constexpr int kRuns = kStepElements / 32, kRowBytes = kStepElements / 2;
   static constexpr int kMmasPerBlock = kNvfp4 ? 1 : 2;
   using Codes = ScaleCodes<2 * kRuns / kMmasPerBlock>;
-  static constexpr uint32_t kSignAndMagnitude = 0x81C081C0;
+  using Fp4 = Element<DType::kE2M1>;
 
   static JAXGEMM_DEVICE constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
 
@@ -87,17 +87,13 @@ class Fp4Reader {
 
   JAXGEMM_DEVICE const uint8_t* run_of(int run) const { return stage_ + (first_run_ ^ run * 16); }
 
-  // `prepare` has gathered a thread's eight codes of a run in one word, partners 16 bits apart: see
-  // jaxgemm/_nibbles.py. Three pairs lie a shift from their places. The fourth takes the bits that
-  // are left, which one multiplication sorts out.
+  // `prepare` has gathered a thread's eight codes of a run in one word.
   template <int kMmas>
   JAXGEMM_DEVICE void spread_words(int part, Part<kMmas>& registers) const {
 #pragma unroll
     for (int i = 0; i < 4 * kMmas; ++i) {
-      const uint32_t word = words_[part * kMmas + i / 4];
-      const int pair = i % 4;
-      const uint32_t placed = pair < 3 ? word << 3 * pair : (word >> 8 & both(0x6C)) * 0x421;
-      pair_register(registers, i / 8, pair, i / 4 % 2) = placed & kSignAndMagnitude;
+      pair_register(registers, i / 8, i % 4, i / 4 % 2) =
+          Fp4::interleaved_pair(words_[part * kMmas + i / 4], i % 4);
     }
   }
 
@@ -109,7 +105,7 @@ class Fp4Reader {
       const int run = i / 8, lower = i / 4 % 2, pair = i % 4;
       const uint32_t byte = run_of(part * kMmas / 2 + run)[lower * 8 * kRowBytes + 4 * pair];
       pair_register(registers, run, pair, lower) =
-          (byte * 0x1001 & both(0xF)) * 0x1040 & kSignAndMagnitude;
+          (byte * 0x1001 & both(0xF)) * 0x1040 & Fp4::kPlacesInBf16;
     }
   }
 
@@ -139,6 +135,7 @@ class Fp4Reader {
 template <DType kType, class Scales>
 class Fp8Reader {
  public:
+  using Type = cute::bfloat16_t;
   static constexpr float kUnit = 1;
 
   JAXGEMM_DEVICE Fp8Reader(const Params& params, const Tile& tile, int row)
@@ -176,12 +173,13 @@ class Fp8Reader {
 
 template <int kBits, int kStep = kScaleBlock>
 struct WeightFeed {
-  using Element = cute::bfloat16_t;
+  static constexpr int kElementBytes = 2;
   static constexpr int kStepElements = kStep;
   static constexpr int kRowBytes = kStep * kBits / 8;
   static constexpr int kScalePieceBytes = kBits == 4 ? kStep / 16 : 4;  // Of the finest format.
+  static constexpr int kCopiedRowBytes = 2 * kScalePieceBytes;
   template <class Stage, int kRows>
-  using ScaleLoader = WeightScaleWriter<WeightFeed, Stage, kRows>;
+  using Copier = WeightScaleWriter<WeightFeed, Stage, kRows>;
 
   static void check(const GemmProblem& p) {
     const bool known = kBits == 4 ? p.b.dtype == DType::kE2M1 && p.b_scale_cols <= 32

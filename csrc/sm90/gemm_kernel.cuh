@@ -1,6 +1,6 @@
 // The one Hopper GEMM kernel: persistent and warp-specialised, around a choice of mainloop.
 //
-//   producer warpgroup   warps 0, 1: TMA -> stages    warps 2, 3: block scales -> scale slots
+//   producer warpgroup   warps 0, 1: TMA -> stages    warps 2, 3: scales and unaligned lines
 //   consumer warpgroups  stages -> wgmma -> registers -> (split-K sum) -> store slots -> TMA
 //
 // The order of the code matters. A launch fetches a kernel's first 64 KB ahead of time, and beyond
@@ -22,7 +22,8 @@ template <class Mainloop>
 JAXGEMM_DEVICE void set_up(const Params& params, int warp) {
   if (!cute::elect_one_sync()) return;
   if (warp < kStageWriters) {
-    cute::prefetch_tma_descriptor(&params.operands[warp].map);
+    if (Mainloop::Stage::kLoadsB || warp == 0)
+      cute::prefetch_tma_descriptor(&params.operands[warp].map);
   } else if (warp < 2 * kStageWriters) {
     const OperandParams& operand = params.operands[warp - kStageWriters];
     if (operand.edge_lines > 0) cute::prefetch_tma_descriptor(&operand.edge_map);
@@ -45,20 +46,20 @@ JAXGEMM_DEVICE void set_up(const Params& params, int warp) {
 template <class Mainloop>
 JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int warp,
                             StartGate& gate) {
-  using ScaleLoader = typename Mainloop::ScaleLoader;
+  using Copier = typename Mainloop::Copier;
   StageWriter<typename Mainloop::Stage> operand(params, role, /*of_b=*/warp == 1);
-  ScaleLoader scales(params, warp - kStageWriters);
+  Copier copier(params, warp - kStageWriters);
   TileWalk<Mainloop> walk(params, role);
-  const bool idle = warp >= kStageWriters && std::is_same_v<ScaleLoader, NoScales>;
+  const bool idle = warp >= kStageWriters && std::is_same_v<Copier, NoCopier>;
   TileQueue queue;
   for (TileToLoad tile; !idle && walk.next(tile);) {
     gate.pass();
     if (warp == 0) queue.push(tile);
-    warp < kStageWriters ? operand.load_tile(tile) : scales.load_tile(tile);
+    warp < kStageWriters ? operand.load_tile(tile) : copier.load_tile(tile);
   }
   gate.pass();
   if (warp == 0) queue.close();
-  scales.finish();
+  copier.finish();
   __syncwarp();
   // The partner's consumers signal this block's barriers, which must last until they have ended.
   if (role.pair_size > 1) {
@@ -104,13 +105,15 @@ __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm)
   if constexpr (Mainloop::kIsPlain) {
     if (params.row_mask && *params.row_mask.any == 0) return;
   }
+  // Copying all of B takes many addresses at once.
+  constexpr int kProducerRegisters = Mainloop::Stage::kLoadsB ? Mainloop::kProducerRegisters : 96;
   StartGate gate;
   const BlockRole role(params);
   if (warp >= kWarpsPerGroup) {
-    cutlass::arch::warpgroup_reg_alloc<Mainloop::kConsumerRegisters>();
+    cutlass::arch::warpgroup_reg_alloc<Mainloop::consumer_registers(kProducerRegisters)>();
     consume<Mainloop>(params, role, warp - kWarpsPerGroup, gate);
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<Mainloop::kProducerRegisters>();
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     produce<Mainloop>(params, role, warp, gate);
   }
 }
@@ -121,7 +124,8 @@ GemmKernel describe_kernel(std::string_view name) {
       Mainloop::kRows,           Mainloop::kCols,          Mainloop::kThreads,
       Mainloop::kMaxBlocksPerSm, Mainloop::kStepElements,  Mainloop::Stage::kBytes,
       Mainloop::kScaleBytes,     Mainloop::kStoreBytes,    Mainloop::kTileWarps * Mainloop::kPasses,
-      Mainloop::kPasses,         Mainloop::Shape::kSlices, Mainloop::kSwapped};
+      Mainloop::kPasses,         Mainloop::Shape::kSlices, Mainloop::kSwapped,
+      Mainloop::Stage::kLoadsB};
   static constexpr auto load = [] {
     load_kernel<gemm_kernel<Mainloop>, Gpu::kHopper>(shared_bytes_per_block(1));
   };

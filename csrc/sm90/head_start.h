@@ -18,7 +18,9 @@ class HeadStart {
     const auto bytes = [](const Matrix* m) {
       return *m ? m->total_rows() * m->cols * bit_width(m->dtype) / 8 / 16 * 16 : 0;
     };
-    const Matrix* inputs[kInputs] = {&p.a, &p.b, &p.b_scales};
+    const Matrix none;
+    const Matrix* inputs[kInputs] = {p.awaits_a ? &none : &p.a, p.awaits_b ? &none : &p.b,
+                                     &p.b_scales};
     std::sort(inputs, inputs + kInputs, [&](auto x, auto y) { return bytes(x) < bytes(y); });
     int64_t left = std::min(kBytes, blocks * kBytesPerBlock);
     for (int i = 0; i < kInputs; ++i) {

@@ -13,7 +13,7 @@ class HalfMainloop : public TileShape<kRows, kCols> {
  public:
   using Shape = TileShape<kRows, kCols>;
   using Stage = StageLayout<kRows * kLineBytes, round_up(kCols, kSlabRows) * kLineBytes>;
-  using ScaleLoader = NoScales;
+  using Copier = NoCopier;
   static constexpr int kStepElements = kLineBytes / 2;
   static constexpr int kScaleBytes = 0;
   static constexpr bool kIsPlain = true;  // It also takes a row mask, or groups along K.

@@ -34,8 +34,8 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
   static constexpr int kStepElements = kLineBytes / sizeof(Element);
   static constexpr int kScaleBytes = kScaled ? Scales::kBytes : 0;
   static constexpr bool kIsPlain = false;
-  using ScaleLoader =
-      std::conditional_t<kScaled, ScaleWriter<Scales, kScaleBlock / kStepElements>, NoScales>;
+  using Copier =
+      std::conditional_t<kScaled, ScaleWriter<Scales, kScaleBlock / kStepElements>, NoCopier>;
 
   static void check(const GemmProblem& p) {
     const auto takes = [](const Matrix& m) {

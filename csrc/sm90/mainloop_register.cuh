@@ -1,5 +1,5 @@
-// The mainloop for a B that wgmma cannot read from shared memory: quantized weights, and TF32 that
-// is not K-major. The operands swap sides, and a Feed brings B through registers.
+// The mainloop for a B that wgmma cannot read from shared memory: quantized weights, TF32 that is
+// not K-major, and unaligned lines. The operands swap sides, and a Feed brings B through registers.
 //
 // The swap also suits few rows of A: they take wgmma's narrow side, which goes down to 16.
 #pragma once
@@ -11,15 +11,15 @@
 namespace jaxgemm::sm90 {
 
 // A Feed has:
-//   Element, kStepElements, kRowBytes   what wgmma multiplies, and one step of one row of B
-//   kScalePieceBytes, ScaleLoader       see weight_scales.cuh
+//   kElementBytes, kStepElements        of what wgmma multiplies
+//   kRowBytes                           what TMA loads of one row of B in one step,
+//   kCopiedRowBytes, Copier             and what the producer's idle warps copy, and how
 //   check                               as a mainloop has it
 //   with_reader(params, tile, row, f)   calls f(reader) for a warp's 16 rows of B, from `row`
-// and a reader has `start_step(step, rows, scales)` and `read(part, registers)`.
+// and a reader has a `Type`, `start_step(step, loaded, copied)` and `read(part, registers)`.
 template <class Feed, int kRows, int kCols, int kSlices = 1>
 class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true, kSlices> {
-  using Element = typename Feed::Element;
-  static constexpr int kLines = Feed::kStepElements * sizeof(Element) / kLineBytes;
+  static constexpr int kLines = Feed::kStepElements * Feed::kElementBytes / kLineBytes;
   // Beside the widest sums there is room only for short parts.
   static constexpr int kMmasPerPart = kRows == 256 || kLines == 1 || kSlices > 1 ? 2 : 4;
   static constexpr int kParts = kLines * kMmasPerLine / kMmasPerPart;
@@ -27,8 +27,8 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true,
  public:
   using Shape = TileShape<kRows, kCols, true, kSlices>;
   using Stage = StageLayout<kRows * kLines * kLineBytes, kCols * Feed::kRowBytes,
-                            kCols * 2 * Feed::kScalePieceBytes>;
-  using ScaleLoader = typename Feed::template ScaleLoader<Stage, kCols>;
+                            kCols * Feed::kCopiedRowBytes>;
+  using Copier = typename Feed::template Copier<Stage, kCols>;
   static constexpr int kStepElements = Feed::kStepElements;
   static constexpr int kScaleBytes = 0;
   static constexpr bool kIsPlain = false;
@@ -73,7 +73,8 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true,
 #pragma unroll
         for (int i = 0; i < kMmasPerPart; ++i) {
           const int mma = part * kMmasPerPart + i;
-          const OperandTile<Element> line(reader_.a_address(stage), mma / kMmasPerLine * kRows);
+          const OperandTile<typename Reader::Type> line(reader_.a_address(stage),
+                                                        mma / kMmasPerLine * kRows);
           issue_from_registers(registers[part % 2][i], line, mma % kMmasPerLine, sums);
         }
         cute::warpgroup_commit_batch();

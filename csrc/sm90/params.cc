@@ -70,10 +70,15 @@ struct Tiling {
   bool multicast, read_once, in_groups;
 };
 
-OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, const Tiling& tiling) {
+OperandParams without_loads(const Matrix& m) {
   OperandParams o{};
   o.dtype = m.dtype;
   o.mn_major = !m.row_major();
+  return o;
+}
+
+OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, const Tiling& tiling) {
+  OperandParams o = without_loads(m);
   o.multicast = tiling.multicast;
   o.moves = {m.outer > 1, m.inner > 1};
 
@@ -131,13 +136,16 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
   params.operands[0] = make_operand(kernel, view(p.a),
                                     {p.m(), kernel.tile_rows, schedule.cluster_n == 2,
                                      p.n() <= span_cols && unshared(p.a), p.row_groups() > 0});
-  params.operands[1] = make_operand(kernel, view(p.b),
-                                    {p.n(), kernel.tile_cols, schedule.cluster_m == 2,
-                                     p.m() <= span_rows && unshared(p.b), false});
+  params.operands[1] = !kernel.loads_b
+                           ? without_loads(p.b)
+                           : make_operand(kernel, view(p.b),
+                                          {p.n(), kernel.tile_cols, schedule.cluster_m == 2,
+                                           p.m() <= span_rows && unshared(p.b), false});
   params.epilogue = make_epilogue(kernel, p, schedule.splits);
   params.a_scales = {p.a_scales, 0, kScaleBlock, bit_width(p.a_scales.dtype) / 8};
   params.b_scales = {p.b_scales, __builtin_ctz(p.b_scale_rows), p.b_scale_cols,
                      bit_width(p.b_scales.dtype) / 8};
+  params.skewed_b = p.b;
   params.b_interleaved = p.b_interleaved;
   params.scheduler = TileScheduler(p.out, span_rows, span_cols, schedule.band, p.row_groups());
   params.groups = p.groups;
@@ -160,7 +168,8 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
 
 void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Schedule& s) {
   for (const Matrix* operand : {&p.a, &p.b}) {
-    require(has_aligned_lines(*operand), "TMA cannot address the operand ", *operand,
+    require(has_aligned_lines(*operand) || (operand == &p.b && !kernel.loads_b),
+            "TMA cannot address the operand ", *operand,
             ": its contiguous axis must be padded to a multiple of 16 bytes");
   }
   require(kernel.swapped || p.out.row_major() || p.n() == 1,
@@ -197,7 +206,7 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
   void* arguments[] = {&params};
   launch_function(function,
                   {dim3(clusters * cluster_size), kernel.threads, stream, shared.bytes,
-                   problem.start, cluster_size},
+                   problem.start(), cluster_size},
                   arguments);
 }
 

@@ -64,6 +64,7 @@ struct Params {
   OperandParams operands[2];
   EpilogueParams epilogue;
   ScaleParams a_scales, b_scales;
+  Matrix skewed_b;  // For a kernel that does not load B by TMA.
 
   JAXGEMM_HOST_DEVICE const OperandParams& a() const { return operands[0]; }
   JAXGEMM_HOST_DEVICE const OperandParams& b() const { return operands[1]; }
@@ -74,7 +75,7 @@ struct KernelTraits {
   int tile_rows, tile_cols, threads, max_blocks_per_sm;
   int step_elements, stage_bytes, scale_bytes, store_bytes;
   int fragments, passes, slices;
-  bool swapped;
+  bool swapped, loads_b;
 };
 
 void check_schedule(const KernelTraits& kernel, const GemmProblem& problem,

@@ -7,15 +7,17 @@
 
 namespace jaxgemm::sm90 {
 
-// One stage holds one step of K: the tile's rows of A, then its rows of B, then any scales of B.
-template <int kBytesOfA, int kBytesOfB, int kBytesOfScales = 0>
+// One stage holds one step of K: the tile's rows of A, then its rows of B, then any of B or
+// its scales that TMA cannot address.
+template <int kBytesOfA, int kBytesOfB, int kBytesCopied = 0>
 struct StageLayout {
   static constexpr int kABytes = kBytesOfA;
-  static constexpr int kScalesOffset = kBytesOfA + kBytesOfB;
-  static constexpr int kBytes = kScalesOffset + round_up(kBytesOfScales, 8 * kLineBytes);
-  // Every lane that copies or reads scales arrives on its own.
-  static constexpr bool kHasScales = kBytesOfScales > 0;
-  static constexpr int kArrivals = kStageWriters + kHasScales * kScaleWarps * kWarpSize;
+  static constexpr bool kLoadsB = kBytesOfB > 0;
+  static constexpr int kCopiedOffset = kBytesOfA + kBytesOfB;
+  static constexpr int kBytes = kCopiedOffset + round_up(kBytesCopied, 8 * kLineBytes);
+  // Every lane that copies or reads that last part arrives on its own.
+  static constexpr bool kHasCopies = kBytesCopied > 0;
+  static constexpr int kArrivals = kStageWriters + kHasCopies * kCopierWarps * kWarpSize;
 };
 
 // A stage is free once every consumer warp of both blocks of a pair has left it, because each
@@ -23,7 +25,7 @@ struct StageLayout {
 // for each lane into a loop with a fence in it.
 template <class Stage>
 JAXGEMM_DEVICE void init_pipeline(const Params& params, int consumer_warps) {
-  const int readers = params.cluster_m * params.cluster_n + Stage::kHasScales * (kWarpSize - 1);
+  const int readers = params.cluster_m * params.cluster_n + Stage::kHasCopies * (kWarpSize - 1);
 #pragma unroll
   for (int stage = 0; stage < kMaxStages; ++stage) {
     barriers().full[stage].init(Stage::kArrivals);
@@ -127,9 +129,9 @@ class StageWriter {
   RingCursor cursor_;
 };
 
-// The scale loader of a mainloop that has no scales.
-struct NoScales {
-  JAXGEMM_DEVICE NoScales(const Params&, int) {}
+// For a mainloop that needs nothing but TMA's loads.
+struct NoCopier {
+  JAXGEMM_DEVICE NoCopier(const Params&, int) {}
   JAXGEMM_DEVICE void load_tile(const Tile&) {}
   JAXGEMM_DEVICE void finish() {}
 };
@@ -158,7 +160,7 @@ class StageReader {
 
   // Predicated by hand: a branch here would make ptxas serialise the wgmmas in flight.
   JAXGEMM_DEVICE void release(int stage, bool held = true) const {
-    if constexpr (Stage::kHasScales) {
+    if constexpr (Stage::kHasCopies) {
       asm volatile(
           "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
               cute::cast_smem_ptr_to_uint(&barriers_->empty[stage])),
@@ -181,7 +183,7 @@ class StageReader {
   // Lane i signals side i of the pair, but for its own block if every lane does that.
   static JAXGEMM_DEVICE uint32_t barriers_to_signal(const BlockRole& role) {
     const int side = lane_index();
-    if (side >= role.pair_size || (Stage::kHasScales && side == role.side)) return 0;
+    if (side >= role.pair_size || (Stage::kHasCopies && side == role.side)) return 0;
     return cute::set_block_rank(cute::cast_smem_ptr_to_uint(barriers().empty),
                                 role.rank_of(role.split, side));
   }

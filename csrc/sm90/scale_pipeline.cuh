@@ -37,7 +37,7 @@ struct ScaleLayout {
 JAXGEMM_DEVICE void init_scale_pipeline(int consumer_warps) {
 #pragma unroll
   for (int slot = 0; slot < kScaleSlots; ++slot) {
-    barriers().scales_full[slot].init(kScaleWarps * kWarpSize);
+    barriers().scales_full[slot].init(kCopierWarps * kWarpSize);
     barriers().scales_empty[slot].init(consumer_warps * kWarpSize);
   }
 }
@@ -72,7 +72,7 @@ class ScaleWriter {
 
  private:
   using Shape = typename Layout::Shape;
-  static constexpr int kLanesPerStep = kScaleWarps * kWarpSize / Layout::kSteps;
+  static constexpr int kLanesPerStep = kCopierWarps * kWarpSize / Layout::kSteps;
 
   // Entries past the edge of the result stay stale, like the operand rows that they scale.
   JAXGEMM_DEVICE void load_rows(const Tile& tile, int block, float* step) const {

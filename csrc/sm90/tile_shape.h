@@ -69,8 +69,9 @@ struct TileShape {
   // The producer gives up registers so that the consumers can share the rest of the SM's 64K.
   static constexpr int kProducerRegisters = kConsumers * kMaxBlocksPerSm > 2 ? 32 : 40;
   static constexpr int kRegistersAtLaunch = 65536 / (kMaxBlocksPerSm * kThreads) / 8 * 8;
-  static constexpr int kConsumerRegisters =
-      (kRegistersAtLaunch * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+  static constexpr JAXGEMM_HOST_DEVICE int consumer_registers(int producer) {
+    return (kRegistersAtLaunch * (kConsumers + 1) - producer) / kConsumers / 8 * 8;
+  }
 
   using Fragment = float[kAcross / 2];
   using Accumulator = Fragment[kPasses];

@@ -43,7 +43,7 @@ class WeightScaleWriter {
   JAXGEMM_DEVICE void finish() { cutlass::arch::cp_async_wait<0>(); }
 
  private:
-  static constexpr int kLanes = kScaleWarps * kWarpSize;
+  static constexpr int kLanes = kCopierWarps * kWarpSize;
   static constexpr int kRowsPerLane = kRows / kLanes;
 
   template <int kPiece>
@@ -59,7 +59,7 @@ class WeightScaleWriter {
     }
     Barriers& barriers = *uniform(&sm90::barriers());
     const uint32_t first_target = cute::cast_smem_ptr_to_uint(&barriers) + kHeaderBytes +
-                                  Stage::kScalesOffset + first_row_ * 2 * kPiece;
+                                  Stage::kCopiedOffset + first_row_ * 2 * kPiece;
 #pragma unroll 1
     for (int steps = tile.steps.size(); steps > 0; --steps, left -= step_bytes) {
       barriers.empty[cursor_.index].wait(cursor_.phase ^ 1);

@@ -24,6 +24,7 @@ class Buffer(NamedTuple):
 
     array: Any  # For a result, a ShapeDtypeStruct.
     layout: str = ROW_MAJOR
+    source: Any = None  # What the call fills it from, if it is workspace: see repack.py.
 
     def size(self, axis: str) -> int:
         return self.array.shape[self.layout.index(axis)]

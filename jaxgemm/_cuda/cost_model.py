@@ -50,6 +50,10 @@ def streaming_time(gpu: Gpu, size: float) -> float:
     return 2 + size / (0.85 * gpu.memory_bandwidth / 1e6)
 
 
+def repacking_time(gpu: Gpu, size: float) -> float:
+    return streaming_time(gpu, size) if size else 0
+
+
 def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = None) -> float:
     """Microseconds: the slowest of the cores, L2, an SM's intake, load latency and memory."""
     costs, kernel = costs or fitted_costs(), kernel_table()[choice.kernel]

@@ -1,5 +1,6 @@
 """The grouped products on a GPU: the same kernels, on tiles that the device places."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -10,16 +11,17 @@ import numpy as np
 
 from jaxgemm._axes import oriented
 from jaxgemm._blocks import Blocks, Operand
-from jaxgemm._cuda import library, xla
-from jaxgemm._cuda.call import COLUMN_MAJOR, ROW_MAJOR, Buffer, call, nominal
+from jaxgemm._cuda import cost_model, library, repack, xla
+from jaxgemm._cuda.call import COLUMN_MAJOR, ROW_MAJOR, Buffer, nominal
 from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.gemm import SKEWED
 from jaxgemm._cuda.launch import Pick, Request, problem_of, schedule
 from jaxgemm._cuda.layout import View
 from jaxgemm._cuda.notes import note
 from jaxgemm._cuda.problem import Problem
 from jaxgemm._cuda.product import bf16_parts, splits_in_two
 from jaxgemm._cuda.routes import Factor, choose_route
-from jaxgemm._cuda.sides import Side
+from jaxgemm._cuda.sides import Padding, Side
 from jaxgemm._cuda.tuning.jobs import tunable
 from jaxgemm._formats import BF16, F16, F32, ceil_div
 from jaxgemm._portable import grouped as portable
@@ -80,8 +82,11 @@ def _product(
     if b.labels[-1] != _K and a.scales is not None:  # Scaled kernels read only along K.
         b = b._replace(values=b.values.mT, labels=oriented(b.labels, True))
 
-    arguments = _buffers("a", a.with_row_scales(), ROW_MAJOR)
-    arguments |= _buffers("b", b, ROW_MAJOR if b.labels[-1] == _K else COLUMN_MAJOR)
+    padding = Padding.LINES
+    if families[0] in SKEWED and _is_quicker_skewed(families[0], b, sizes, request):
+        families, padding = (SKEWED[families[0]],), Padding.NONE
+    arguments = _buffers("a", a.with_row_scales(), ROW_MAJOR, gpu)
+    arguments |= _buffers("b", b, ROW_MAJOR if b.labels[-1] == _K else COLUMN_MAJOR, gpu, padding)
     out = _launch(families, arguments, (batch, 1, m, n), group_sizes, request, b, "rows", **details)
     return out.reshape(batch, m, n)
 
@@ -103,7 +108,7 @@ def _outer_product(
     if wide or _takes_over(lhs, rhs, group_sizes, request, precision):
         return portable.outer_product(lhs, rhs, group_sizes, dtype=dtype, precision=precision)
     a, b = Side(lhs, (_B, _M, _K)), Side(rhs, (_B, _M, _N))
-    arguments = _buffers("a", a, COLUMN_MAJOR) | _buffers("b", b, COLUMN_MAJOR)
+    arguments = _buffers("a", a, COLUMN_MAJOR, gpu) | _buffers("b", b, COLUMN_MAJOR, gpu)
     batch, groups = _batch_size(lhs, rhs, group_sizes), group_sizes.shape[1]
     details = {
         "k": ceil_div(nominal(lhs.shape[1]), nominal(groups)),
@@ -128,16 +133,30 @@ def _takes_over(
     return not request.gpu.is_hopper
 
 
+def _is_quicker_skewed(family: str, b: Side, sizes: Problem, request: Request) -> bool:
+    if request.forced is not None:
+        return request.forced.family == SKEWED[family]
+    if b.is_aligned:
+        return False
+    padded, skewed = (
+        cost_model.least_time(dataclasses.replace(sizes, families=(name,)), request.gpu)
+        for name in (family, SKEWED[family])
+    )
+    moved = 2 * sizes.b_batch * sizes.n * sizes.k * b.dtype.itemsize
+    return skewed < padded + cost_model.repacking_time(request.gpu, moved)
+
+
 def _batch_size(*operands: Any) -> int:
     return next((x.shape[0] for x in operands if x.shape[0] != 1), 1)
 
 
-def _buffers(name: str, side: Side, layout: str) -> dict[str, Buffer]:
+def _buffers(
+    name: str, side: Side, layout: str, gpu: Gpu, padding: Padding = Padding.LINES
+) -> dict[str, Buffer]:
     """The axes stay as they lie, with the groups, if any, as the inner batch level."""
     batch, *inner, first, second = side.labels
-    return side.buffers(
-        name, View(side.labels, ((batch,), tuple(inner), (first,), (second,)), layout)
-    )
+    view = View(side.labels, ((batch,), tuple(inner), (first,), (second,)), layout)
+    return side.buffers(name, view, gpu, padding)
 
 
 def _launch(
@@ -155,4 +174,5 @@ def _launch(
     problem = problem_of(families, arguments["a"], arguments["b"], out, **details)
     attributes = b.attributes() | schedule(problem, request) | {"grouped_axis": axis}
     arguments = arguments | {"group_sizes": Buffer(group_sizes[:, None, None])}
-    return call(library.GEMM, arguments, {"out": out}, attributes)["out"].astype(request.dtype)
+    arrays = repack.call_repacking(library.GEMM, arguments, {"out": out}, attributes)
+    return arrays["out"].astype(request.dtype)

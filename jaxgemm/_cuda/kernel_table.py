@@ -25,6 +25,8 @@ _FAMILIES = {
     ("sm90", "fp8_rows"): Family(128, 8, 8, 4096, promotes=True),
     ("sm90", "bf16_rows"): Family(64, 16, 16, 2048, promotes=True),
     ("sm90", "tf32"): Family(32, 32, 32, 1024, swapped=True),
+    ("sm90", "half_skewed"): Family(64, 16, 16, 2048, swapped=True),
+    ("sm90", "tf32_skewed"): Family(32, 32, 32, 1024, swapped=True),
     ("sm90", "weights4"): Family(128, 16, 4, 2048, swapped=True),
     ("sm90", "weights8"): Family(128, 16, 8, 2048, swapped=True),
     ("sm80", "half"): Family(32, 16, 16, 1280),

@@ -41,10 +41,13 @@ class View:
     def shape(self, sizes: Mapping[int, int]) -> tuple[int, ...]:
         return tuple(math.prod(sizes[label] for label in group) for group in self.groups)
 
+    def transposes(self, sizes: Mapping[int, int]) -> bool:
+        return _long(self._order, sizes) != _long(self.labels, sizes)
+
     def to_buffer(self, x: jax.Array) -> Buffer:
         """Also takes the tensor's scales, whose axes are the same but shorter."""
         sizes = dict(zip(self.labels, x.shape, strict=True))
-        if _long(self._order, sizes) != _long(self.labels, sizes):
+        if self.transposes(sizes):
             note(f"copy: {x.dtype} {list(x.shape)} is transposed")
             x = lax.transpose(x, positions(self._order, self.labels))
         return Buffer(x.reshape(self.shape(sizes)), self.layout)
@@ -59,10 +62,10 @@ class View:
 
     def from_buffer(self, x: jax.Array, sizes: Mapping[int, int]) -> jax.Array:
         order = self._order
-        if _long(order, sizes) == _long(self.labels, sizes):
-            order = self.labels
-        else:
+        if self.transposes(sizes):
             note("copy: the result is transposed")
+        else:
+            order = self.labels
         x = x.reshape([sizes[label] for label in order])
         return lax.transpose(x, positions(self.labels, order))
 

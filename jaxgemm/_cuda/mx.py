@@ -10,16 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._cuda import library
-from jaxgemm._cuda.call import Buffer, call
-from jaxgemm._cuda.gemm import Operands, lay_out
+from jaxgemm._cuda.call import Buffer
 from jaxgemm._cuda.launch import Request, problem_of, problems, schedule
 from jaxgemm._cuda.notes import note
+from jaxgemm._cuda.operands import Operands, lay_out
+from jaxgemm._cuda.repack import call_repacking
+from jaxgemm._cuda.sides import Padding
 from jaxgemm._formats import BF16, E2M1, E4M3, F32, ceil_div
 
 
 def guarded_gemm(operands: Operands, request: Request) -> jax.Array:
     # Members of a batch must not share N, or one could send another's rows to the exact route.
-    laid = lay_out(operands, operands.plan("ab", column=operands.b.labels[-2]), request)
+    plan = operands.plan("ab", column=operands.b.labels[-2])
+    laid = lay_out(operands, plan, request, (Padding.TIGHT, Padding.TIGHT))
     results = {"out": laid.out}
     for name in "ab":
         values = laid.arguments[name]
@@ -42,7 +45,7 @@ def guarded_gemm(operands: Operands, request: Request) -> jax.Array:
     with note.listen(), problems.listen():
         exact = schedule(problem(("half",), needs_persistent=True), request._replace(pick=None))
     attributes |= {f"exact_{name}": value for name, value in exact.items()}
-    arrays = call(library.MX_GEMM, laid.arguments, results, attributes)
+    arrays = call_repacking(library.MX_GEMM, laid.arguments, results, attributes)
     if _logs_routes():
         redone = lax.population_count(arrays["redone"]).sum()
         shape = operands.axes.out_shape(operands.a.values.shape, operands.b.values.shape)

@@ -97,6 +97,8 @@ def schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
             continue
         if (cluster_n - 1) * kernel.tile_n >= problem.n:
             continue
+        if cluster_m > 1 and kernel.family.endswith("skewed"):  # Only TMA can share a load.
+            continue
         band = _BAND_ROWS // (kernel.tile_m * cluster_m)
         blocks = Choice(kernel.name, cluster_m, cluster_n).blocks(problem)
         most_splits = min(_MAX_CLUSTER // (cluster_m * cluster_n), problem.steps(kernel))

@@ -17,11 +17,12 @@ from jaxgemm._cuda import cost_model, mx, xla
 from jaxgemm._cuda.call import pad_to_multiples
 from jaxgemm._cuda.coarse_scales import with_square_blocks
 from jaxgemm._cuda.device import H100, Gpu
-from jaxgemm._cuda.gemm import Operands, gemm
+from jaxgemm._cuda.gemm import gemm
 from jaxgemm._cuda.kernel_table import kernel_table
 from jaxgemm._cuda.launch import Pick, Request
 from jaxgemm._cuda.layout import wants_swap
 from jaxgemm._cuda.notes import note
+from jaxgemm._cuda.operands import Operands
 from jaxgemm._cuda.problem import Problem
 from jaxgemm._cuda.routes import Factor, choose_route, estimate
 from jaxgemm._cuda.tuning.jobs import tunable

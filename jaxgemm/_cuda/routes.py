@@ -4,11 +4,12 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgemm._axes import Axes, Labels
 from jaxgemm._blocks import Blocks, Operand
-from jaxgemm._cuda import cost_model, sides
+from jaxgemm._cuda import cost_model, repack, sides
 from jaxgemm._cuda.call import nominal
 from jaxgemm._cuda.launch import Request
 from jaxgemm._cuda.problem import Problem
@@ -30,12 +31,13 @@ class Factor(NamedTuple):
     def size(self) -> int:
         return math.prod(map(nominal, self.array.shape))
 
-    def conversion_time(self, request: Request, to_bytes: int) -> float:
-        if not isinstance(self.array, Blocks):
-            return 0
-        own = 0.5 if self.array.format.element == E2M1 else 1
-        reorder = 2 * cost_model.streaming_time(request.gpu, self.size) * self.array.interleaved
-        return reorder + cost_model.streaming_time(request.gpu, self.size * (own + to_bytes))
+    def repacked_bytes(self, decoded: bool) -> float:
+        """What it takes to bring it to a kernel, decoded to bf16 or as it is."""
+        values = self.array.values if isinstance(self.array, Blocks) else self.array
+        own = self.size * jax.dtypes.itemsize_bits(values.dtype) / 8
+        if decoded and self.is_scaled:
+            return own + 2 * self.size
+        return 0 if repack.is_aligned(nominal(values.shape[-1]), values.dtype) else 2 * own
 
 
 class Route(NamedTuple):
@@ -71,6 +73,9 @@ def choose_route(
         assert isinstance(x.array, Blocks)
         return sides.narrow(x.array, x.labels, summed, keep_interleaved)
 
+    def widened(side: Side) -> Side:
+        return side._replace(values=side.values.astype(BF16))
+
     def in_wide_type(dtype: np.dtype, *families: str) -> Route:
         return Route(families, decoded(a, dtype), decoded(b, dtype))
 
@@ -89,8 +94,10 @@ def choose_route(
         if not (able and request.allows("bf16_rows")):
             return in_wide_type(F32, "f32")
         # Decoding would round. The codes alone are exact in bf16, and the scales meet the sums.
-        both = (narrow(x) if r else decoded(x, BF16) for x, r in zip((a, b), rounds, strict=True))
-        first, second = (x._replace(values=x.values.astype(BF16)) for x in both)
+        first, second = (
+            widened(narrow(x)) if r else decoded(x, BF16)
+            for x, r in zip((a, b), rounds, strict=True)
+        )
         return Route(("bf16_rows",), first, second)
     if all(rounds) and all(stays_narrow) and request.allows("fp8_block", "fp8_rows"):
         return Route(("fp8_block", "fp8_rows"), narrow(a), narrow(b))
@@ -112,23 +119,29 @@ def _times(
     def time(family: str, problem: Problem = sizes) -> float:
         return cost_model.least_time(dataclasses.replace(problem, families=(family,)), request.gpu)
 
+    def repacking(*decoded: bool) -> float:
+        moved = sum(x.repacked_bytes(each) for x, each in zip((a, b), decoded, strict=True))
+        return cost_model.repacking_time(request.gpu, moved)
+
     times = {}
     if request.allows("half"):
-        times["half", 1] = time("half") + sum(x.conversion_time(request, 2) for x in (a, b))
+        times["half", 1] = time("half") + repacking(True, True)
     swapped = dataclasses.replace(sizes, m=sizes.n, n=sizes.m)
-    for side, (weights, other) in enumerate(((a, b), (b, a))):
+    for side, weights in enumerate((a, b)):
         if not isinstance(weights.array, Blocks) or not sides.sums_along_blocks(*weights, summed):
             continue
         family = "weights4" if weights.array.format.element == E2M1 else "weights8"
         if request.allows(family) and (side == 1 or not sizes.row_groups):
             times[family, side] = time(family, sizes if side else swapped)
-            times[family, side] += other.conversion_time(request, 2)
+            times[family, side] += repacking(side != 0, side != 1)
 
     both_mx = all(isinstance(x.array, Blocks) and x.array.format.is_mx for x in (a, b))
     along = all(sides.sums_along_blocks(*x, summed) for x in (a, b))
     # The guard relies on b's stored rows being the result's columns.
     has_columns = len(b.labels) > 1 and b.labels[-2] not in a.labels and not sizes.row_groups
     if both_mx and along and has_columns and not highest and request.allows("fp8"):
-        shift = sum(x.conversion_time(request, 1) for x in (a, b))
+        shift = cost_model.streaming_time(request.gpu, 2 * (a.size + b.size)) + repacking(
+            False, False
+        )
         times["fp8", 1] = time("fp8") + shift + _GUARD_MICROSECONDS
     return times

@@ -1,5 +1,6 @@
 """A product's operands, in the forms that the kernels read."""
 
+import enum
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 
 from jaxgemm._axes import Labels, swap_last_two
 from jaxgemm._blocks import Blocks, Operand
+from jaxgemm._cuda import repack
 from jaxgemm._cuda.call import Buffer, pad_to_multiples
 from jaxgemm._cuda.conversions import dequantize
 from jaxgemm._cuda.device import Gpu
@@ -16,17 +18,34 @@ from jaxgemm._formats import BF16, F32
 from jaxgemm._nibbles import RUN
 from jaxgemm._resize import cropped
 
-_LINE_ALIGNMENT = 128  # Bits, for TMA and for vector loads alike.
+
+class Padding(enum.Enum):
+    NONE = enum.auto()
+    LINES = enum.auto()  # The contiguous axis, to a multiple of 16 bytes or more,
+    TIGHT = enum.auto()  # or to the very next one.
+    PORTABLE = enum.auto()  # K as well, and by XLA.
 
 
 class Side(NamedTuple):
-    values: jax.Array
+    values: Any  # An array, or Blocks that are yet to be decoded to bf16.
     labels: Labels
     scales: Any = None  # For blocks along the last axis, which is the only summed one.
     scale_rows: int = 1  # The rows and the columns that share a scale.
     scale_cols: int = 128
     factors: Any = None  # They multiply the sums: one in all, or one for each row.
     interleaved: bool = False
+
+    @property
+    def dtype(self) -> np.dtype:
+        return BF16 if isinstance(self.values, Blocks) else self.values.dtype
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether its lines, as they lie or once decoded, need no padding."""
+        if isinstance(self.values, Blocks):
+            return True
+        length = next((size for size in reversed(self.values.shape) if size != 1), 1)
+        return repack.is_aligned(length, self.dtype)
 
     def with_row_scales(self) -> "Side":
         if self.scale_rows == 1:
@@ -35,13 +54,8 @@ class Side(NamedTuple):
         scales = cropped(scales, (*self.values.shape[:-1], scales.shape[-1]))
         return self._replace(scales=scales, scale_rows=1)
 
-    def buffers(self, name: str, view: View, aligned: str = "line") -> dict[str, Buffer]:
-        """`aligned` pads the contiguous axis ("line"), K as well ("line and K"), or nothing."""
-        values, layout = view.to_buffer(self.values)
-        line = _LINE_ALIGNMENT // jax.dtypes.itemsize_bits(values.dtype)
-        padded = {"nothing": "", "line": layout[-1], "line and K": layout[-1] + "c"}[aligned]
-        multiples = [line if axis in padded else 1 for axis in layout]
-        buffers = {name: Buffer(pad_to_multiples(values, *multiples), layout)}
+    def buffers(self, name: str, view: View, gpu: Gpu, padding: Padding) -> dict[str, Buffer]:
+        buffers = {name: self._values_buffer(view, gpu, padding)}
         if self.scales is not None:
             buffers[f"{name}_scales"] = view.to_buffer(self.scales)
         if self.factors is not None:
@@ -58,6 +72,27 @@ class Side(NamedTuple):
             "b_scale_cols": self.scale_cols,
             "b_interleaved": int(self.interleaved),
         }
+
+    def _values_buffer(self, view: View, gpu: Gpu, padding: Padding) -> Buffer:
+        values, layout, tight = self.values, view.layout, padding is Padding.TIGHT
+        sizes = dict(zip(self.labels, values.shape, strict=True))
+        shape = view.shape(sizes)
+        # Where XLA transposes, it pads in the same pass.
+        in_call = padding is not Padding.PORTABLE and not view.transposes(sizes)
+        in_call = in_call and repack.can_repack(shape)
+        if isinstance(values, Blocks):
+            if in_call and shape[-1] == values.shape[-1]:
+                return repack.workspace(values, shape, layout, tight)
+            values = dequantize(values, gpu=gpu, dtype=BF16, transposed=False)
+        buffer = view.to_buffer(values)
+        if padding is Padding.NONE:
+            return buffer
+        if in_call and not repack.is_aligned(shape[-1], values.dtype):
+            return repack.workspace(buffer.array, shape, layout, tight)
+        padded = layout[-1] + "c" * (padding is Padding.PORTABLE)
+        unit = 8 * repack.UNIT_BYTES // jax.dtypes.itemsize_bits(values.dtype)
+        multiples = [unit if axis in padded else 1 for axis in layout]
+        return Buffer(pad_to_multiples(buffer.array, *multiples), layout)
 
 
 def sums_along_blocks(x: Operand, labels: Labels, summed: Labels) -> bool:
@@ -88,11 +123,10 @@ def decoded(x: Operand, labels: Labels, dtype: np.dtype, gpu: Gpu) -> Side:
     if not isinstance(x, Blocks):
         return Side(x.astype(dtype), labels)
     note(f"copy: {x.format} {list(x.shape)} is decoded to {dtype}")
-    # Without its tensor scale NVFP4 is exact in bf16, so that scale waits for the float32 sums.
-    factors = _factors(x) if dtype == BF16 else None
-    x = x if factors is None else x.replace(tensor_scale=None)
-    values = dequantize(x, gpu=gpu, dtype=dtype if dtype == BF16 else F32, transposed=False)
-    return Side(values.astype(dtype), labels, factors=factors)
+    if dtype == BF16:
+        # Without its tensor scale NVFP4 is exact in bf16, so that scale waits for the float32 sums.
+        return Side(x.replace(tensor_scale=None), labels, factors=_factors(x))
+    return Side(dequantize(x, gpu=gpu, dtype=F32, transposed=False).astype(dtype), labels)
 
 
 def tensor_scale_is_summed(x: Operand, labels: Labels, summed: Labels) -> bool:
