@@ -8,10 +8,10 @@
 
 #include "common/dispatch.cuh"
 #include "common/matrix.h"
+#include "common/warp.h"
 
 namespace jaxgemm {
 
-constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 constexpr uint32_t kNanBits = 0x7FC00000;
 constexpr uint32_t kInfinityBits = 0x7F800000;
 constexpr uint32_t kE8M0Nan = 255;

@@ -4,6 +4,7 @@
 #include "common/fusion.cuh"
 #include "sm90/split_k.cuh"
 #include "sm90/staged_store.cuh"
+#include "sm90/swapped_store.cuh"
 #include "sm90/tile_walk.cuh"
 
 namespace jaxgemm::sm90 {
@@ -48,7 +49,7 @@ class Epilogue {
       const FragmentPlace place = place_of(tile, pass);
       if (!is_own(place, pass)) continue;
       if constexpr (Shape::kSwapped) {
-        store_fragment(sums[pass], params_.epilogue.output.out, place);
+        store_swapped(sums[pass], params_.epilogue.output.out, place);
       } else {
         staged_.store(sums[pass], pass, place, tile.member);
       }
