@@ -10,8 +10,8 @@ namespace jaxgemm {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kVectorsInFlight = 4;
-constexpr int kVectorsPerBlock = kThreads * kVectorsInFlight;
+// A thread takes several vectors only if there are many: each one lengthens the code to fetch.
+constexpr int kManyVectors = 1 << 19;
 
 struct Job {
   const uint32_t* source;
@@ -111,8 +111,9 @@ struct InterleavedDecoder {
   }
 };
 
-template <class Converter>
+template <class Converter, int kVectorsInFlight>
 JAXGEMM_DEVICE void repack_block(const Job& job, int block) {
+  constexpr int kVectorsPerBlock = kThreads * kVectorsInFlight;
   using ScaleBits = typename Converter::ScaleBits;
   constexpr int kWords = Converter::kWords;
   constexpr bool kDecodes = !std::is_void_v<ScaleBits>;
@@ -156,29 +157,35 @@ JAXGEMM_DEVICE void repack_block(const Job& job, int block) {
   }
 }
 
-JAXGEMM_DEVICE void repack_any(const Job& job, int block) {
-  if (!job.scales) return repack_block<Copier>(job, block);
-  if (job.interleaved) return repack_block<InterleavedDecoder>(job, block);
-  if (job.dtype == DType::kE2M1) return repack_block<Decoder<DType::kE2M1>>(job, block);
-  if (job.dtype == DType::kE5M2) return repack_block<Decoder<DType::kE5M2>>(job, block);
+template <class F>
+JAXGEMM_DEVICE void with_converter(const Job& job, F&& body) {
+  if (!job.scales) return body(Copier{});
+  if (job.interleaved) return body(InterleavedDecoder{});
+  if (job.dtype == DType::kE2M1) return body(Decoder<DType::kE2M1>{});
+  if (job.dtype == DType::kE5M2) return body(Decoder<DType::kE5M2>{});
   switch (job.scales.dtype) {
     case DType::kF32:
-      return repack_block<Decoder<DType::kE4M3, uint32_t>>(job, block);
+      return body(Decoder<DType::kE4M3, uint32_t>{});
     case DType::kBF16:
-      return repack_block<Decoder<DType::kE4M3, uint16_t>>(job, block);
+      return body(Decoder<DType::kE4M3, uint16_t>{});
     default:
-      return repack_block<Decoder<DType::kE4M3>>(job, block);
+      return body(Decoder<DType::kE4M3>{});
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 4)
+template <int kVectorsInFlight>
+__global__ void __launch_bounds__(kThreads, kVectorsInFlight > 1 ? 4 : 6)
     repack_kernel(const __grid_constant__ Params params) {
   await_earlier_kernels();
   if (params.condition && *params.condition == 0) return;
 #pragma unroll 1
   for (int block = blockIdx.x; block < params.blocks; block += gridDim.x) {
     const bool second = block >= params.first_blocks;
-    repack_any(params.jobs[second], block - second * params.first_blocks);
+    const Job& job = params.jobs[second];
+    with_converter(job, [&](auto converter) {
+      repack_block<decltype(converter), kVectorsInFlight>(job,
+                                                          block - second * params.first_blocks);
+    });
   }
 }
 
@@ -207,21 +214,32 @@ Job make_job(const Repack& r) {
           r.scales};
 }
 
+template <int kVectorsInFlight>
+void launch(Params params, cudaStream_t stream) {
+  constexpr int kVectorsPerBlock = kThreads * kVectorsInFlight;
+  params.first_blocks = ceil_div(params.jobs[0].vectors, kVectorsPerBlock);
+  params.blocks = params.first_blocks + ceil_div(params.jobs[1].vectors, kVectorsPerBlock);
+  // A small grid that loops, so that a launch which finds nothing to do is over at once.
+  const int grid = params.condition ? std::min(params.blocks, 4 * sm_count()) : params.blocks;
+  launch_kernel(
+      load_kernel<repack_kernel<kVectorsInFlight>, Gpu::kHopper>(),
+      {dim3(grid), kThreads, stream, 0, params.condition ? Start::kEarly : Start::kInOrder},
+      params);
+}
+
 }  // namespace
 
-void load_repack() { load_kernel<repack_kernel, Gpu::kHopper>(); }
+void load_repack() {
+  load_kernel<repack_kernel<1>, Gpu::kHopper>();
+  load_kernel<repack_kernel<4>, Gpu::kHopper>();
+}
 
 void launch_repack(const Repack& a, const Repack& b, cudaStream_t stream,
                    const uint32_t* condition) {
-  Params params{0, 0, condition, {make_job(a), make_job(b)}};
-  params.first_blocks = ceil_div(params.jobs[0].vectors, kVectorsPerBlock);
-  params.blocks = params.first_blocks + ceil_div(params.jobs[1].vectors, kVectorsPerBlock);
-  if (params.blocks == 0) return;
-  // A small grid that loops, so that a launch which finds nothing to do is over at once.
-  const int grid = condition ? std::min(params.blocks, 4 * sm_count()) : params.blocks;
-  launch_kernel(load_kernel<repack_kernel, Gpu::kHopper>(),
-                {dim3(grid), kThreads, stream, 0, condition ? Start::kEarly : Start::kInOrder},
-                params);
+  if (!a && !b) return;
+  const Params params{0, 0, condition, {make_job(a), make_job(b)}};
+  const bool many = params.jobs[0].vectors + params.jobs[1].vectors > kManyVectors;
+  many ? launch<4>(params, stream) : launch<1>(params, stream);
 }
 
 }  // namespace jaxgemm

@@ -18,8 +18,9 @@ constexpr int kUnitBytes = 16;
 constexpr int kPieceBytes = kLineBytes + kUnitBytes;
 
 // Where a tile's B lies. Lines that are a multiple of eight apart have the same skew.
-template <int kSize, bool kMnMajor>
+template <int kSize, bool kIsMnMajor>
 struct SkewedLines {
+  static constexpr bool kMnMajor = kIsMnMajor;
   static constexpr int kLength = kLineBytes / kSize;
   uintptr_t first;
   int64_t stride;
@@ -76,8 +77,10 @@ class SkewedWriter {
       const uint32_t pieces = cute::cast_smem_ptr_to_uint(&barriers) + kHeaderBytes +
                               Stage::kCopiedOffset + cursor_.index * Stage::kBytes;
       barriers.empty[cursor_.index].wait(cursor_.phase ^ 1);
-      copy_units<kLanes / 8>(lines, left, pieces, lane_ / 8, lane_ % 8);
-      copy_units<kLanes>(lines, left, pieces, lane_, 8);
+      with_constant(depth < Lines::kLength + kUnitBytes / kSize, [&](auto near_end) {
+        copy_units<kLanes / 8, near_end>(lines, left, pieces, lane_ / 8, lane_ % 8);
+        copy_units<kLanes, near_end>(lines, left, pieces, lane_, 8);
+      });
       cutlass::arch::cpasync_barrier_arrive_noinc(
           reinterpret_cast<uint64_t*>(&barriers.full[cursor_.index]));
       cursor_.advance(params_.stages);
@@ -86,8 +89,9 @@ class SkewedWriter {
     }
   }
 
-  // One unit of every kEvery-th piece. Zeros stand for what lies past an edge, which could be NaN.
-  template <int kEvery, class Lines>
+  // One unit of every kEvery-th piece. Near the end of K, zeros stand for what lies past an edge:
+  // it could be NaN, or outside the buffer. Such copies take four times the instructions.
+  template <int kEvery, bool kNearEnd, class Lines>
   static JAXGEMM_DEVICE void copy_units(const Lines& lines, Extent left, uint32_t pieces, int first,
                                         int unit) {
     const int line = Lines::line_of(first);
@@ -98,12 +102,16 @@ class SkewedWriter {
 #pragma unroll
     for (int piece = 0; piece < kRows; piece += kEvery) {
       const int down = Lines::line_of(piece), on = Lines::bytes_along(piece);
-      const int bytes =
-          down < left.lines - line ? __vimin_s32_relu(left.bytes - along - on, kUnitBytes) : 0;
-      asm volatile(
-          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + piece * kPieceBytes),
-          "l"(source + down * stride + on), "r"(bytes)
-          : "memory");
+      const int bytes = down < left.lines - line ? left.bytes - along - on : 0;
+      const uint32_t to = target + piece * kPieceBytes;
+      const uintptr_t from = source + down * stride + on;
+      if constexpr (kNearEnd) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(__vimin_s32_relu(bytes, kUnitBytes))
+                     : "memory");
+      } else if (Lines::kMnMajor ? on < left.bytes - along : down < left.lines - line) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+      }
     }
   }
 
