@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxgemm._cuda import cost_model
 from jaxgemm._cuda.kernel_table import kernel_table
 from tests.reference import BF16, EXACT, F32, FP8_SUM, TF32, operand
 
@@ -26,6 +27,7 @@ FAMILIES = {
     "bf16_rows": Family("fp8_1x128", "fp8_128x128", EXACT, "highest"),
     "weights4": Family(BF16, "mxfp4", EXACT),
     "weights8": Family(BF16, "mxfp8", EXACT),
+    "vector": Family(BF16, BF16, EXACT),
     "tf32": Family(F32, F32, TF32),
     "tf32_skewed": Family(F32, F32, TF32),
     "tf32_unaligned": Family(F32, F32, TF32),
@@ -45,6 +47,18 @@ def host_operand(rng, shape, kind):
         return rng.standard_normal(shape).astype(kind)
     with jax.default_device(jax.devices("cpu")[0]):
         return jax.device_get(operand(rng, shape, kind))
+
+
+def force(monkeypatch, choice, route=False):
+    """Runs this choice wherever its family is open. With `route`, that family looks quickest."""
+    family = kernel_table()[choice.kernel].family
+
+    def choose(problem, gpu, _=None, default=cost_model.choose):
+        return choice if family in problem.families else default(problem, gpu)
+
+    monkeypatch.setattr(cost_model, "choose", choose)
+    if route:
+        monkeypatch.setattr(cost_model, "least_time", lambda x, _: 1e9 * (family not in x.families))
 
 
 def one_kernel_of_each_family():

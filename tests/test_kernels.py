@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from jaxgemm._cuda import cost_model, device
+from jaxgemm._cuda import device
 from jaxgemm._cuda.kernel_table import kernel_table
 from jaxgemm._cuda.problem import Choice, Problem, schedules
-from tests.families import FAMILIES, host_operand, precision_for
+from tests.families import FAMILIES, force, host_operand, precision_for
 from tests.reference import (
     BF16,
     F16,
@@ -52,7 +52,7 @@ def make_case(rng, name, batch, m, n, k):
 @pytest.mark.parametrize("name", jaxgemm.kernels())
 def test_tile_edges_and_short_k(rng, name):
     kernel = kernel_table()[name]
-    rows, cols = kernel.tile_m, kernel.tile_n
+    rows, cols = max(kernel.tile_m, 2), max(kernel.tile_n, 8)
     for sizes in (
         (1, 1, 16, 16),
         (2, rows - 1, cols + 1, 100),
@@ -61,14 +61,6 @@ def test_tile_edges_and_short_k(rng, name):
         (24, 3 * rows, 4 * cols, 1168),
     ):
         make_case(rng, name, *sizes)(FAMILIES[kernel.family].sums, BF16, F16)
-
-
-def force(monkeypatch, choice):
-    def choose(problem, gpu, _=None, default=cost_model.choose):
-        able = kernel_table()[choice.kernel].family in problem.families
-        return choice if able else default(problem, gpu)
-
-    monkeypatch.setattr(cost_model, "choose", choose)
 
 
 @pytest.mark.parametrize("name", PERSISTENT)
@@ -216,10 +208,7 @@ def test_groups(rng, name):
 
     for schedule in ((1, 1, 1), (2, 1, 1), (1, 2, 2)):
         with pytest.MonkeyPatch.context() as patch:
-            force(patch, Choice(name, *schedule, band=2))
-            patch.setattr(
-                cost_model, "least_time", lambda x, _: 1e9 * (kernel.family not in x.families)
-            )
+            force(patch, Choice(name, *schedule, band=2), route=True)
             product = jax.jit(lambda x, w, s: jaxgemm.ragged_dot(x, w.mT, s, family.precision, F32))
             lowered = product.lower(x, w, sizes)
         assert f'kernel = "{name}"' in lowered.as_text()

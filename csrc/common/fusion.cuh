@@ -153,6 +153,18 @@ JAXGEMM_DEVICE void apply_gate(Sum (&sums)[kCount], bool gelu, DType result,
 }
 
 template <class Sum, int kCount>
+JAXGEMM_DEVICE void activate(Sum (&sums)[kCount], const Output& output,
+                             const FragmentPlace& place) {
+  const Activation activation = output.fusion.activation;
+  if (activation == Activation::kRelu) {
+#pragma unroll
+    for (Sum& sum : sums) sum = sum < 0 ? 0 : sum;  // Keeps NaN.
+  } else if (activation != Activation::kNone) {
+    apply_gate(sums, activation == Activation::kGelu, output.out.dtype, place);
+  }
+}
+
+template <class Sum, int kCount>
 JAXGEMM_DEVICE void fuse(Sum (&sums)[kCount], const Output& output, const FragmentPlace& place) {
   if (!output.fuses) return;
   const Fusion& f = output.fusion;
@@ -172,12 +184,22 @@ JAXGEMM_DEVICE void fuse(Sum (&sums)[kCount], const Output& output, const Fragme
     }
     add_term(sums, weight, term, place);
   }
-  if (f.activation == Activation::kRelu) {
-#pragma unroll
-    for (Sum& sum : sums) sum = sum < 0 ? 0 : sum;  // Keeps NaN.
-  } else if (f.activation != Activation::kNone) {
-    apply_gate(sums, f.activation == Activation::kGelu, output.out.dtype, place);
-  }
+  activate(sums, output, place);
+}
+
+// The same, for a kernel whose threads hold one sum each.
+JAXGEMM_DEVICE float fuse_element(float sum, const Output& output, BatchIndex batch, int row,
+                                  int col) {
+  const Fusion& f = output.fusion;
+  const auto factor = [&](const Matrix& m) { return m ? *m.at<float>(batch, row, col) : 1.0f; };
+  const auto term = [&](const Matrix& m) {
+    return m ? load_as_float(m.data, m.dtype, m.offset(batch, row, col)) : 0.0f;
+  };
+  float sums[] = {sum * (factor(f.alpha) * factor(f.row_factors) * factor(f.col_factors))};
+  if (const float beta = factor(f.beta); beta != 0) sums[0] += beta * term(f.c);
+  sums[0] += term(f.bias);
+  activate(sums, output, {});
+  return sums[0];
 }
 
 // Starts to fetch what `fuse` will read for a fragment, so that the mainloop hides the wait.

@@ -93,7 +93,7 @@ void check_problem(const GemmProblem& p) {
           " have too few rows for the result ", p.out);
   check_batch("a", p.a, p);
   check_batch("b", p.b, p);
-  check_scales("a_scales", p.a_scales, 1, kScaleBlock, p.m(), p);
+  check_scales("a_scales", p.a_scales, 1, p.a_scale_cols, p.m(), p);
   check_scales("b_scales", p.b_scales, p.b_scale_rows, p.b_scale_cols, p.n(), p);
   check_fusion(p);
   check_groups(p);

@@ -46,7 +46,8 @@ struct Groups {
 // The operands may be larger than the result needs: padding along K must be zero.
 struct GemmProblem {
   Matrix a, b, out;
-  Matrix a_scales, b_scales;       // Optional. One of a's covers kScaleBlock elements of a row,
+  Matrix a_scales, b_scales;       // Optional.
+  int a_scale_cols = kScaleBlock;  // One of a's covers this many elements of a row,
   int b_scale_rows = 1;            // and one of b's this many rows (1 or kScaleBlock)
   int b_scale_cols = kScaleBlock;  // by this many columns.
   bool b_interleaved = false;      // FP4, in the order that `prepare` gives it.

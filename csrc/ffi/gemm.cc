@@ -70,6 +70,7 @@ void run_gemm(const Call& call) {
   problem.awaits_b = bool(b);
   problem.out = call.matrix("out");
   problem.a_scales = call.optional_matrix("a_scales");
+  problem.a_scale_cols = call.attribute_or("a_scale_cols", kScaleBlock);
   problem.b_scales = call.optional_matrix("b_scales");
   if (problem.b_scales) {
     problem.b_scale_rows = call.integer("b_scale_rows");

@@ -30,8 +30,6 @@ JAXGEMM_DEVICE uint8_t* shared_memory() {
 
 JAXGEMM_DEVICE Barriers& barriers() { return *reinterpret_cast<Barriers*>(shared_memory()); }
 
-JAXGEMM_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
-
 // Marks a value as the same in every lane, so that it and what derives from it (wgmma descriptors
 // above all) live in uniform registers. It also stops ptxas from computing the value again inside a
 // loop, which for a shared address means reading a slow special register.

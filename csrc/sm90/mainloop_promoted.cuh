@@ -45,7 +45,9 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
     require(takes(p.a) && takes(p.b), "this kernel multiplies K-major ",
             sizeof(Element) == 1 ? "FP8" : "bf16", " operands, not ", p.a, " and ", p.b);
     require(kScaled || !(p.a_scales || p.b_scales), "this kernel takes no block scales");
-    require(p.b_scale_cols == kScaleBlock, "this kernel takes no blocks of ", p.b_scale_cols);
+    for (const int block : {p.a_scale_cols, p.b_scale_cols}) {
+      require(block == kScaleBlock, "this kernel takes no blocks of ", block);
+    }
     require(kScaling != Scaling::kPerBlock || p.b_scale_rows == kScaleBlock,
             "this kernel needs one scale for each ", kScaleBlock, " rows of b");
   }

@@ -3,11 +3,10 @@
 
 #include <algorithm>
 
-#include "common/arithmetic.h"
+#include "common/warp.h"
 
 namespace jaxgemm::sm90 {
 
-constexpr int kWarpSize = 32;
 constexpr int kWarpsPerGroup = 4;
 constexpr int kGroupSize = kWarpSize * kWarpsPerGroup;
 

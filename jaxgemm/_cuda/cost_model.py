@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator, Mapping
 from importlib import resources
 
+from jaxgemm._cuda import vector_model
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import Kernel, kernel_table
+from jaxgemm._cuda.kernel_table import VECTOR, Kernel, kernel_table
 from jaxgemm._cuda.problem import Choice, Problem, able_kernels, schedules
 from jaxgemm._formats import ceil_div
 
@@ -54,9 +55,17 @@ def repacking_time(gpu: Gpu, size: float) -> float:
     return streaming_time(gpu, size) if size else 0
 
 
+def guarding_time(gpu: Gpu, problem: Problem) -> float:
+    """Of the MX route's launches, besides its product."""
+    return streaming_time(gpu, 2 * problem.batch * (problem.m + problem.n) * problem.k) + 7
+
+
 def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = None) -> float:
     """Microseconds: the slowest of the cores, L2, an SM's intake, load latency and memory."""
     costs, kernel = costs or fitted_costs(), kernel_table()[choice.kernel]
+    if kernel.family == VECTOR:
+        fixed, limits = vector_model.limits(problem, gpu, choice, costs)
+        return fixed + _slowest(costs["vector.overlap"], *limits)
     traits, blocks = kernel.traits, choice.blocks(problem)
     tiles_per_sm = _tiles_per_sm(gpu, choice, blocks)
     waves = ceil_div(tiles_per_sm, choice.blocks_per_sm)
@@ -68,7 +77,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     memory = (read + written) / gpu.memory_bandwidth * 1e6
     memory *= _scatter_cost(problem, kernel, choice, costs) / costs["memory_efficiency"]
     tensor = kernel.tile_m * kernel.tile_n * kernel.step / traits.rate
-    if not kernel.is_persistent:
+    if kernel.is_portable:
         # Small tiles load more for each multiplication, and a lone block cannot hide its waits.
         step = tensor * (1 + 16 / kernel.tile_m + 16 / kernel.tile_n)
         cycles = (steps + 8) * max(tiles_per_sm * step + 100, _PORTABLE_STEP_LATENCY)

@@ -6,15 +6,16 @@ from typing import NamedTuple
 import jax
 
 from jaxgemm._cuda import cost_model, library, repack
-from jaxgemm._cuda.launch import Request, problem_of, schedule
+from jaxgemm._cuda.kernel_table import VECTOR
+from jaxgemm._cuda.launch import Request, problem_of, rehearse, schedule, time_of
 from jaxgemm._cuda.layout import wants_swap
-from jaxgemm._cuda.notes import note
 from jaxgemm._cuda.operands import Laid, Operands, lay_out
 from jaxgemm._cuda.problem import Problem
-from jaxgemm._cuda.sides import Padding
+from jaxgemm._cuda.sides import Padding, scale_attributes
 
 # For each dense family, the one that takes its second operand unpadded.
 SKEWED = {"half": "half_skewed", "tf32": "tf32_skewed"}
+VECTOR_TAKES = ("half", "tf32", "f32")
 _UNALIGNED = "tf32_unaligned"
 _PORTABLE = ("f32", "f64")
 
@@ -36,27 +37,15 @@ class _Way(NamedTuple):
         return laid, problem_of(self.families, a, b_buffer, laid.out), plan.copied
 
     def time(self, request: Request) -> float:
-        gpu, times = request.gpu, []
-
-        def add_up() -> None:
-            laid, problem, transposed = self.laid(request)
-            times.append(cost_model.least_time(problem, gpu))
-            times.append(
-                cost_model.repacking_time(gpu, repack.bytes_moved(laid.arguments.values()))
-            )
-            if transposed:
-                size = 2 * transposed * self.operands.a.dtype.itemsize
-                times.append(cost_model.streaming_time(gpu, size))
-
-        # Apart from the program, so that a way not taken leaves nothing in it.
-        with note.listen():
-            jax.eval_shape(add_up)
-        return sum(times)
+        laid, problem, transposed = self.laid(request)
+        time = time_of(problem, laid.arguments, request.gpu)
+        size = 2 * transposed * self.operands.a.dtype.itemsize
+        return time + (cost_model.streaming_time(request.gpu, size) if size else 0)
 
 
 def gemm(families: tuple[str, ...], operands: Operands, request: Request) -> jax.Array:
     """Every product that is one call. Only weights must be the second operand."""
-    if not families[0].startswith("weights") and wants_swap(operands.axes, operands.sizes):
+    if not _takes_weights(families) and wants_swap(operands.axes, operands.sizes):
         operands = operands.swapped()
     # The kernels gain from square blocks only along N.
     a, b = operands.a.with_row_scales(), operands.b
@@ -67,20 +56,31 @@ def gemm(families: tuple[str, ...], operands: Operands, request: Request) -> jax
 
     way = _quickest_way(families, operands._replace(a=a, b=b), request)
     laid, problem, _ = way.laid(request)
-    attributes = laid.attributes | way.operands.b.attributes() | schedule(problem, request)
+    attributes = (
+        laid.attributes
+        | scale_attributes(way.operands.a, way.operands.b)
+        | schedule(problem, request)
+    )
     arrays = repack.call_repacking(library.GEMM, laid.arguments, {"out": laid.out}, attributes)
     return laid.result(arrays["out"], request)
 
 
+def _takes_weights(families: tuple[str, ...]) -> bool:
+    return families[0] in ("weights4", "weights8", VECTOR)
+
+
 def _quickest_way(families: tuple[str, ...], operands: Operands, request: Request) -> _Way:
-    usual, unpadded = _usual_way(families, operands, request), _unpadded_ways(families, operands)
-    if request.forced is not None:
-        ways = [way for way in unpadded if request.forced.family in way.families] or [usual]
-    elif operands.a.is_aligned and operands.b.is_aligned:
-        ways = [usual]
+    usual, others = (
+        _usual_way(families, operands, request),
+        _other_ways(families, operands, request),
+    )
+    if request.forced is None:
+        ways = [usual, *others]
     else:
-        ways = [usual, *(x for x in unpadded if request.gpu.is_hopper or _UNALIGNED in x.families)]
-    return ways[0] if len(ways) == 1 else min(ways, key=lambda way: way.time(request))
+        ways = [way for way in others if request.forced.family in way.families] or [usual]
+    if len(ways) == 1:
+        return ways[0]
+    return min(ways, key=lambda way: rehearse(lambda: way.time(request)))
 
 
 def _usual_way(families: tuple[str, ...], operands: Operands, request: Request) -> _Way:
@@ -88,13 +88,20 @@ def _usual_way(families: tuple[str, ...], operands: Operands, request: Request) 
         return _Way(families, operands, (Padding.PORTABLE, Padding.PORTABLE))
     scaled = operands.a.scales is not None or operands.b.scales is not None
     k_major = "ab" if scaled else "a" if families == ("tf32",) else ""
-    is_weights = families[0].startswith("weights")
-    return _Way(families, operands, (Padding.LINES, Padding.LINES), k_major, is_weights)
+    padding = Padding.NONE if families == (VECTOR,) else Padding.LINES
+    return _Way(families, operands, (padding, padding), k_major, _takes_weights(families))
 
 
-def _unpadded_ways(families: tuple[str, ...], operands: Operands) -> Iterator[_Way]:
-    if families[0] in SKEWED:
-        for order in (operands, operands.swapped()):
-            yield _Way((SKEWED[families[0]],), order, (Padding.LINES, Padding.NONE), "a", True)
-    if families == ("tf32",):
-        yield _Way((_UNALIGNED,), operands, (Padding.NONE, Padding.NONE))
+def _other_ways(families: tuple[str, ...], operands: Operands, request: Request) -> Iterator[_Way]:
+    """Those that pad less."""
+    family, neither = families[0], (Padding.NONE, Padding.NONE)
+    avoids_padding = request.forced is not None or not (
+        operands.a.is_aligned and operands.b.is_aligned
+    )
+    for order in (operands, operands.swapped()):
+        if family in VECTOR_TAKES and request.weighs_vector(order.rows):
+            yield _Way((VECTOR,), order, neither, free_result=True)
+        if family in SKEWED and avoids_padding and request.gpu.is_hopper:
+            yield _Way((SKEWED[family],), order, (Padding.LINES, Padding.NONE), "a", True)
+    if family == "tf32" and avoids_padding:
+        yield _Way((_UNALIGNED,), operands, neither)

@@ -1,9 +1,9 @@
 """The grouped products on a GPU: the same kernels, on tiles that the device places."""
 
-import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +11,42 @@ import numpy as np
 
 from jaxgemm._axes import oriented
 from jaxgemm._blocks import Blocks, Operand
-from jaxgemm._cuda import cost_model, library, repack, xla
+from jaxgemm._cuda import library, repack, xla
 from jaxgemm._cuda.call import COLUMN_MAJOR, ROW_MAJOR, Buffer, nominal
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.gemm import SKEWED
-from jaxgemm._cuda.launch import Pick, Request, problem_of, schedule
+from jaxgemm._cuda.gemm import SKEWED, VECTOR_TAKES
+from jaxgemm._cuda.kernel_table import VECTOR
+from jaxgemm._cuda.launch import Pick, Request, problem_of, rehearse, schedule, time_of
 from jaxgemm._cuda.layout import View
 from jaxgemm._cuda.notes import note
 from jaxgemm._cuda.problem import Problem
 from jaxgemm._cuda.product import bf16_parts, splits_in_two
 from jaxgemm._cuda.routes import Factor, choose_route
-from jaxgemm._cuda.sides import Padding, Side
+from jaxgemm._cuda.sides import Padding, Side, scale_attributes
 from jaxgemm._cuda.tuning.jobs import tunable
 from jaxgemm._formats import BF16, F16, F32, ceil_div
 from jaxgemm._portable import grouped as portable
 from jaxgemm._precision import Precision, is_highest
 
 _B, _G, _M, _K, _N = range(5)
+
+
+class _Way(NamedTuple):
+    families: tuple[str, ...]
+    paddings: tuple[Padding, Padding]
+
+    def buffers(self, sides: tuple[Side, Side], gpu: Gpu) -> dict[str, Buffer]:
+        a, b = sides
+        layout = ROW_MAJOR if b.labels[-1] == _K else COLUMN_MAJOR
+        of_a = _buffers("a", a, ROW_MAJOR, gpu, self.paddings[0])
+        return of_a | _buffers("b", b, layout, gpu, self.paddings[1])
+
+    def time(
+        self, sides: tuple[Side, Side], out: Buffer, gpu: Gpu, details: Mapping[str, Any]
+    ) -> float:
+        arguments = self.buffers(sides, gpu)
+        problem = problem_of(self.families, arguments["a"], arguments["b"], out, **details)
+        return time_of(problem, arguments, gpu)
 
 
 def _product(
@@ -57,7 +76,7 @@ def _product(
     factors = Factor(lhs, (_B, _M, _K)), Factor(rhs, oriented((_B, _G, _K, _N), rhs_is_nk))
     batch, groups = _batch_size(lhs, rhs, group_sizes), nominal(group_sizes.shape[1])
     (_, m, k), n = lhs.shape, rhs.shape[2 if rhs_is_nk else 3]
-    details: dict[str, Any] = {"row_groups": groups, "needs_persistent": True}
+    details: dict[str, Any] = {"row_groups": groups, "allows_portable": False}
     members = nominal(batch)
     sizes = Problem(
         (),
@@ -82,12 +101,17 @@ def _product(
     if b.labels[-1] != _K and a.scales is not None:  # Scaled kernels read only along K.
         b = b._replace(values=b.values.mT, labels=oriented(b.labels, True))
 
-    padding = Padding.LINES
-    if families[0] in SKEWED and _is_quicker_skewed(families[0], b, sizes, request):
-        families, padding = (SKEWED[families[0]],), Padding.NONE
-    arguments = _buffers("a", a.with_row_scales(), ROW_MAJOR, gpu)
-    arguments |= _buffers("b", b, ROW_MAJOR if b.labels[-1] == _K else COLUMN_MAJOR, gpu, padding)
-    out = _launch(families, arguments, (batch, 1, m, n), group_sizes, request, b, "rows", **details)
+    sides = a.with_row_scales(), b
+    shape = batch, 1, m, n
+
+    def time(way: _Way) -> float:
+        return rehearse(lambda: way.time(sides, _result(shape, request), gpu, details))
+
+    ways = _ways(families, b, sizes, request)
+    way = ways[0] if len(ways) == 1 else min(ways, key=time)
+    arguments = way.buffers(sides, gpu)
+    attributes = scale_attributes(*sides) | {"grouped_axis": "rows"}
+    out = _launch(way.families, arguments, shape, group_sizes, request, attributes, details)
     return out.reshape(batch, m, n)
 
 
@@ -113,10 +137,11 @@ def _outer_product(
     details = {
         "k": ceil_div(nominal(lhs.shape[1]), nominal(groups)),
         "may_split": False,
-        "needs_persistent": True,
+        "allows_portable": False,
     }
     shape = (batch, groups, lhs.shape[2], rhs.shape[2])
-    return _launch(("half",), arguments, shape, group_sizes, request, b, "depth", **details)
+    attributes = {"grouped_axis": "depth"}
+    return _launch(("half",), arguments, shape, group_sizes, request, attributes, details)
 
 
 product = tunable("grouped product", _product)
@@ -133,17 +158,17 @@ def _takes_over(
     return not request.gpu.is_hopper
 
 
-def _is_quicker_skewed(family: str, b: Side, sizes: Problem, request: Request) -> bool:
-    if request.forced is not None:
-        return request.forced.family == SKEWED[family]
-    if b.is_aligned:
-        return False
-    padded, skewed = (
-        cost_model.least_time(dataclasses.replace(sizes, families=(name,)), request.gpu)
-        for name in (family, SKEWED[family])
-    )
-    moved = 2 * sizes.b_batch * sizes.n * sizes.k * b.dtype.itemsize
-    return skewed < padded + cost_model.repacking_time(request.gpu, moved)
+def _ways(families: tuple[str, ...], b: Side, sizes: Problem, request: Request) -> list[_Way]:
+    family, forced, neither = families[0], request.forced, (Padding.NONE, Padding.NONE)
+    usual = _Way(families, neither if family == VECTOR else (Padding.LINES, Padding.LINES))
+    others = []
+    if family in VECTOR_TAKES and request.weighs_vector(sizes.m, sizes.row_groups):
+        others.append(_Way((VECTOR,), neither))
+    if family in SKEWED and (forced is not None or not b.is_aligned):
+        others.append(_Way((SKEWED[family],), (Padding.LINES, Padding.NONE)))
+    if forced is None:
+        return [usual, *others]
+    return [way for way in others if forced.family in way.families] or [usual]
 
 
 def _batch_size(*operands: Any) -> int:
@@ -159,20 +184,24 @@ def _buffers(
     return side.buffers(name, view, gpu, padding)
 
 
+def _result(shape: tuple[int, ...], request: Request) -> Buffer:
+    return Buffer(
+        jax.ShapeDtypeStruct(shape, request.dtype if request.dtype in (BF16, F16) else F32)
+    )
+
+
 def _launch(
     families: tuple[str, ...],
     arguments: dict[str, Buffer],
     shape: tuple[int, ...],
     group_sizes: jax.Array,
     request: Request,
-    b: Side,
-    axis: str,
-    **details: Any,
+    attributes: Mapping[str, int | str],
+    details: Mapping[str, Any],
 ) -> jax.Array:
-    dtype = request.dtype if request.dtype in (BF16, F16) else F32
-    out = Buffer(jax.ShapeDtypeStruct(shape, dtype))
+    out = _result(shape, request)
     problem = problem_of(families, arguments["a"], arguments["b"], out, **details)
-    attributes = b.attributes() | schedule(problem, request) | {"grouped_axis": axis}
+    attributes = {**attributes, **schedule(problem, request)}
     arguments = arguments | {"group_sizes": Buffer(group_sizes[:, None, None])}
     arrays = repack.call_repacking(library.GEMM, arguments, {"out": out}, attributes)
     return arrays["out"].astype(request.dtype)

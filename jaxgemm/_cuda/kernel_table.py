@@ -6,9 +6,11 @@ import functools
 from importlib import resources
 from typing import NamedTuple
 
+VECTOR = "vector"
+
 
 class Family(NamedTuple):
-    """A mainloop: see families.cuh in csrc/sm90 and csrc/sm80."""
+    """A mainloop: see families.cuh in each folder of csrc."""
 
     step: int  # Elements of K that one stage holds, in most tiles.
     a_bits: int
@@ -29,6 +31,7 @@ _FAMILIES = {
     ("sm90", "tf32_skewed"): Family(32, 32, 32, 1024, swapped=True),
     ("sm90", "weights4"): Family(128, 16, 4, 2048, swapped=True),
     ("sm90", "weights8"): Family(128, 16, 8, 2048, swapped=True),
+    ("gemv", "vector"): Family(256, 16, 16, 128),
     ("sm80", "half"): Family(32, 16, 16, 1280),
     ("sm80", "tf32"): Family(16, 32, 32, 640),
     ("sm80", "tf32_unaligned"): Family(16, 32, 32, 330),
@@ -41,7 +44,7 @@ _FAMILIES = {
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
-    folder: str  # Of csrc: sm90's kernel is persistent, and sm80's portable.
+    folder: str  # Of csrc.
     family: str
     tile_m: int
     tile_n: int
@@ -57,6 +60,10 @@ class Kernel:
     @property
     def is_persistent(self) -> bool:
         return self.folder == "sm90"
+
+    @property
+    def is_portable(self) -> bool:
+        return self.folder == "sm80"
 
     # How csrc/sm90/tile_shape.h and the mainloops divide a tile.
 

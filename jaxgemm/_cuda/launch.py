@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxgemm._cuda import cost_model
+from jaxgemm._cuda import cost_model, repack
 from jaxgemm._cuda.call import Buffer, nominal
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import Kernel, kernel_table
+from jaxgemm._cuda.kernel_table import VECTOR, Kernel, kernel_table
 from jaxgemm._cuda.notes import Channel, note
-from jaxgemm._cuda.problem import Choice, Problem, able_kernels
+from jaxgemm._cuda.problem import Choice, Problem, able_kernels, has_few_rows
 
 XLA = "xla"
 # What replaces the cost model's choice: a kernel's name, a kernel with its schedule, or XLA.
@@ -36,12 +37,15 @@ class Request(NamedTuple):
         return None if name is None else kernel_table()[name]
 
     def allows(self, *families: str) -> bool:
-        """Whether a route through one of these persistent families is open."""
+        """Whether a route through one of these families of Hopper's is open."""
         return self.gpu.is_hopper and (self.forced is None or self.forced.family in families)
+
+    def weighs_vector(self, rows: int, groups: int = 0) -> bool:
+        return self.allows(VECTOR) and (self.forced is not None or has_few_rows(rows, groups))
 
     @property
     def is_portable(self) -> bool:
-        return not self.gpu.is_hopper or not (self.forced is None or self.forced.is_persistent)
+        return not self.gpu.is_hopper or (self.forced is not None and self.forced.is_portable)
 
 
 def problem_of(
@@ -65,10 +69,25 @@ def problem_of(
         b_batch=members(b),
         result_bytes=out.array.dtype.itemsize,
         alignments=tuple(map(alignment, (a, b, out))),
+        element_bits=tuple(jax.dtypes.itemsize_bits(x.array.dtype) for x in (a, b)),
         b_is_k_major=b.layout[-1] == "c",
         may_split=all(isinstance(depth, int) for depth in depths),
     )
     return dataclasses.replace(problem, **details)
+
+
+def time_of(problem: Problem, arguments: Mapping[str, Buffer], gpu: Gpu) -> float:
+    """Of the whole call."""
+    moved = repack.bytes_moved(arguments.values())
+    return cost_model.least_time(problem, gpu) + cost_model.repacking_time(gpu, moved)
+
+
+def rehearse(time: Callable[[], float]) -> float:
+    """Calls it apart from the program and its notes, so that a way not taken leaves nothing."""
+    times = []
+    with note.listen():
+        jax.eval_shape(lambda: times.append(time()))
+    return times[0]
 
 
 def schedule(problem: Problem, request: Request) -> dict[str, int | str]:

@@ -43,7 +43,7 @@ def guarded_gemm(operands: Operands, request: Request) -> jax.Array:
     )
     attributes = laid.attributes | schedule(problem(("fp8",)), request)
     with note.listen(), problems.listen():
-        exact = schedule(problem(("half",), needs_persistent=True), request._replace(pick=None))
+        exact = schedule(problem(("half",), allows_portable=False), request._replace(pick=None))
     attributes |= {f"exact_{name}": value for name, value in exact.items()}
     arrays = call_repacking(library.MX_GEMM, laid.arguments, results, attributes)
     if _logs_routes():

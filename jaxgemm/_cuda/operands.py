@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxgemm._axes import Axes, Labels
-from jaxgemm._cuda.call import Buffer
+from jaxgemm._cuda.call import Buffer, nominal
 from jaxgemm._cuda.launch import Request
 from jaxgemm._cuda.layout import Plan, TooManyAxes, View, plan_layout
 from jaxgemm._cuda.notes import note
@@ -32,6 +33,12 @@ class Operands(NamedTuple):
     @property
     def sizes(self) -> dict[int, int]:
         return self.axes.sizes(self.a.values.shape, self.b.values.shape)
+
+    @property
+    def rows(self) -> int:
+        """Of the first operand, that meet one matrix of the second."""
+        sizes = self.sizes
+        return math.prod(nominal(sizes[x]) for x in self.a.labels if x not in self.b.labels)
 
     def swapped(self) -> "Operands":
         return self._replace(a=self.b, b=self.a)

@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterator
 
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import Kernel, kernel_table
+from jaxgemm._cuda.kernel_table import VECTOR, Kernel, kernel_table
 from jaxgemm._formats import ceil_div
 
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _MAX_CLUSTER = 8
 _BAND_ROWS = 2048
+_VECTOR_ROWS = 8  # The vector kernel reads B once for each row, so with more it never wins.
 # Only the device knows the groups' sizes. These are typical ones, as multiples of the mean.
 _GROUP_SIZES = (0.32, 0.48, 0.59, 0.69, 0.78, 0.88, 0.98, 1.09, 1.22, 1.37, 1.6, 2.03)
 
@@ -26,13 +27,14 @@ class Problem:
     b_batch: int
     result_bytes: int
     alignments: tuple[int, ...] = (128, 128, 128)  # In bytes, of the lines of A, B and the result.
+    element_bits: tuple[int, ...] = (16, 16)  # Of A and B.
     b_is_k_major: bool = True
     row_groups: int = 0  # Of M, each with its own B.
     may_split: bool = True  # False if only the device knows K.
-    needs_persistent: bool = False  # The portable kernel has no groups and no row mask.
+    allows_portable: bool = True  # The portable kernel has no groups and no row mask.
 
     def rows_of_tiles(self, height: int) -> int:
-        if not self.row_groups:
+        if not self.row_groups or height == 1:
             return ceil_div(self.m, height)
         groups = min(self.row_groups, self.m)
         each = [ceil_div(round(size * self.m / groups), height) for size in _GROUP_SIZES]
@@ -84,14 +86,32 @@ def able_kernels(problem: Problem, gpu: Gpu) -> list[Kernel]:
         for kernel in kernel_table().values()
         if kernel.family in problem.families
         and (gpu.is_hopper or not kernel.needs_hopper)
-        and (kernel.is_persistent or not problem.needs_persistent)
+        and (problem.allows_portable or not kernel.is_portable)
     ]
 
 
 def schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
-    if not kernel.is_persistent:
+    if kernel.is_portable:
         yield Choice(kernel.name, band=_BAND_ROWS // kernel.tile_m // 2)
-        return
+    elif kernel.family == VECTOR:
+        yield from _vector_schedules(problem, gpu, kernel)
+    else:
+        yield from _persistent_schedules(problem, gpu, kernel)
+
+
+def has_few_rows(rows: int, groups: int = 0) -> bool:
+    """Whether the vector kernel is worth weighing."""
+    return rows <= _VECTOR_ROWS * max(groups, 1)
+
+
+def _vector_schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
+    room = 8 * gpu.sm_count // Choice(kernel.name).blocks(problem) if problem.may_split else 1
+    for splits in (1, 2, 4, 8):
+        if splits == 1 or splits <= min(room, problem.steps(kernel)):
+            yield Choice(kernel.name, splits=splits)
+
+
+def _persistent_schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
     for cluster_m, cluster_n in _CLUSTERS:
         if (cluster_m - 1) * kernel.tile_m >= problem.m:
             continue
@@ -115,7 +135,10 @@ def is_valid(problem: Problem, choice: Choice) -> bool:
     cluster = choice.cluster_m, choice.cluster_n
     if cluster not in _CLUSTERS or choice.blocks_per_sm not in (1, 2):
         return False
-    if not kernel_table()[choice.kernel].is_persistent:
+    kernel = kernel_table()[choice.kernel]
+    if kernel.family == VECTOR and cluster != (1, 1):
+        return False
+    if kernel.is_portable:
         return choice == Choice(choice.kernel, band=choice.band) and 1 <= choice.band <= _BAND_ROWS
     most_splits = _MAX_CLUSTER // math.prod(cluster) if problem.may_split else 1
     return 1 <= choice.splits <= most_splits and 1 <= choice.band <= _BAND_ROWS

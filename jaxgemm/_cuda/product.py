@@ -17,8 +17,8 @@ from jaxgemm._cuda import cost_model, mx, xla
 from jaxgemm._cuda.call import pad_to_multiples
 from jaxgemm._cuda.coarse_scales import with_square_blocks
 from jaxgemm._cuda.device import H100, Gpu
-from jaxgemm._cuda.gemm import gemm
-from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda.gemm import VECTOR_TAKES, gemm
+from jaxgemm._cuda.kernel_table import VECTOR, kernel_table
 from jaxgemm._cuda.launch import Pick, Request
 from jaxgemm._cuda.layout import wants_swap
 from jaxgemm._cuda.notes import note
@@ -71,7 +71,7 @@ def _product(
     if coarse_scales and "fp8_block" in route.families and not wants_swap(axes, operands.sizes):
         operands = operands._replace(b=with_square_blocks(route.b))
     if not (a.is_scaled or b.is_scaled) and len(axes.summed) == 1:
-        slices = _slice_count(dataclasses.replace(sizes, families=route.families), gpu)
+        slices = _slice_count(dataclasses.replace(sizes, families=route.families), request)
         if slices > 1 and isinstance(operands.sizes[axes.summed[0]], int):
             sliced = _in_slices(operands, slices)
             return summing_first_axis(
@@ -114,10 +114,14 @@ def bf16_parts(x: Any) -> jax.Array:
     return jnp.stack([jnp.where(finite, high, x), jnp.where(finite, x - high, 0)]).astype(BF16)
 
 
-def _slice_count(problem: Problem, gpu: Gpu) -> int:
+def _slice_count(problem: Problem, request: Request) -> int:
     """More than 1 if the result is too small to fill the GPU, even with K split in a cluster."""
     if problem.k < 4 * _LEAST_SLICE:
         return 1
+    gpu = request.gpu
+    if request.weighs_vector(min(problem.m, problem.n)) and problem.families[0] in VECTOR_TAKES:
+        m, n = sorted((problem.m, problem.n))
+        problem = dataclasses.replace(problem, families=(*problem.families, VECTOR), m=m, n=n)
     most = min(problem.k // _LEAST_SLICE, gpu.sm_count)
 
     def time(count: int) -> float:

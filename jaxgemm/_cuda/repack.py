@@ -23,14 +23,19 @@ def can_repack(shape: tuple[int, ...]) -> bool:
     return all(isinstance(size, int) for size in shape) and math.prod(shape[:-1]) < 2**31
 
 
-def workspace(source: Operand, shape: tuple[int, ...], layout: str, tight: bool) -> Buffer:
-    """For `source`, which has the lines of `shape`. Unless `tight`, long ones fill cache lines."""
-    dtype = BF16 if isinstance(source, Blocks) else source.dtype
-    bits = jax.dtypes.itemsize_bits(dtype)
-    size, multiple = ceil_div(shape[-1] * bits, 8), UNIT_BYTES
+def padded_size(size: int, tight: bool = False) -> int:
+    """Of a line, in bytes. Unless `tight`, a long one fills whole cache lines."""
+    multiple = UNIT_BYTES
     while not tight and 2 * multiple <= min(_CACHE_LINE_BYTES, size // 4):
         multiple *= 2
-    padded = (*shape[:-1], ceil_div(size, multiple) * multiple * 8 // bits)
+    return ceil_div(size, multiple) * multiple
+
+
+def workspace(source: Operand, shape: tuple[int, ...], layout: str, tight: bool) -> Buffer:
+    """For `source`, which has the lines of `shape`."""
+    dtype = BF16 if isinstance(source, Blocks) else source.dtype
+    bits = jax.dtypes.itemsize_bits(dtype)
+    padded = (*shape[:-1], padded_size(ceil_div(shape[-1] * bits, 8), tight) * 8 // bits)
     if isinstance(source, Blocks):
         if source.interleaved and shape[-1] % RUN:
             note("copy: a prepared operand goes back to its plain order")

@@ -11,12 +11,11 @@ from jaxgemm._axes import Axes, Labels
 from jaxgemm._blocks import Blocks, Operand
 from jaxgemm._cuda import cost_model, repack, sides
 from jaxgemm._cuda.call import nominal
+from jaxgemm._cuda.kernel_table import VECTOR
 from jaxgemm._cuda.launch import Request
 from jaxgemm._cuda.problem import Problem
 from jaxgemm._cuda.sides import Side
-from jaxgemm._formats import BF16, E2M1, F16, F32
-
-_GUARD_MICROSECONDS = 7  # With the two launches after it, which usually have nothing to do.
+from jaxgemm._formats import BF16, E2M1, F16, F32, ceil_div
 
 
 class Factor(NamedTuple):
@@ -31,13 +30,31 @@ class Factor(NamedTuple):
     def size(self) -> int:
         return math.prod(map(nominal, self.array.shape))
 
-    def repacked_bytes(self, decoded: bool) -> float:
-        """What it takes to bring it to a kernel, decoded to bf16 or as it is."""
-        values = self.array.values if isinstance(self.array, Blocks) else self.array
-        own = self.size * jax.dtypes.itemsize_bits(values.dtype) / 8
+    @property
+    def element(self) -> np.dtype:
+        return self.array.format.element if isinstance(self.array, Blocks) else self.array.dtype
+
+    @property
+    def line_length(self) -> int:
+        return nominal(self.array.shape[-1])
+
+    # As it reaches a kernel: decoded to bf16 or as it is, and padded if need be or not.
+
+    def bits(self, decoded: bool) -> int:
+        return 16 if decoded else jax.dtypes.itemsize_bits(self.element)
+
+    def alignment(self, decoded: bool, pads: bool) -> int:
+        size = self.line_length * self.bits(decoded)
+        if self.repacked_bytes(decoded, pads):
+            return math.gcd(repack.padded_size(ceil_div(size, 8)), 128)
+        return math.gcd(size, 8 * 128) // 8
+
+    def repacked_bytes(self, decoded: bool, pads: bool) -> float:
+        own = self.size * self.bits(False) / 8
         if decoded and self.is_scaled:
             return own + 2 * self.size
-        return 0 if repack.is_aligned(nominal(values.shape[-1]), values.dtype) else 2 * own
+        is_aligned = repack.is_aligned(self.line_length, self.element)
+        return 2 * own if pads and not is_aligned else 0
 
 
 class Route(NamedTuple):
@@ -99,49 +116,76 @@ def choose_route(
             for x, r in zip((a, b), rounds, strict=True)
         )
         return Route(("bf16_rows",), first, second)
-    if all(rounds) and all(stays_narrow) and request.allows("fp8_block", "fp8_rows"):
-        return Route(("fp8_block", "fp8_rows"), narrow(a), narrow(b))
 
-    times = _times(a, b, summed, sizes, request, highest)
-    family, weights = min(times, key=times.__getitem__, default=("half", 1))
+    times = _times(a, b, summed, sizes, request, highest, all(rounds) and all(stays_narrow))
+    family, side = min(times, key=times.__getitem__, default=("half", 1))
+    if family == "fp8_block":
+        return Route((family, "fp8_rows"), narrow(a), narrow(b))
     if family == "fp8":
         return Route((family,), narrow(a), narrow(b))
     if family == "half":
         return in_wide_type(BF16, family)
-    return Route((family,), decoded((a, b)[1 - weights], BF16), narrow((a, b)[weights], True))
+    other, weights = (a, b) if side else (b, a)
+    if family == VECTOR and _are_alike(other, weights, summed):
+        return Route((family,), narrow(other), narrow(weights, True))
+    return Route((family,), decoded(other, BF16), narrow(weights, True))
+
+
+def _are_alike(a: Factor, b: Factor, summed: Labels) -> bool:
+    """Whether the vector kernel can decode `a` as it does the scaled `b`."""
+    return sides.sums_along_blocks(*a, summed) and a.element == b.element
 
 
 def _times(
-    a: Factor, b: Factor, summed: Labels, sizes: Problem, request: Request, highest: bool
+    a: Factor,
+    b: Factor,
+    summed: Labels,
+    sizes: Problem,
+    request: Request,
+    highest: bool,
+    block_fp8: bool,
 ) -> dict[tuple[str, int], float]:
     """For each open route's family, and the side that holds its weights, the predicted time."""
+    gpu, times = request.gpu, {}
 
-    def time(family: str, problem: Problem = sizes) -> float:
-        return cost_model.least_time(dataclasses.replace(problem, families=(family,)), request.gpu)
+    def time(families: tuple[str, ...], side: int, *decodes: bool) -> float:
+        """`decodes` is in the kernel's order, whose second operand is that side."""
+        pairs = list(zip((a, b) if side else (b, a), decodes, strict=True))
+        pads = families != (VECTOR,)
+        m, n = (sizes.m, sizes.n) if side else (sizes.n, sizes.m)
+        lines = (x.alignment(each, pads) for x, each in pairs)
+        problem = dataclasses.replace(
+            sizes,
+            families=families,
+            m=m,
+            n=n,
+            alignments=(*lines, math.gcd(sizes.n * sizes.result_bytes, 128)),
+            element_bits=tuple(x.bits(each) for x, each in pairs),
+        )
+        moved = sum(x.repacked_bytes(each, pads) for x, each in pairs)
+        return cost_model.least_time(problem, gpu) + cost_model.repacking_time(gpu, moved)
 
-    def repacking(*decoded: bool) -> float:
-        moved = sum(x.repacked_bytes(each) for x, each in zip((a, b), decoded, strict=True))
-        return cost_model.repacking_time(request.gpu, moved)
-
-    times = {}
-    if request.allows("half"):
-        times["half", 1] = time("half") + repacking(True, True)
-    swapped = dataclasses.replace(sizes, m=sizes.n, n=sizes.m)
-    for side, weights in enumerate((a, b)):
-        if not isinstance(weights.array, Blocks) or not sides.sums_along_blocks(*weights, summed):
+    # Decoding block FP8 to bf16 would round, so two such operands stay as they are if they can.
+    stay_narrow = block_fp8 and request.allows("fp8_block", "fp8_rows")
+    if stay_narrow:
+        times["fp8_block", 1] = time(("fp8_block",), 1, False, False)
+    elif request.allows("half"):
+        times["half", 1] = time(("half",), 1, True, True)
+    for side, (weights, other) in enumerate(((a, b), (b, a))):
+        if not sides.sums_along_blocks(*weights, summed) or (side == 0 and sizes.row_groups):
             continue
-        family = "weights4" if weights.array.format.element == E2M1 else "weights8"
-        if request.allows(family) and (side == 1 or not sizes.row_groups):
-            times[family, side] = time(family, sizes if side else swapped)
-            times[family, side] += repacking(side != 0, side != 1)
+        family = "weights4" if weights.element == E2M1 else "weights8"
+        if request.allows(family) and not stay_narrow:
+            times[family, side] = time((family,), side, True, False)
+        alike = _are_alike(other, weights, summed)
+        rows = sizes.m if side else sizes.n
+        if request.weighs_vector(rows, sizes.row_groups) and (alike or not stay_narrow):
+            times[VECTOR, side] = time((VECTOR,), side, not alike, False)
 
     both_mx = all(isinstance(x.array, Blocks) and x.array.format.is_mx for x in (a, b))
     along = all(sides.sums_along_blocks(*x, summed) for x in (a, b))
     # The guard relies on b's stored rows being the result's columns.
     has_columns = len(b.labels) > 1 and b.labels[-2] not in a.labels and not sizes.row_groups
     if both_mx and along and has_columns and not highest and request.allows("fp8"):
-        shift = cost_model.streaming_time(request.gpu, 2 * (a.size + b.size)) + repacking(
-            False, False
-        )
-        times["fp8", 1] = time("fp8") + shift + _GUARD_MICROSECONDS
+        times["fp8", 1] = time(("fp8",), 1, False, False) + cost_model.guarding_time(gpu, sizes)
     return times

@@ -63,16 +63,6 @@ class Side(NamedTuple):
             buffers[f"{name}_factors"] = view.broadcast_buffer(self.factors, sizes)
         return buffers
 
-    def attributes(self) -> dict[str, int | str]:
-        """As the second operand."""
-        if self.scales is None:
-            return {}
-        return {
-            "b_scale_rows": self.scale_rows,
-            "b_scale_cols": self.scale_cols,
-            "b_interleaved": int(self.interleaved),
-        }
-
     def _values_buffer(self, view: View, gpu: Gpu, padding: Padding) -> Buffer:
         values, layout, tight = self.values, view.layout, padding is Padding.TIGHT
         sizes = dict(zip(self.labels, values.shape, strict=True))
@@ -93,6 +83,19 @@ class Side(NamedTuple):
         unit = 8 * repack.UNIT_BYTES // jax.dtypes.itemsize_bits(values.dtype)
         multiples = [unit if axis in padded else 1 for axis in layout]
         return Buffer(pad_to_multiples(buffer.array, *multiples), layout)
+
+
+def scale_attributes(a: Side, b: Side) -> dict[str, int | str]:
+    attributes: dict[str, int | str] = {}
+    if a.scales is not None:
+        attributes["a_scale_cols"] = a.scale_cols
+    if b.scales is not None:
+        attributes |= {
+            "b_scale_rows": b.scale_rows,
+            "b_scale_cols": b.scale_cols,
+            "b_interleaved": int(b.interleaved),
+        }
+    return attributes
 
 
 def sums_along_blocks(x: Operand, labels: Labels, summed: Labels) -> bool:

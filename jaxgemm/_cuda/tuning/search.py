@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import cost_model, device
-from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda.kernel_table import VECTOR, kernel_table
 from jaxgemm._cuda.launch import XLA, CannotRun, Pick, problems
 from jaxgemm._cuda.notes import note
-from jaxgemm._cuda.problem import Choice, Problem, is_valid
+from jaxgemm._cuda.problem import Choice, Problem, has_few_rows, is_valid
 from jaxgemm._cuda.tuning import cache, timing
 from jaxgemm._formats import E8M0_CODES
 
@@ -50,6 +50,8 @@ def candidates(job: "Job") -> list[Choice | str]:
     picks: list[Choice | str] = [*defaults, XLA]
     for name in kernel_table() if defaults else ():
         for problem in _problems(job, name)[:1]:
+            if VECTOR in problem.families and not has_few_rows(problem.m, problem.row_groups):
+                continue
             predict = functools.partial(cost_model.predict, problem, job.gpu)
             ranked = sorted(cost_model.candidates(problem, job.gpu, name), key=predict)
             picks += ranked[:_SCHEDULES_PER_KERNEL]
