@@ -3,7 +3,6 @@
 import argparse
 import collections
 import json
-import math
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,12 +21,15 @@ from jaxgemm._cuda.tuning import jobs, search, timing
 
 _COSTS = Path(cost_model.__file__).with_name("costs.json")
 _CONTENDERS = 1.6  # Choices slower than this many times the best do not matter to the fit.
+_INERTIA = 0.05  # Constants that nothing tests stay put.
 _LONG_MICROSECONDS = 50  # Longer products are fewer, and count for more.
 
 # The operands' types or formats, and the precision, that lead to each family.
 _FAMILIES = {
     "half": (jnp.bfloat16, jnp.bfloat16, None),
     "tf32": (jnp.float32, jnp.float32, None),
+    "half_skewed": (jnp.bfloat16, jnp.bfloat16, None),
+    "tf32_skewed": (jnp.float32, jnp.float32, None),
     "fp8": ("mxfp8", "mxfp8", None),
     "fp8_block": ("fp8_1x128", "fp8_128x128", None),
     "fp8_rows": ("fp8_1x128", "fp8_1x128", None),
@@ -102,28 +104,31 @@ def fit(samples: list[Sample], start: cost_model.Costs, rounds: int = 15) -> dic
         for group in by_problem(samples)
     ]
 
-    def scaled(logs: np.ndarray) -> dict[str, float]:
-        return {name: start[name] * math.exp(log) for name, log in zip(start, logs, strict=True)}
+    times = [np.array([[x.microseconds] for x in group]) for group in groups]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        costs, parts = scaled(logs), []
-        for group in groups:
-            times = np.array([x.microseconds for x in group])
-            errors = np.log(
-                [cost_model.predict(x.problem, x.gpu, x.choice, costs) for x in group] / times
-            )
-            weights = (times[0] / times) ** 3 * (1 + times[0] / _LONG_MICROSECONDS) ** 0.5
-            parts.append(weights * (errors - 0.6 * np.average(errors, weights=weights)))
-        return np.concatenate([*parts, 0.02 * logs])  # Constants that nothing tests stay put.
+        """Each column of `logs` is one set of constants: the model takes arrays of them."""
+        costs: Any = {
+            name: start[name] * np.exp(row) for name, row in zip(start, logs, strict=True)
+        }
+        parts = []
+        for group, own in zip(groups, times, strict=True):
+            predicted = [cost_model.predict(x.problem, x.gpu, x.choice, costs) for x in group]
+            errors = np.log(predicted / own)
+            weights = (own[0] / own) ** 3 * (1 + own[0] / _LONG_MICROSECONDS) ** 0.5
+            parts.append(weights * (errors - 0.6 * (weights * errors).sum(0) / weights.sum()))
+        return np.concatenate([*parts, _INERTIA * logs])
 
-    families = [kernel_table()[x.choice.kernel].family for group in groups for x in group]
-    depends = [[name.rpartition(".")[0] in ("", family) for name in start] for family in families]
-    sparsity = np.vstack([depends, np.eye(len(start))])
-    options = {"loss": "soft_l1", "f_scale": 0.03, "max_nfev": rounds, "diff_step": 1e-3}
+    def slopes(logs: np.ndarray, step: float = 1e-4) -> np.ndarray:
+        found = residuals(logs[:, None] + step * np.eye(len(logs), len(logs) + 1))
+        return (found[:, :-1] - found[:, -1:]) / step
+
+    options = {"loss": "soft_l1", "f_scale": 0.03, "max_nfev": rounds}
     found = optimize.least_squares(
-        residuals, np.full(len(start), 1e-3), jac_sparsity=sparsity, **options
+        lambda logs: residuals(logs[:, None])[:, 0], np.zeros(len(start)), slopes, **options
     )
-    return {name: float(f"{value:.4g}") for name, value in scaled(found.x).items()}
+    values = np.array(list(start.values())) * np.exp(found.x)
+    return {name: float(f"{value:.4g}") for name, value in zip(start, values, strict=True)}
 
 
 def regrets(samples: list[Sample], costs: cost_model.Costs) -> list[float]:

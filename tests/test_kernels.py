@@ -199,7 +199,7 @@ def test_groups(rng, name):
     family, height = FAMILIES[kernel.family], kernel.tile_m
     sizes = np.array([height + 1, 0, 1, 3 * height, -5, *[3] * 40, height - 1], np.int32)
     ends = np.maximum(sizes, 0).cumsum()
-    k = 273 if kernel.family.endswith("skewed") else 272
+    k = 273 if kernel.is_skewed else 272
     x = host_operand(rng, (ends[-1] + 70, k), family.a)
     w = host_operand(rng, (len(sizes), kernel.tile_n + 40, k), family.b)
     expected, rows, weights = np.zeros((x.shape[0], w.shape[1])), to_float64(x), to_float64(w)

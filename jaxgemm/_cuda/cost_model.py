@@ -56,8 +56,10 @@ def repacking_time(gpu: Gpu, size: float) -> float:
 
 
 def guarding_time(gpu: Gpu, problem: Problem) -> float:
-    """Of the MX route's launches, besides its product."""
-    return streaming_time(gpu, 2 * problem.batch * (problem.m + problem.n) * problem.k) + 7
+    """Of the MX route's launches, besides its product. A warp shifts a row; an SM guards 64."""
+    rows = problem.batch * (problem.m + problem.n)
+    shift = streaming_time(gpu, 1.5 * rows * problem.k) + (rows + problem.k) / 3000
+    return shift + 4.5 + 2.2 * ceil_div(problem.batch * ceil_div(problem.m, 64), gpu.sm_count)
 
 
 def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = None) -> float:
@@ -72,10 +74,14 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     steps = ceil_div(problem.steps(kernel), choice.splits)
     rows, cols = min(kernel.tile_m, problem.m), min(kernel.tile_n, problem.n)
     a_skew, b_skew = (_skew_cost(x, costs, "load") for x in problem.alignments[:2])
+    if kernel.is_skewed:
+        b_skew = _of_family(costs, kernel, "load")
     written = problem.result_size * _store_cost(problem, cols, costs)
     read = problem.operands_size(kernel)
     memory = (read + written) / gpu.memory_bandwidth * 1e6
     memory *= _scatter_cost(problem, kernel, choice, costs) / costs["memory_efficiency"]
+    if kernel.is_skewed:
+        memory *= _of_family(costs, kernel, "memory")
     tensor = kernel.tile_m * kernel.tile_n * kernel.step / traits.rate
     if kernel.is_portable:
         # Small tiles load more for each multiplication, and a lone block cannot hide its waits.
@@ -85,10 +91,9 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
             costs["overlap"], cycles / _CYCLES_PER_MICROSECOND, memory
         )
 
-    a_bytes, b_bytes = (
-        rows * kernel.step * traits.a_bits / 8,
-        cols * kernel.step * traits.b_bits / 8,
-    )
+    a_bytes = rows * kernel.step * traits.a_bits / 8
+    loaded_cols = cols if problem.b_is_k_major else min(_whole_slabs(kernel), problem.n)
+    b_bytes = loaded_cols * kernel.step * traits.b_bits / 8
     own = functools.partial(_of_family, costs, kernel)
     # Edge tiles load less, and in one family their idle consumers multiply nothing.
     in_use = _share_in_use(problem, kernel, choice)
@@ -101,14 +106,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
         steps * tiles_per_sm * _issue_cycles(kernel, costs),
         ceil_div(steps, kernel.slices) * waves * _serial_cycles(kernel, tensor, costs),
     )
-    path = (
-        "direct_store"
-        if traits.swapped
-        else "store"
-        if problem.alignments[2] >= 16
-        else "row_store"
-    )
-    store = costs[path] * rows * cols * problem.result_bytes / _LINE_BYTES
+    store = costs[_store_path(problem, kernel)] * rows * cols * problem.result_bytes / _LINE_BYTES
     cycles += waves * (own("tile_latency") + store)
     cycles += (tiles_per_sm - waves) * costs["shared_sm_tile"]
     cycles += waves * costs["second_pass"] * (kernel.row_passes - 1)
@@ -137,6 +135,14 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
 
 def _of_family(costs: Costs, kernel: Kernel, name: str) -> float:
     return costs[f"{kernel.family}.{name}"]
+
+
+def _store_path(problem: Problem, kernel: Kernel) -> str:
+    alignment = problem.alignments[2]
+    if not kernel.traits.swapped:
+        return "store" if alignment >= 16 else "row_store"
+    in_sectors = kernel.across > 32 and (alignment >= 8 or problem.result_bytes == 4)
+    return "sector_store" if in_sectors else "direct_store"
 
 
 def _store_cost(problem: Problem, cols: int, costs: Costs) -> float:
@@ -189,8 +195,7 @@ def _serial_cycles(kernel: Kernel, tensor: float, costs: Costs) -> float:
 
 def _slowest(sharpness: float, *times: float) -> float:
     """A soft maximum: two limits that are close get in each other's way."""
-    most = max(times)
-    return most * sum((time / most) ** sharpness for time in times) ** (1 / sharpness)
+    return sum(time**sharpness for time in times) ** (1 / sharpness)
 
 
 def _tiles_per_sm(gpu: Gpu, choice: Choice, blocks: int) -> int:
@@ -211,10 +216,17 @@ def _skew_cost(alignment: int, costs: Costs, name: str) -> float:
     )
 
 
+def _whole_slabs(kernel: Kernel) -> int:
+    """The rows of B that a stage has room for, and loads if B is N-major."""
+    return ceil_div(kernel.tile_n, 64) * 64 if kernel.family == "half" else kernel.tile_n
+
+
 def _stages(kernel: Kernel, choice: Choice, steps: int) -> int:
     """Roughly: csrc/sm90/params.cc lays out the shared memory."""
     traits = kernel.traits
-    stage = (kernel.tile_m * traits.a_bits + kernel.tile_n * traits.b_bits) * kernel.step // 8
+    stage = (
+        (kernel.tile_m * traits.a_bits + _whole_slabs(kernel) * traits.b_bits) * kernel.step // 8
+    )
     stores = 0 if traits.swapped else kernel.tile_m * ceil_div(kernel.tile_n, 64) * _LINE_BYTES
     if steps <= _SHORT_STEPS:
         stores //= kernel.row_passes

@@ -98,10 +98,12 @@ def _other_ways(families: tuple[str, ...], operands: Operands, request: Request)
     avoids_padding = request.forced is not None or not (
         operands.a.is_aligned and operands.b.is_aligned
     )
-    for order in (operands, operands.swapped()):
-        if family in VECTOR_TAKES and request.weighs_vector(order.rows):
-            yield _Way((VECTOR,), order, neither, free_result=True)
-        if family in SKEWED and avoids_padding and request.gpu.is_hopper:
+    orders = operands, operands.swapped()
+    thinner = min(orders, key=lambda order: order.rows)
+    if family in VECTOR_TAKES and request.weighs_vector(thinner.rows):
+        yield _Way((VECTOR,), thinner, neither, free_result=True)
+    if family in SKEWED and avoids_padding and request.gpu.is_hopper:
+        for order in orders:
             yield _Way((SKEWED[family],), order, (Padding.LINES, Padding.NONE), "a", True)
-    if family == "tf32" and avoids_padding:
+    if family == "tf32" and avoids_padding and request.is_portable:
         yield _Way((_UNALIGNED,), operands, neither)

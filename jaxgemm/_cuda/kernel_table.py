@@ -65,6 +65,10 @@ class Kernel:
     def is_portable(self) -> bool:
         return self.folder == "sm80"
 
+    @property
+    def is_skewed(self) -> bool:
+        return self.family.endswith("skewed")
+
     # How csrc/sm90/tile_shape.h and the mainloops divide a tile.
 
     @property

@@ -117,7 +117,7 @@ def _persistent_schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterato
             continue
         if (cluster_n - 1) * kernel.tile_n >= problem.n:
             continue
-        if cluster_m > 1 and kernel.family.endswith("skewed"):  # Only TMA can share a load.
+        if cluster_m > 1 and kernel.is_skewed:  # Only TMA can share a load.
             continue
         band = _BAND_ROWS // (kernel.tile_m * cluster_m)
         blocks = Choice(kernel.name, cluster_m, cluster_n).blocks(problem)
