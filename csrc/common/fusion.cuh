@@ -85,6 +85,9 @@ JAXGEMM_DEVICE void add_aligned_rows(float (&sums)[kCount], float weight, const 
   const int col = place.col + threadIdx.x % 4 * 8;
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
+    // The branch keeps ptxas from loading both rows at once, for which a 192 x 192 tile has no
+    // room.
+    if (kCount == 96 && place.row + 8 * lower >= place.row_end) break;
     const int row = min(place.own_row() + 8 * lower, place.row_end - 1);
     const auto* source = reinterpret_cast<const uint4*>(term.at<uint16_t>(place.batch, row, col));
     uint4 loaded[ceil_div(kCount, 16)] = {};
@@ -158,7 +161,7 @@ JAXGEMM_DEVICE void activate(Sum (&sums)[kCount], const Output& output,
   const Activation activation = output.fusion.activation;
   if (activation == Activation::kRelu) {
 #pragma unroll
-    for (Sum& sum : sums) sum = sum < 0 ? 0 : sum;  // Keeps NaN.
+    for (int i = 0; i < kCount; ++i) sums[i] = sums[i] < 0 ? 0 : sums[i];  // Keeps NaN.
   } else if (activation != Activation::kNone) {
     apply_gate(sums, activation == Activation::kGelu, output.out.dtype, place);
   }

@@ -48,11 +48,13 @@ JAXGEMM_DEVICE void for_each_run(uint32_t k, uint32_t end, uint32_t stride, Requ
     Runs runs[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (k + i * stride < end) request(runs[i], k + i * stride);
+      if (i > 0 && k + i * stride >= end) break;
+      request(runs[i], k + i * stride);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (k + i * stride < end) use(runs[i]);
+      if (i > 0 && k + i * stride >= end) break;
+      use(runs[i]);
     }
   }
 }
@@ -60,9 +62,8 @@ JAXGEMM_DEVICE void for_each_run(uint32_t k, uint32_t end, uint32_t stride, Requ
 // Adds up the lanes whose numbers differ only in the bits from `lowest` to below `end`.
 template <int kCount>
 JAXGEMM_DEVICE void add_across_lanes(float (&sums)[kCount], int lowest, int end) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance < lowest || distance >= end) continue;
+#pragma unroll 1
+  for (int distance = lowest; distance < min(end, kWarpSize); distance *= 2) {
 #pragma unroll
     for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
   }
@@ -78,9 +79,10 @@ struct AlongRows {
     const int team = kRows * kThreads >> params.tile_shift, place = threadIdx.x & (team - 1);
     const int col = (threadIdx.x << params.tile_shift) / (kRows * kThreads) * kRows;
     const int last = params.cols - 1;
-    const typename ARun::Line a(params.a, tile.batch, tile.row);
-    const typename BRun::Line b[kRows] = {{params.b, tile.b_batch, min(tile.col + col, last)},
-                                          {params.b, tile.b_batch, min(tile.col + col + 1, last)}};
+    const typename ARun::Line a(params.a, params.a_scales, tile.batch, tile.row);
+    const typename BRun::Line b[kRows] = {
+        {params.b, params.b_scales, tile.b_batch, min(tile.col + col, last)},
+        {params.b, params.b_scales, tile.b_batch, min(tile.col + col + 1, last)}};
     float sums[kRows] = {};
     for_each_run<Runs<ARun, BRun, kRows>, kInFlight>(
         tile.begin + place * BRun::kLength, tile.end, team * BRun::kLength,
@@ -121,8 +123,8 @@ struct AcrossRows {
     const int team = (1 << params.tile_shift) / kLength, col = (threadIdx.x & (team - 1)) * kLength;
     const int turn = threadIdx.x * kLength >> params.tile_shift;
     const int turns = kThreads * kLength >> params.tile_shift;
-    const typename ARun::Line a(params.a, tile.batch, tile.row);
-    const typename BRun::Line b(params.b, tile.b_batch, tile.col + col);
+    const typename ARun::Line a(params.a, params.a_scales, tile.batch, tile.row);
+    const typename BRun::Line b(params.b, params.b_scales, tile.b_batch, tile.col + col);
     float sums[kLength] = {};
     for_each_run<Runs<ARun, BRun, 1>, kInFlight>(
         tile.begin + turn, tile.col + col < params.cols ? tile.end : 0, turns,
@@ -182,32 +184,37 @@ __global__ void __launch_bounds__(kThreads, Mainloop::kBlocksPerSm)
   const auto [index, split] = params.splits.divide(blockIdx.x);
   Tile tile(params, index, split);
 
-  // With one group the loads need not wait for its size.
-  const Groups& groups = params.groups;
-  int row_end = groups.count == 1 ? __ldg(groups.of(tile.member)) : INT32_MAX;
-  if (__builtin_expect(groups.count > 1, 0)) {
-    tile.b_batch.inner = group_of(groups, tile);
-    if (tile.b_batch.inner == groups.count) row_end = tile.end = 0;
-  }
-  if (__builtin_expect(params.fuses && threadIdx.x >= kThreads - kWarpSize, 0)) {
-    prefetch_fusion(output.fusion, {tile.batch, tile.row, tile.col, tile.row + 1, params.cols},
-                    cols);
+  int row_end = INT32_MAX;
+  if (!params.is_plain) {
+    const Groups& groups = params.groups;
+    // With one group the loads need not wait for its size.
+    if (groups.count == 1) row_end = __ldg(groups.of(tile.member));
+    if (groups.count > 1) {
+      tile.b_batch.inner = group_of(groups, tile);
+      if (tile.b_batch.inner == groups.count) row_end = tile.end = 0;
+    }
+    if (output.fuses && threadIdx.x >= kThreads - kWarpSize) {
+      prefetch_fusion(output.fusion, {tile.batch, tile.row, tile.col, tile.row + 1, params.cols},
+                      cols);
+    }
   }
   const int parts = Mainloop::multiply(params, tile, partial);
   __syncthreads();
 
   const int col = tile.col + threadIdx.x;
   float sum = 0;
-#pragma unroll
-  for (int part = 0; part < kThreads / kWarpSize; ++part) {
-    if (threadIdx.x < cols && part < parts) sum += partial[part][threadIdx.x];
+#pragma unroll 1
+  for (int part = 0; part < parts; ++part) sum += partial[part][threadIdx.x & (cols - 1)];
+  const bool stores = split == 0 && threadIdx.x < cols && col < params.cols;
+  if (splits > 1 || !params.is_plain) {
+    if (splits > 1) sum = sum_splits(sum, split, splits);
+    if (stores && output.fuses) sum = fuse_element(sum, output, tile.batch, tile.row, col);
+    if (tile.row >= row_end) sum = 0;
   }
-  if (splits > 1) sum = sum_splits(sum, split, splits);
-  if (split > 0 || threadIdx.x >= cols || col >= params.cols) return;
-  if (__builtin_expect(params.fuses, 0)) sum = fuse_element(sum, output, tile.batch, tile.row, col);
-  if (tile.row >= row_end) sum = 0;
+  if (!stores) return;
+  const int64_t offset = output.out.offset(tile.batch, tile.row, col);
   with_element<float>(output.out.dtype, [&](auto zero) {
-    *output.out.at<decltype(zero)>(tile.batch, tile.row, col) = sum;
+    static_cast<decltype(zero)*>(output.out.data)[offset] = sum;
   });
 }
 

@@ -6,9 +6,9 @@ namespace {
 // The parts of a split K start at a cache line, where the operand's rows do.
 constexpr int kSplitUnit = 256;
 
-Operand make_operand(const Matrix& values, const Matrix& scales, int block_rows, int block_cols) {
-  return {values, scales, __builtin_ctz(block_rows), __builtin_ctz(block_cols),
-          bit_width(scales.dtype) / 8};
+Scales make_scales(const Matrix& m, int block_rows, int block_cols) {
+  return {Rows(m), m.dtype, uint8_t(__builtin_ctz(block_rows)), uint8_t(__builtin_ctz(block_cols)),
+          uint8_t(bit_width(m.dtype) / 8)};
 }
 
 bool is_k_major(const Matrix& m) { return m.row_major() || m.cols == 1; }
@@ -27,14 +27,16 @@ Params::Params(const GemmProblem& p, const Schedule& schedule, int tile_cols)
       tiles_across(ceil_div(p.n(), tile_cols)),
       inner_batch(p.out.inner),
       cols(p.n()),
-      tile_shift(__builtin_ctz(tile_cols)),
       depth(p.k()),
       split_depth(round_up(ceil_div(depth, schedule.splits), kSplitUnit)),
-      fuses(p.fusion.any()),
-      groups(p.groups),
-      a(make_operand(p.a, p.a_scales, 1, p.a_scale_cols)),
-      b(make_operand(p.b, p.b_scales, p.b_scale_rows, p.b_scale_cols)),
-      output(p.out, p.fusion) {}
+      tile_shift(__builtin_ctz(tile_cols)),
+      is_plain(!p.fusion.any() && p.row_groups() == 0),
+      a{Rows(p.a), uint64_t(p.a.col_stride)},
+      b{Rows(p.b), uint64_t(p.b.col_stride)},
+      a_scales(make_scales(p.a_scales, 1, p.a_scale_cols)),
+      b_scales(make_scales(p.b_scales, p.b_scale_rows, p.b_scale_cols)),
+      output(p.out, p.fusion),
+      groups(p.groups) {}
 
 bool is_mn_major(const GemmProblem& p) { return !p.b_scales && p.b.row_stride == 1; }
 

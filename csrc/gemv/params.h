@@ -9,21 +9,47 @@ constexpr int kThreads = 256;
 constexpr int kMaxTileCols = 128;
 constexpr int kMaxSplits = 8;
 
-struct Operand {
-  Matrix values, scales;
-  int row_shift, col_shift;  // log2 of the rows and the columns that share a scale.
-  int scale_bytes;
+// Where the rows of a matrix start. Strides count elements.
+struct Rows {
+  void* data;
+  uint64_t outer_stride, inner_stride, row_stride;
+
+  explicit Rows(const Matrix& m)
+      : data(m.data),
+        outer_stride(m.outer_stride),
+        inner_stride(m.inner_stride),
+        row_stride(m.row_stride) {}
+
+  // Unsigned, which halves the instructions.
+  JAXGEMM_HOST_DEVICE uint64_t offset(BatchIndex batch, uint32_t row) const {
+    return uint32_t(batch.outer) * outer_stride + uint32_t(batch.inner) * inner_stride +
+           row * row_stride;
+  }
 };
 
-// What the first loads need comes first.
+struct Operand {
+  Rows values;
+  uint64_t col_stride;
+};
+
+struct Scales {
+  Rows rows;
+  DType dtype;
+  uint8_t row_shift, col_shift;  // log2 of the rows and the columns that share a scale.
+  uint8_t bytes;
+};
+
+// Each 64 bytes that a warp reads cost it a cache miss, so what every product needs comes first.
 struct Params {
   Divisor splits, rows, tiles_across, inner_batch;
-  int cols, tile_shift;  // The second is the log2 of a tile's columns.
+  int cols;
   uint32_t depth, split_depth;
-  bool fuses;
-  Groups groups;
+  uint8_t tile_shift;  // log2 of a tile's columns.
+  bool is_plain;       // With no groups and no fusion.
   Operand a, b;
+  Scales a_scales, b_scales;
   Output output;
+  Groups groups;
 
   Params(const GemmProblem& problem, const Schedule& schedule, int tile_cols);
 };

@@ -15,13 +15,14 @@ class Line {
   static constexpr int kBits = bit_width(kType);
   static constexpr bool kScaled = kBits <= 8;
 
-  JAXGEMM_DEVICE Line(const Operand& operand, BatchIndex batch, int row) : operand_(operand) {
-    const int64_t first = offset(operand.values, batch, row);
+  JAXGEMM_DEVICE Line(const Operand& operand, const Scales& scales, BatchIndex batch, int row)
+      : operand_(operand), format_(scales) {
+    const uint64_t first = operand.values.offset(batch, row);
     starts_in_byte_ = first & 1;
-    values_ = at(operand.values, first * kBits >> 3);
+    values_ = at(operand.values, kBits == 4 ? first / 2 : first * (kBits / 8));
     if constexpr (kScaled) {
-      const int64_t scale = offset(operand.scales, batch, row >> operand.row_shift);
-      scales_ = at(operand.scales, scale * (kType == DType::kE4M3 ? operand.scale_bytes : 1));
+      const uint64_t scale = scales.rows.offset(batch, row >> scales.row_shift);
+      scales_ = at(scales.rows, scale * (kType == DType::kE4M3 ? scales.bytes : 1));
     }
   }
 
@@ -30,38 +31,39 @@ class Line {
 
   template <class T>
   JAXGEMM_DEVICE const T* address(uint32_t k) const {
-    const uint64_t stride = kStrided ? operand_.values.col_stride * (kBits / 8) : kBits / 8;
+    const uint64_t stride = kStrided ? operand_.col_stride * (kBits / 8) : kBits / 8;
     return reinterpret_cast<const T*>(values_ + (kBits == 4 ? k / 2 : k * stride));
   }
 
   JAXGEMM_DEVICE uint32_t scale_bits(uint32_t k) const {
-    const uint32_t block = k >> operand_.col_shift;
-    if (kType != DType::kE4M3 || operand_.scale_bytes == 1) return __ldg(scales_ + block);
-    return operand_.scale_bytes == 4 ? __ldg(reinterpret_cast<const uint32_t*>(scales_) + block)
-                                     : __ldg(reinterpret_cast<const uint16_t*>(scales_) + block);
+    const uint32_t block = k >> format_.col_shift;
+    if constexpr (kType != DType::kE4M3) return __ldg(scales_ + block);
+    // Predicated by hand: in code that runs once, each jump is an instruction miss.
+    uint32_t bits;
+    asm volatile(
+        "{.reg .pred p1, p2, p4; setp.eq.u32 p1, %2, 1; setp.eq.u32 p2, %2, 2;"
+        "setp.eq.u32 p4, %2, 4; @p1 ld.global.nc.u8 %0, [%1]; @p2 ld.global.nc.u16 %0, [%1];"
+        "@p4 ld.global.nc.u32 %0, [%1];}"
+        : "=r"(bits)
+        : "l"(scales_ + block * format_.bytes), "r"(uint32_t{format_.bytes}));
+    return bits;
   }
 
   JAXGEMM_DEVICE float scale(uint32_t bits) const {
     const float power = decode_e8m0(bits);
-    const float other = kType == DType::kE2M1
-                            ? decode_scale(bits, DType::kE4M3)
-                            : __uint_as_float(bits << (32 - 8 * operand_.scale_bytes));
-    return operand_.scales.dtype == DType::kE8M0 ? power : other;
+    const float other = kType == DType::kE2M1 ? decode_scale(bits, DType::kE4M3)
+                                              : __uint_as_float(bits << (32 - 8 * format_.bytes));
+    return format_.dtype == DType::kE8M0 ? power : other;
   }
 
  private:
-  // Unsigned, which halves the instructions.
-  static JAXGEMM_DEVICE int64_t offset(const Matrix& m, BatchIndex batch, uint32_t row) {
-    return uint32_t(batch.outer) * m.outer_stride + uint32_t(batch.inner) * m.inner_stride +
-           row * m.row_stride;
-  }
-
   // Opaque, or the compiler would work it out again for every load.
-  static JAXGEMM_DEVICE const uint8_t* at(const Matrix& m, int64_t bytes) {
-    return reinterpret_cast<const uint8_t*>(opaque(reinterpret_cast<int64_t>(m.data) + bytes));
+  static JAXGEMM_DEVICE const uint8_t* at(const Rows& rows, uint64_t bytes) {
+    return reinterpret_cast<const uint8_t*>(opaque(int64_t(uintptr_t(rows.data) + bytes)));
   }
 
   const Operand& operand_;
+  const Scales& format_;
   const uint8_t *values_, *scales_;
   int starts_in_byte_;
 };

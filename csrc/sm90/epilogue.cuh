@@ -16,49 +16,56 @@ class Epilogue {
       : params_(params), reduction_(params, role, warp), staged_(params, warp), warp_(warp) {}
 
   JAXGEMM_DEVICE void prefetch(const Tile& tile) const {
-    if (!params_.epilogue.output.fuses || !leads()) return;
+    if (!params_.fuses || !leads()) return;
 #pragma unroll 1
     for (int pass = 0; pass < Shape::kPasses; ++pass) {
-      prefetch_fusion(params_.epilogue.output.fusion, place_of(tile, pass), Shape::kAcross);
+      prefetch_fusion(params_.output.fusion, place_of(tile, pass), Shape::kAcross);
     }
   }
 
-  // Turns a mainloop's sums into the result's values.
+  JAXGEMM_DEVICE void sum_splits(typename Shape::Accumulator& sums, const Tile& tile) const {
+    if (!reduction_.active() || !leads()) return;
+    reduction_.sum(sums, Shape::kSwapped ? params_.cols - tile.col : tile.row_end - tile.row);
+  }
+
+  JAXGEMM_DEVICE bool changes_sums(const Tile& tile) const { return params_.fuses || tile.blank; }
+
+  // Turns whole sums into the result's values.
   JAXGEMM_DEVICE void complete(typename Shape::Accumulator& sums, const Tile& tile) const {
-    if (!params_.epilogue.changes_sums || !leads()) return;
-    if (reduction_.active()) {
-      reduction_.sum(sums, Shape::kSwapped ? params_.cols - tile.col : tile.row_end - tile.row);
-    }
 #pragma unroll
     for (int pass = 0; pass < Shape::kPasses; ++pass) {
       const FragmentPlace place = place_of(tile, pass);
       if (!is_own(place, pass)) continue;
-      fuse(sums[pass], params_.epilogue.output, place);
+      fuse(sums[pass], params_.output, place);
       if (tile.blank) {
         __syncwarp();  // Keeps this a branch, where every tile would otherwise run the selections.
 #pragma unroll
-        for (float& sum : sums[pass]) sum = 0;
+        for (int i = 0; i < Shape::kAcross / 2; ++i) sums[pass][i] = 0;
       }
     }
   }
 
   JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) const {
-    finish();
+    if constexpr (!Shape::kSwapped) staged_.wait_until_drained();
 #pragma unroll
     for (int pass = 0; pass < Shape::kPasses; ++pass) {
       const FragmentPlace place = place_of(tile, pass);
       if (!is_own(place, pass)) continue;
       if constexpr (Shape::kSwapped) {
-        store_swapped(sums[pass], params_.epilogue.output.out, place);
+        store_swapped(sums[pass], params_.output.out, place);
       } else {
         staged_.store(sums[pass], pass, place, tile.member);
       }
     }
   }
 
-  // Waits until the last tile has left shared memory.
-  JAXGEMM_DEVICE void finish() const {
-    if constexpr (!Shape::kSwapped) staged_.wait_until_drained();
+  // Ends the thread, once its last tile has left shared memory. Predicated by hand: ptxas would put
+  // a branch's target at the far end of the kernel.
+  JAXGEMM_DEVICE void exit_if(bool done) const {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.bulk.wait_group.read 0; @p exit;}" ::"r"(
+            int{done})
+        : "memory");
   }
 
  private:

@@ -49,7 +49,7 @@ class SkewedWriter {
       : params_(params), lane_(warp * kWarpSize + lane_index()) {}
 
   JAXGEMM_DEVICE void load_tile(const Tile& tile) {
-    with_constant(params_.b().mn_major, [&](auto mn_major) { load_steps<mn_major>(tile); });
+    with_constant(!params_.b().k_major, [&](auto mn_major) { load_steps<mn_major>(tile); });
   }
 
   JAXGEMM_DEVICE void finish() { cutlass::arch::cp_async_wait<0>(); }
@@ -189,7 +189,7 @@ struct SkewedFeed {
   template <class F>
   static JAXGEMM_DEVICE void with_reader(const Params& params, const Tile& tile, int row,
                                          F&& body) {
-    with_constant(params.b().mn_major, [&](auto mn_major) {
+    with_constant(!params.b().k_major, [&](auto mn_major) {
       if constexpr (kSize == 4) {
         body(SkewedReader<cute::tfloat32_t, mn_major>(params.skewed_b, tile, row));
       } else if (params.b().dtype == DType::kBF16) {

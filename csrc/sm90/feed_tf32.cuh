@@ -44,7 +44,7 @@ struct Tf32Feed {
 
   template <class F>
   static JAXGEMM_DEVICE void with_reader(const Params& params, const Tile&, int row, F&& body) {
-    with_constant(params.b().mn_major,
+    with_constant(!params.b().k_major,
                   [&](auto mn_major) { body(Reader<mn_major>{row + lane_index() / 4}); });
   }
 };

@@ -17,30 +17,41 @@
 
 namespace jaxgemm::sm90 {
 
-// The first loads wait for this, so the warps share it out.
+// By the first four consumer warps, while the producer works out its first tile.
 template <class Mainloop>
 JAXGEMM_DEVICE void set_up(const Params& params, int warp) {
-  if (!cute::elect_one_sync()) return;
-  if (warp < kStageWriters) {
-    if (Mainloop::Stage::kLoadsB || warp == 0)
-      cute::prefetch_tma_descriptor(&params.operands[warp].map);
-  } else if (warp < 2 * kStageWriters) {
-    const OperandParams& operand = params.operands[warp - kStageWriters];
-    if (operand.edge_lines > 0) cute::prefetch_tma_descriptor(&operand.edge_map);
-  } else if (warp == kWarpsPerGroup) {
-    params.head_start.request();
-  } else if (warp == kWarpsPerGroup + 2) {
+  if (warp >= kWarpsPerGroup || !cute::elect_one_sync()) return;
+  if (warp == 0) {
     init_pipeline<typename Mainloop::Stage>(params, Mainloop::kTileWarps);
     cutlass::arch::fence_barrier_init();
-  } else if (warp == kWarpsPerGroup + 1) {
+  } else if (warp == 1) {
+    params.head_start.request();
+  } else if (warp == 2) {
     TileQueue::init();
     if constexpr (Mainloop::kScaleBytes > 0) init_scale_pipeline(Mainloop::kTileWarps);
     init_split_reduction(params, Mainloop::kTileWarps);
     cutlass::arch::fence_barrier_init();
-  } else if (warp == kWarpsPerGroup + 3 && params.epilogue.use_tma) {
+  } else if (params.store.use_tma) {
     const bool wide = wide_slots(Mainloop::kCols) > 1 && params.cols >= Mainloop::kCols;
-    cute::prefetch_tma_descriptor(wide ? &params.epilogue.wide_map : &params.epilogue.map);
+    cute::prefetch_tma_descriptor(wide ? &params.wide_map : &params.slot_map);
   }
+}
+
+// By the producer's warps: one for each of the operands' maps.
+JAXGEMM_DEVICE void prefetch_map(const Params& params, int warp) {
+  const OperandParams& operand = params.operands[warp % 2];
+  const OperandMaps& maps = params.maps[warp % 2];
+  const bool of_edge = warp >= 2;
+  if ((of_edge ? operand.edge_lines : operand.lines) > 0) {
+    cute::prefetch_tma_descriptor(of_edge ? &maps.edge_map : &maps.map);
+  }
+}
+
+// Waits for the kernel before, which may turn out to have left this one no rows.
+template <class Mainloop>
+JAXGEMM_DEVICE bool has_work(const Params& params) {
+  await_earlier_kernels();
+  return !(Mainloop::kIsPlain && params.row_mask) || *params.row_mask.any != 0;
 }
 
 template <class Mainloop>
@@ -80,41 +91,44 @@ JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int war
   // Each round ends the tile before, which puts that code first. Only a short fusion comes along.
   constexpr bool kShortFusion = Mainloop::kAcross <= 32;
 #pragma unroll 1
-  for (int round = 0;; round = opaque(1)) {
-    if (round > 0) {
-      if constexpr (kShortFusion) epilogue.complete(sums, *tile);
-      epilogue.store(sums, *tile);
-    }
-    tile = &queue.pop();
-    const int steps = uniform(tile->steps.size());
-    if (steps == 0) break;
-    epilogue.prefetch(*tile);
-    mainloop.multiply(sums, *tile, steps);
-    if constexpr (!kShortFusion) epilogue.complete(sums, *tile);
+  for (int round = 0;; round = opaque(2)) {
+#pragma unroll 1
+    do {
+      if (round > 0) {
+        if (kShortFusion && epilogue.changes_sums(*tile)) epilogue.complete(sums, *tile);
+        epilogue.store(sums, *tile);
+      }
+      tile = &queue.pop();
+      const int steps = uniform(tile->steps.size());
+      epilogue.exit_if(steps == 0);
+      epilogue.prefetch(*tile);
+      mainloop.multiply(sums, *tile, steps);
+      epilogue.sum_splits(sums, *tile);
+      round = opaque(1);
+    } while (kShortFusion || !epilogue.changes_sums(*tile));
+    epilogue.complete(sums, *tile);
   }
-  epilogue.finish();
 }
 
 template <class Mainloop>
-__global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm)
+__global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm) __cluster_dims__()
     gemm_kernel(const __grid_constant__ Params params) {
   const int warp = warp_index();
-  set_up<Mainloop>(params, warp);
-  __syncwarp();
-  await_earlier_kernels();
-  if constexpr (Mainloop::kIsPlain) {
-    if (params.row_mask && *params.row_mask.any == 0) return;
-  }
   // Copying all of B takes many addresses at once.
   constexpr int kProducerRegisters = Mainloop::Stage::kLoadsB ? Mainloop::kProducerRegisters : 96;
-  StartGate gate;
-  const BlockRole role(params);
   if (warp >= kWarpsPerGroup) {
+    set_up<Mainloop>(params, warp - kWarpsPerGroup);
+    __syncwarp();
+    if (!has_work<Mainloop>(params)) return;
+    StartGate gate;
     cutlass::arch::warpgroup_reg_alloc<Mainloop::consumer_registers(kProducerRegisters)>();
-    consume<Mainloop>(params, role, warp - kWarpsPerGroup, gate);
+    consume<Mainloop>(params, BlockRole(params), warp - kWarpsPerGroup, gate);
   } else {
+    prefetch_map(params, warp);
+    if (!has_work<Mainloop>(params)) return;
+    StartGate gate;
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    produce<Mainloop>(params, role, warp, gate);
+    produce<Mainloop>(params, BlockRole(params), warp, gate);
   }
 }
 

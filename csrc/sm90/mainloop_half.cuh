@@ -42,11 +42,11 @@ class HalfMainloop : public TileShape<kRows, kCols> {
       }
       return;
     }
-    with_constant(params_.a().dtype == DType::kBF16, [&](auto bf16) {
-      using Element = std::conditional_t<bf16, cute::bfloat16_t, cute::half_t>;
-      with_constant(params_.a().mn_major, [&](auto a_mn_major) {
-        with_constant(params_.b().mn_major, [&](auto b_mn_major) {
-          sum_steps<OperandTile<Element, a_mn_major>, OperandTile<Element, b_mn_major>>(sums,
+    with_constant(params_.a().dtype == DType::kF16, [&](auto f16) {
+      using Element = std::conditional_t<f16, cute::half_t, cute::bfloat16_t>;
+      with_constant(params_.a().k_major, [&](auto a_k_major) {
+        with_constant(params_.b().k_major, [&](auto b_k_major) {
+          sum_steps<OperandTile<Element, !a_k_major>, OperandTile<Element, !b_k_major>>(sums,
                                                                                         steps);
         });
       });

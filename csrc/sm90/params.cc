@@ -73,55 +73,59 @@ struct Tiling {
 OperandParams without_loads(const Matrix& m) {
   OperandParams o{};
   o.dtype = m.dtype;
-  o.mn_major = !m.row_major();
+  o.k_major = m.row_major();
   return o;
 }
 
 OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, const Tiling& tiling) {
   OperandParams o = without_loads(m);
-  o.multicast = tiling.multicast;
+  o.alone = !tiling.multicast;
   o.moves = {m.outer > 1, m.inner > 1};
 
-  const int element_bytes = ceil_div(bit_width(m.dtype), 8), copiers = o.multicast ? 2 : 1;
+  const int element_bytes = ceil_div(bit_width(m.dtype), 8), copiers = tiling.multicast ? 2 : 1;
   const int step_bytes = kernel.step_elements * bit_width(m.dtype) / 8;
   o.line_bytes = std::min(step_bytes, kLineBytes);
   o.line_length = o.line_bytes / element_bytes;
   o.line_shift = __builtin_ctz(o.line_length);
-  if (o.mn_major) {
+  if (!o.k_major) {
     o.lines = kernel.step_elements / copiers;
     o.step_lines = kernel.step_elements;
     o.slabs = ceil_div(tiling.tile_rows, o.line_length);
     o.slab_bytes = kernel.step_elements * o.line_bytes;
   } else {
-    const int rows = o.multicast ? round_up(tiling.rows, 16) : tiling.rows;
+    const int rows = tiling.multicast ? round_up(tiling.rows, 16) : tiling.rows;
     o.lines = std::min(tiling.tile_rows, rows) / copiers;
     o.edge_lines = tiling.in_groups ? o.lines / 2 : tiling.rows % o.lines;
     o.step_along = step_bytes / element_bytes;
     o.slabs = step_bytes / o.line_bytes;
     o.slab_bytes = tiling.tile_rows * o.line_bytes;
   }
-  const int64_t line_stride = (o.mn_major ? m.col_stride : m.row_stride) * bit_width(m.dtype) / 8;
+  const int64_t line_stride = (o.k_major ? m.row_stride : m.col_stride) * bit_width(m.dtype) / 8;
   o.streams = tiling.read_once && o.line_bytes == kLineBytes && line_stride % kLineBytes == 0;
-  const auto map = [&](int lines) {
-    return make_tensor_map(m, {lines, o.line_bytes}, /*rounds_to_tf32=*/true);
-  };
-  o.map = map(o.lines);
-  if (o.edge_lines > 0) o.edge_map = map(o.edge_lines);
   return o;
 }
 
-EpilogueParams make_epilogue(const KernelTraits& kernel, const GemmProblem& p, int splits) {
+OperandMaps make_maps(const Matrix& m, const OperandParams& o) {
+  const auto map = [&](int lines) {
+    return lines > 0 ? make_tensor_map(m, {lines, o.line_bytes}, /*rounds_to_tf32=*/true)
+                     : CUtensorMap{};
+  };
+  return {map(o.lines), map(o.edge_lines)};
+}
+
+void describe_result(const KernelTraits& kernel, const GemmProblem& p, Params& params) {
   const Output output(p.out, p.fusion);
-  const bool use_tma =
+  params.output = kernel.swapped ? output.transposed() : output;
+  params.fuses = output.fuses;
+  params.store.dtype = p.out.dtype;
+  params.store.moves_inner = p.out.inner > 1;
+  params.store.use_tma =
       !kernel.swapped && !p.row_mask && p.out.row_major() && has_aligned_lines(p.out);
-  const int wide = p.n() >= kernel.tile_cols ? wide_slots(kernel.tile_cols) : 0;
-  return {
-      use_tma ? make_tensor_map(p.out, {kWarpRows, kLineBytes}) : CUtensorMap{},
-      use_tma && wide > 1 ? make_tensor_map(p.out, {kWarpRows, kLineBytes, wide}) : CUtensorMap{},
-      kernel.swapped ? output.transposed() : output,
-      use_tma,
-      output.fuses || splits > 1 || p.row_groups() > 0,
-      p.out.inner > 1};
+  if (!params.store.use_tma) return;
+  params.slot_map = make_tensor_map(p.out, {kWarpRows, kLineBytes});
+  if (const int wide = wide_slots(kernel.tile_cols); wide > 1 && p.n() >= kernel.tile_cols) {
+    params.wide_map = make_tensor_map(p.out, {kWarpRows, kLineBytes, wide});
+  }
 }
 
 Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Schedule& schedule,
@@ -132,7 +136,7 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
   const int span_rows = kernel.tile_rows * schedule.cluster_m;
   const int span_cols = kernel.tile_cols * schedule.cluster_n;
   const auto unshared = [&](const Matrix& m) { return m.batch_size() == p.out.batch_size(); };
-  Params params;
+  Params params{};
   params.operands[0] = make_operand(kernel, view(p.a),
                                     {p.m(), kernel.tile_rows, schedule.cluster_n == 2,
                                      p.n() <= span_cols && unshared(p.a), p.row_groups() > 0});
@@ -141,7 +145,9 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
                            : make_operand(kernel, view(p.b),
                                           {p.n(), kernel.tile_cols, schedule.cluster_m == 2,
                                            p.m() <= span_rows && unshared(p.b), false});
-  params.epilogue = make_epilogue(kernel, p, schedule.splits);
+  params.maps[0] = make_maps(view(p.a), params.a());
+  params.maps[1] = make_maps(view(p.b), params.b());
+  describe_result(kernel, p, params);
   params.a_scales = {p.a_scales, 0, kScaleBlock, bit_width(p.a_scales.dtype) / 8};
   params.b_scales = {p.b_scales, __builtin_ctz(p.b_scale_rows), p.b_scale_cols,
                      bit_width(p.b_scales.dtype) / 8};
@@ -150,13 +156,14 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
   params.scheduler = TileScheduler(p.out, span_rows, span_cols, schedule.band, p.row_groups());
   params.groups = p.groups;
   params.row_mask = p.row_mask;
+  params.is_irregular = p.row_mask || p.groups.axis != Groups::Axis::kNone;
   params.rows = p.m();
   params.cols = p.n();
   params.splits = Divisor(schedule.splits);
   params.cluster_m = schedule.cluster_m;
   params.cluster_n = schedule.cluster_n;
   params.steps = step_count(kernel, p);
-  params.epilogue.passes_share_slots = shared.passes_share_slots;
+  params.store.passes_share_slots = shared.passes_share_slots;
   params.stages = shared.stages;
   params.slots_offset = shared.slots_offset;
   params.scales_offset = shared.scales_offset;

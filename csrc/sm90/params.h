@@ -14,11 +14,15 @@ namespace jaxgemm::sm90 {
 // for the swizzle.
 constexpr int kHeaderBytes = 1024;
 
-struct OperandParams {
+struct OperandMaps {
   CUtensorMap map, edge_map;
+};
+
+struct OperandParams {
   DType dtype;
-  bool mn_major;
-  bool multicast;  // Each block of a pair loads half of the lines, for both.
+  // ptxas puts the code for a true flag first, so these two name the usual case.
+  bool k_major;
+  bool alone;    // Or else each block of a pair loads half of the lines, for both.
   bool streams;  // Each of its cache lines is read once, so it should not push anything else out of
                  // L2.
   int lines;     // Lines in one TMA copy.
@@ -39,32 +43,35 @@ struct ScaleParams {
   int element_bytes;
 };
 
-struct EpilogueParams {
-  CUtensorMap map, wide_map;  // For one slot, and for `wide_slots` of them.
-  Output output;              // Transposed, in a swapped kernel.
-  bool use_tma;
-  bool changes_sums;  // False if they are stored as the mainloop left them.
-  int moves_inner;
-  bool passes_share_slots = false;
+struct StoreParams {
+  DType dtype;
+  bool use_tma, passes_share_slots;
+  int8_t moves_inner;
 };
 
-// What the first loads need comes first: each 64 bytes that a warp touches is a cache miss.
+// Each 64 bytes that a warp reads cost it a cache miss, of 100 cycles. So all that a plain product
+// needs lies together, at the start.
 struct Params {
   Divisor splits;
   int cluster_m, cluster_n;
   int steps, stages;
   int rows, cols;
-  TileScheduler scheduler;
-  Groups groups;
+  bool is_irregular;  // With groups or a row mask.
+  bool fuses, b_interleaved;
+  StoreParams store;
+  int slots_offset;  // In shared memory, as are the other offsets. Stages start at kHeaderBytes.
   RowMask row_mask;
-  bool b_interleaved;
-  // In shared memory. The stages start at kHeaderBytes.
-  int slots_offset, scales_offset, inbox_offset;
-  alignas(64) HeadStart head_start;
+  TileScheduler scheduler;
   OperandParams operands[2];
-  EpilogueParams epilogue;
+
+  alignas(64) HeadStart head_start;
+  Groups groups;
+  int scales_offset, inbox_offset;
   ScaleParams a_scales, b_scales;
   Matrix skewed_b;  // For a kernel that does not load B by TMA.
+  Output output;    // Transposed, in a swapped kernel.
+  OperandMaps maps[2];
+  CUtensorMap slot_map, wide_map;  // Of the result: for one slot, and for `wide_slots` of them.
 
   JAXGEMM_HOST_DEVICE const OperandParams& a() const { return operands[0]; }
   JAXGEMM_HOST_DEVICE const OperandParams& b() const { return operands[1]; }

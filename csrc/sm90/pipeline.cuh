@@ -42,8 +42,12 @@ template <class Stage>
 class StageWriter {
  public:
   JAXGEMM_DEVICE StageWriter(const Params& params, const BlockRole& role, bool of_b)
-      : operand_(params.operands[of_b]), stages_(params.stages), cols_(params.cols), of_b_(of_b) {
-    first_line_ = operand_.multicast ? role.side * operand_.lines : 0;
+      : operand_(params.operands[of_b]),
+        maps_(params.maps[of_b]),
+        stages_(params.stages),
+        cols_(params.cols),
+        of_b_(of_b) {
+    first_line_ = operand_.alone ? 0 : role.side * operand_.lines;
     barriers_ = uniform(&barriers());
     first_stage_ = uniform(shared_memory() + kHeaderBytes + of_b * Stage::kABytes +
                            first_line_ * operand_.line_bytes);
@@ -51,7 +55,7 @@ class StageWriter {
   }
 
   JAXGEMM_DEVICE void load_tile(const TileToLoad& tile) {
-    with_constant(operand_.multicast, [&](auto multicast) { load_steps<multicast>(tile); });
+    with_constant(operand_.alone, [&](auto alone) { load_steps<!alone>(tile); });
   }
 
  private:
@@ -63,18 +67,19 @@ class StageWriter {
 
   // TMA takes longer to fill a line past the edge with zeros than to fetch one, and a slow edge
   // tile holds up its whole wave. So those rows stay stale: they reach nothing that is stored.
+  template <bool kMulticast>
   JAXGEMM_DEVICE Copies plan_copies(int rows) const {
-    const OperandParams& o = operand_;
-    if (o.mn_major) {
-      const int slabs = __vimin_s32_relu((rows + o.line_length - 1) >> o.line_shift, o.slabs);
-      return {&o.map, slabs, slabs * o.slab_bytes};
-    }
+    const OperandParams o = operand_;
     const auto lines_from = [&](int first) {
-      return rows <= first ? 0 : rows <= first + o.edge_lines ? o.edge_lines : o.lines;
+      return (rows > first) * (rows <= first + o.edge_lines ? o.edge_lines : o.lines);
     };
-    const int own = lines_from(first_line_);
-    const int both = lines_from(0) + (o.multicast ? lines_from(o.lines) : 0);
-    return {own < o.lines ? &o.edge_map : &o.map, own ? o.slabs : 0, both * o.slabs * o.line_bytes};
+    // Both layouts' answers, since a branch would take longer than the other's.
+    const int own = lines_from(kMulticast ? first_line_ : 0);
+    const int both = lines_from(0) + (kMulticast ? lines_from(o.lines) : 0);
+    const int slabs = __vimin_s32_relu((rows + o.line_length - 1) >> o.line_shift, o.slabs);
+    return {o.k_major & (own < o.lines) ? &maps_.edge_map : &maps_.map,
+            o.k_major ? (own > 0) * o.slabs : slabs,
+            o.k_major ? both * o.slabs * o.line_bytes : slabs * o.slab_bytes};
   }
 
   template <bool kMulticast>
@@ -86,9 +91,9 @@ class StageWriter {
     const int outer = uniform(tile.batch.outer * operand.moves.outer);
     const int k = tile.depth_origin + tile.steps.begin * (operand.step_along + operand.step_lines);
     const int row = of_b_ ? tile.col : tile.row;
-    const Copies copies = plan_copies(uniform((of_b_ ? cols_ : tile.row_end) - row));
-    int along = uniform(operand.mn_major ? row : k);
-    int line = uniform(first_line_ + (operand.mn_major ? k : row));
+    const Copies copies = plan_copies<kMulticast>(uniform((of_b_ ? cols_ : tile.row_end) - row));
+    int along = uniform(operand.k_major ? k : row);
+    int line = uniform(first_line_ + (operand.k_major ? row : k));
 #pragma unroll 1
     for (int left = tile.steps.size(); left > 0; --left) {
       auto& full = barriers_->full[cursor_.index];
@@ -120,6 +125,7 @@ class StageWriter {
   }
 
   const OperandParams& operand_;
+  const OperandMaps& maps_;
   const int stages_, cols_;
   const bool of_b_;
   int first_line_;

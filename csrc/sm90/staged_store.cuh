@@ -19,9 +19,7 @@ class StagedStore {
   using Fragment = typename Shape::Fragment;
 
   JAXGEMM_DEVICE StagedStore(const Params& params, int warp)
-      : params_(params.epilogue),
-        row_mask_(params.row_mask),
-        out_(params_.output.out),
+      : params_(params),
         slots_(uniform(shared_memory() + params.slots_offset + warp * kPassBytes)) {}
 
   // Call it before each tile, and before the block ends.
@@ -32,9 +30,10 @@ class StagedStore {
 
   JAXGEMM_DEVICE void store(const Fragment& sums, int pass, const FragmentPlace& place,
                             int member) const {
-    if (pass > 0 && params_.passes_share_slots) wait_until_drained();
-    uint8_t* slots = slots_ + pass * !params_.passes_share_slots * Shape::kTileWarps * kPassBytes;
-    if (out_.dtype == DType::kF32) {
+    if (pass > 0 && params_.store.passes_share_slots) wait_until_drained();
+    uint8_t* slots =
+        slots_ + pass * !params_.store.passes_share_slots * Shape::kTileWarps * kPassBytes;
+    if (params_.store.dtype == DType::kF32) {
       store_chunks<uint32_t, 0>(sums, slots, place, member);
       wait_until_drained();
       store_chunks<uint32_t, Shape::kSlotsPerPass>(sums, slots, place, member);
@@ -56,18 +55,18 @@ class StagedStore {
     const auto first_col = [](int slot) {
       return min((kFirst + slot) * kCols, Shape::kCols - kCols);
     };
-    with_constant(sizeof(Bits) == 2 && out_.dtype == DType::kF16, [&](auto f16) {
+    with_constant(sizeof(Bits) == 2 && params_.store.dtype == DType::kF16, [&](auto f16) {
       constexpr DType kType = sizeof(Bits) == 4 ? DType::kF32 : f16 ? DType::kF16 : DType::kBF16;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) fill<kType>(slots + i * kSlotBytes, &sums[first_col(i) / 2]);
     });
 
     // TMA stops at the edge of the result, but not at that of a group.
-    if (params_.use_tma && place.row_end >= min(place.row + kFragmentRows, out_.rows)) {
+    if (params_.store.use_tma && place.row_end >= min(place.row + kFragmentRows, params_.rows)) {
       cute::tma_store_fence();
       __syncwarp();
       if (cute::elect_one_sync()) {
-        const int inner = place.batch.inner * params_.moves_inner, outer = place.batch.outer;
+        const int inner = place.batch.inner * params_.store.moves_inner, outer = place.batch.outer;
         // TMA's queue is short, and a warp stalls until its copies are in it: so, as few as can be.
         constexpr int kWide = wide_slots(Shape::kCols);
         constexpr bool kHasWide = kWide > 1 && (kFirst + kWide) * kCols <= Shape::kCols;
@@ -78,7 +77,7 @@ class StagedStore {
         }
 #pragma unroll 1
         for (int i = wide ? kWide : 0; i < kCount; ++i) {
-          cute::SM90_TMA_STORE_4D::copy(&params_.map, slots + i * kSlotBytes,
+          cute::SM90_TMA_STORE_4D::copy(&params_.slot_map, slots + i * kSlotBytes,
                                         place.col + first_col(i), place.row, inner, outer);
         }
         cute::tma_store_arrive();
@@ -116,15 +115,16 @@ class StagedStore {
   template <class Bits>
   JAXGEMM_DEVICE void copy_by_row(uint8_t* slot, const FragmentPlace& place, int first_col,
                                   int member) const {
+    const Matrix& out = params_.output.out;
     uint32_t rows = (1u << min(place.row_end - place.row, kFragmentRows)) - 1;
-    if (row_mask_) {
-      rows &= row_mask_.word(member, place.row) >> place.row % RowMask::kRowsPerWord;
+    if (params_.row_mask) {
+      rows &= params_.row_mask.word(member, place.row) >> place.row % RowMask::kRowsPerWord;
     }
 #pragma unroll
     for (int part = 0; part < kLineBytes / sizeof(Bits); part += kWarpSize) {
       const int col = part + lane_index();
       const uint32_t stored = first_col + col < place.col_end ? rows : 0;
-      Bits* target = out_.at<Bits>(place.batch, place.row) + first_col + col;
+      Bits* target = out.at<Bits>(place.batch, place.row) + first_col + col;
 #pragma unroll 1
       for (int first = 0; first < kFragmentRows; first += 8) {
         Bits values[8];
@@ -134,16 +134,14 @@ class StagedStore {
                                                swizzled_offset(i, col * sizeof(Bits)));
         }
 #pragma unroll
-        for (int i = 0; i < 8; ++i, target += out_.row_stride) {
+        for (int i = 0; i < 8; ++i, target += out.row_stride) {
           if (stored >> first & 1 << i) *target = values[i];
         }
       }
     }
   }
 
-  const EpilogueParams& params_;
-  const RowMask& row_mask_;
-  const Matrix& out_;
+  const Params& params_;
   uint8_t* const slots_;
 };
 

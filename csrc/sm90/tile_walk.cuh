@@ -93,20 +93,22 @@ class TileWalk {
   JAXGEMM_DEVICE bool place(TileToLoad& tile) {
     const TileOrigin origin = params_.scheduler.origin(index_);
     tile = {{origin, params_.rows, role_.steps, false}, 0, origin.batch.inner};
-    if (params_.groups.axis == Groups::Axis::kRows) {
-      if (!place_among_groups(params_, index_, tile)) {
-        if (params_.scheduler.is_in_last_member(index_)) index_ = params_.scheduler.count();
-        return false;
-      }
-    } else if constexpr (Mainloop::kIsPlain) {
-      if (params_.groups.axis == Groups::Axis::kDepth) {
-        limit_depth_to_group(params_, Mainloop::kStepElements, tile);
-      }
-      if (params_.row_mask && is_masked_out(params_, tile)) return false;
-    }
+    if (params_.is_irregular && !place_irregular(tile)) return false;
     tile.row += role_.side * (params_.cluster_m - 1) * Mainloop::kRows;
     tile.col += role_.side * (params_.cluster_n - 1) * Mainloop::kCols;
     return true;
+  }
+
+  JAXGEMM_DEVICE bool place_irregular(TileToLoad& tile) {
+    if (!Mainloop::kIsPlain || params_.groups.axis == Groups::Axis::kRows) {
+      if (place_among_groups(params_, index_, tile)) return true;
+      if (params_.scheduler.is_in_last_member(index_)) index_ = params_.scheduler.count();
+      return false;
+    }
+    if (params_.groups.axis == Groups::Axis::kDepth) {
+      limit_depth_to_group(params_, Mainloop::kStepElements, tile);
+    }
+    return !(params_.row_mask && is_masked_out(params_, tile));
   }
 
   const Params& params_;

@@ -37,7 +37,9 @@ class Problem:
         if not self.row_groups or height == 1:
             return ceil_div(self.m, height)
         groups = min(self.row_groups, self.m)
-        each = [ceil_div(round(size * self.m / groups), height) for size in _GROUP_SIZES]
+        spread = math.sqrt(1 - 1 / groups)  # The sizes add up to M, so few of them vary less.
+        sizes = (round((1 + spread * (size - 1)) * self.m / groups) for size in _GROUP_SIZES)
+        each = [ceil_div(size, height) for size in sizes]
         return max(ceil_div(sum(each) * groups, len(each)), ceil_div(self.m, height))
 
     def steps(self, kernel: Kernel) -> int:
