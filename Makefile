@@ -38,10 +38,11 @@ benchmark: $(ENVIRONMENT) kernels
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 # Each allocation stands alone, so that the tools see every buffer's bounds. initcheck watches
-# XLA's kernels too, or it would miss what they write.
+# XLA's kernels too, or it would miss what they write; XLA's autotuner reads unwritten memory.
 sanitize: $(ENVIRONMENT) kernels
 	for tool in "memcheck $(OUR_KERNELS)" "racecheck $(OUR_KERNELS)" initcheck; do \
 		CUDA_MODULE_LOADING=EAGER XLA_PYTHON_CLIENT_ALLOCATOR=platform \
+		XLA_FLAGS=--xla_gpu_autotune_level=0 \
 			compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(SANITIZER_FLAGS) $(VENV)/bin/python -m tests.sanitize || exit; \
 	done

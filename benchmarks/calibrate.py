@@ -1,28 +1,26 @@
 """Fits the cost model's constants to times measured on random problems. Needs a GPU, and SciPy."""
 
 import argparse
-import collections
 import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxgemm
+from benchmarks.fitting import Sample, fit, regrets
 from jaxgemm._cuda import cost_model, device
-from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda.kernel_table import VECTOR, kernel_table
 from jaxgemm._cuda.launch import problems
-from jaxgemm._cuda.problem import Choice, Problem
+from jaxgemm._cuda.problem import has_few_rows
 from jaxgemm._cuda.tuning import jobs, search, timing
+from jaxgemm._formats import ceil_div
 
 _COSTS = Path(cost_model.__file__).with_name("costs.json")
-_CONTENDERS = 1.6  # Choices slower than this many times the best do not matter to the fit.
-_INERTIA = 0.05  # Constants that nothing tests stay put.
-_LONG_MICROSECONDS = 50  # Longer products are fewer, and count for more.
 
 # The operands' types or formats, and the precision, that lead to each family.
 _FAMILIES = {
@@ -30,6 +28,7 @@ _FAMILIES = {
     "tf32": (jnp.float32, jnp.float32, None),
     "half_skewed": (jnp.bfloat16, jnp.bfloat16, None),
     "tf32_skewed": (jnp.float32, jnp.float32, None),
+    "vector": (jnp.bfloat16, jnp.bfloat16, None),
     "fp8": ("mxfp8", "mxfp8", None),
     "fp8_block": ("fp8_1x128", "fp8_128x128", None),
     "fp8_rows": ("fp8_1x128", "fp8_1x128", None),
@@ -37,13 +36,6 @@ _FAMILIES = {
     "weights4": (jnp.bfloat16, "mxfp4", None),
     "weights8": (jnp.bfloat16, "mxfp8", None),
 }
-
-
-class Sample(NamedTuple):
-    gpu: device.Gpu
-    problem: Problem
-    choice: Choice
-    microseconds: float
 
 
 def random_sizes(rng: random.Random, multiple: int = 64) -> tuple[int, int, int, int]:
@@ -58,21 +50,42 @@ def random_sizes(rng: random.Random, multiple: int = 64) -> tuple[int, int, int,
             return batch, m, n, k
 
 
-def measure(family: str, sizes: tuple[int, int, int, int]) -> Iterator[Sample]:
+def as_in_models(rng: random.Random, sizes: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+    """Rounded up to two or three significant bits, and to whole cache lines."""
+
+    def rounded(size: int, least: int) -> int:
+        unit = max(2 ** (size.bit_length() - rng.choice([2, 3])), least)
+        return ceil_div(size, int(unit)) * int(unit)
+
+    batch, m, n, k = sizes
+    return batch, rounded(m, 1), rounded(n, 128), rounded(k, 128)
+
+
+def random_case(rng: random.Random, family: str) -> tuple[tuple[int, int, int, int], bool]:
+    """Sizes that the family might be chosen for, and whether B is K-major."""
+    while True:
+        sizes = random_sizes(rng, 1 if family.endswith("skewed") else rng.choice([1, 8, 64, 64]))
+        if not family.endswith("skewed") and rng.random() < 0.4:
+            sizes = as_in_models(rng, sizes)
+        if family != VECTOR or has_few_rows(sizes[1]):
+            return sizes, isinstance(_FAMILIES[family][1], str) or rng.random() < 0.5
+
+
+def measure(family: str, sizes: tuple[int, int, int, int], b_is_k_major: bool) -> Iterator[Sample]:
     (batch, m, n, k), (a_kind, b_kind, precision) = sizes, _FAMILIES[family]
     name = next(name for name, kernel in kernel_table().items() if kernel.family == family)
 
-    def operand(rows: int, kind: Any) -> Any:
-        dense = jnp.zeros((batch, rows, k), jnp.float32 if isinstance(kind, str) else kind)
+    def operand(kind: Any, *shape: int) -> Any:
+        dense = jnp.zeros((batch, *shape), jnp.float32 if isinstance(kind, str) else kind)
         return jaxgemm.prepare(jaxgemm.quantize(dense, kind)) if isinstance(kind, str) else dense
 
     def product(a: Any, b: Any) -> jax.Array:
-        dtype = jnp.float32 if family == "tf32" else jnp.bfloat16
-        return jaxgemm.matmul(
-            a, b.mT, precision=precision, preferred_element_type=dtype, kernel=name
-        )
+        dtype = jnp.float32 if a_kind == jnp.float32 else jnp.bfloat16
+        b = b.mT if b_is_k_major else b
+        return jaxgemm.matmul(a, b, precision=precision, preferred_element_type=dtype, kernel=name)
 
-    types = jax.eval_shape(lambda: (operand(m, a_kind), operand(n, b_kind)))
+    b_shape = (n, k) if b_is_k_major else (k, n)
+    types = jax.eval_shape(lambda: (operand(a_kind, m, k), operand(b_kind, *b_shape)))
     traced = jax.jit(product).trace(*types)
     with jobs.lowered.listen() as lowered, problems.listen() as launched:
         traced.lower(lowering_platforms=("cuda",))
@@ -88,63 +101,6 @@ def measure(family: str, sizes: tuple[int, int, int, int]) -> Iterator[Sample]:
         yield Sample(job.gpu, problem, choice, own)
 
 
-def by_problem(samples: list[Sample]) -> list[list[Sample]]:
-    groups = collections.defaultdict(list)
-    for sample in samples:
-        groups[sample.gpu, sample.problem].append(sample)
-    return [sorted(group, key=lambda sample: sample.microseconds) for group in groups.values()]
-
-
-def fit(samples: list[Sample], start: cost_model.Costs, rounds: int = 15) -> dict[str, float]:
-    """Least squares on logarithms. The order within one problem counts most."""
-    from scipy import optimize
-
-    groups = [
-        [x for x in group if x.microseconds < _CONTENDERS * group[0].microseconds]
-        for group in by_problem(samples)
-    ]
-
-    times = [np.array([[x.microseconds] for x in group]) for group in groups]
-
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        """Each column of `logs` is one set of constants: the model takes arrays of them."""
-        costs: Any = {
-            name: start[name] * np.exp(row) for name, row in zip(start, logs, strict=True)
-        }
-        parts = []
-        for group, own in zip(groups, times, strict=True):
-            predicted = [cost_model.predict(x.problem, x.gpu, x.choice, costs) for x in group]
-            errors = np.log(predicted / own)
-            weights = (own[0] / own) ** 3 * (1 + own[0] / _LONG_MICROSECONDS) ** 0.5
-            parts.append(weights * (errors - 0.6 * (weights * errors).sum(0) / weights.sum()))
-        return np.concatenate([*parts, _INERTIA * logs])
-
-    def slopes(logs: np.ndarray, step: float = 1e-4) -> np.ndarray:
-        found = residuals(logs[:, None] + step * np.eye(len(logs), len(logs) + 1))
-        return (found[:, :-1] - found[:, -1:]) / step
-
-    options = {"loss": "soft_l1", "f_scale": 0.03, "max_nfev": rounds}
-    found = optimize.least_squares(
-        lambda logs: residuals(logs[:, None])[:, 0], np.zeros(len(start)), slopes, **options
-    )
-    values = np.array(list(start.values())) * np.exp(found.x)
-    return {name: float(f"{value:.4g}") for name, value in zip(start, values, strict=True)}
-
-
-def regrets(samples: list[Sample], costs: cost_model.Costs) -> list[float]:
-    """For each problem, the time of the model's choice over that of the best."""
-
-    def predicted(x: Sample) -> tuple[float, int]:
-        # Ties fall as they do in `choose`, not to the one that was measured to be quicker.
-        order = list(cost_model.candidates(x.problem, x.gpu)).index(x.choice)
-        return cost_model.predict(x.problem, x.gpu, x.choice, costs), order
-
-    return [
-        min(group, key=predicted).microseconds / group[0].microseconds
-        for group in by_problem(samples)
-    ]
-
-
 def main() -> None:
     from tqdm import tqdm
 
@@ -155,7 +111,9 @@ def main() -> None:
     if (gpu := device.local_gpu()) is None or not gpu.is_hopper:
         parser.error("calibration needs a Hopper GPU")
     rng = random.Random(0)
-    cases = [(family, random_sizes(rng)) for family in _FAMILIES for _ in range(options.problems)]
+    cases = [
+        (family, *random_case(rng, family)) for family in _FAMILIES for _ in range(options.problems)
+    ]
     samples = [sample for case in tqdm(cases) for sample in measure(*case)]
     old = cost_model.fitted_costs()
     new = fit(samples, old)

@@ -25,10 +25,11 @@ def product(rng, name):
     # initcheck does not see TMA's stores. An odd width avoids them where the MX guard reads them.
     m, n = kernel.tile_m + 3, kernel.tile_n + 8 + (kernel.family == "fp8")
     family, k = FAMILIES[kernel.family], 13 * kernel.step + 32  # More steps than stages.
+    k += kernel.is_skewed
     a, b = host_operand(rng, (m, k), family.a), host_operand(rng, (n, k), family.b)
     bias = host_operand(rng, (n,), family.sums)
-    choices = [Choice(name), Choice(name, cluster_m=2, splits=2)]
-    for choice in choices if kernel.is_persistent else choices[:1]:
+    choices = [Choice(name), Choice(name, cluster_m=1 + kernel.is_persistent, splits=2)]
+    for choice in choices[:1] if kernel.is_portable else choices:
 
         def choose(problem, gpu, forced=None, choice=choice, default=cost_model.choose):
             return choice if forced else default(problem, gpu)
@@ -74,11 +75,21 @@ def guard(x, w):
     return jaxgemm.matmul(a, b.mT, kernel="sm90_fp8_128x128")
 
 
-OTHERS = {f.__name__: f for f in (axpy, conversions, training, grouped, guard)}
+def unaligned(x, w):
+    """Every kind of operand, ending in the middle of a word."""
+    vector, padded = "sm90_vector_1x8", "sm90_half_64x64"
+    pairs = [(w, name) for name in (vector, padded, "sm90_half_skewed_16x64")]
+    for format in ("mxfp4", "fp8_1x128"):
+        pairs += [(jaxgemm.quantize(w.T, format).mT, name) for name in (vector, padded)]
+    return [jaxgemm.matmul(x, b, kernel=name) for b, name in pairs]
+
+
+OTHERS = {f.__name__: f for f in (axpy, conversions, training, grouped, guard, unaligned)}
 
 
 def other(rng, name):
-    x, w = host_operand(rng, (136, 160), BF16), host_operand(rng, (4, 160, 72), BF16)
+    shapes = [(3, 157), (157, 71)] if name == "unaligned" else [(136, 160), (4, 160, 72)]
+    x, w = (host_operand(rng, shape, BF16) for shape in shapes)
     program = jax.jit(OTHERS[name], compiler_options={"xla_gpu_enable_command_buffer": ""})
     for leaf in jax.tree.leaves(program(x, w)):
         assert np.isfinite(to_float64(leaf)).all()

@@ -103,7 +103,7 @@ def test_gemm_checks_its_arguments(arguments, attributes, message):
         ({}, ACCEPTED),
         ({"scales": buffer((1, 1, 4, 1), np.uint8)}, "do not fit the values"),
         ({"scales": buffer((1, 1, 4, 2), F32)}, "no format has e2m1 values with f32 scales"),
-        ({"values": buffer((1, 1, 5, 64), E2M1)}, "in the shape of the values"),
+        ({"values": buffer((1, 1, 5, 64), E2M1)}, "do not fit the values"),
     ],
 )
 def test_conversions_check_their_arguments(changes, message):

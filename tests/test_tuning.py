@@ -72,7 +72,7 @@ def test_explain_says_what_happens_to_each_product(capsys):
     assert (
         "kernel: sm90_half_" in plain and "why: the cost model" in plain and "copied" not in plain
     )
-    assert "padding: bfloat16 [1, 1, 256, 99] is copied to [1, 1, 256, 104]" in odd
+    assert "padding: bfloat16 [1, 1, 256, 99] is copied to [1, 1, 256, 112]" in odd
     assert "is decoded to float32" in scaled
     assert integers == "XLA: computes the product, since no kernel takes int32"
 

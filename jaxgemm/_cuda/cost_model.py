@@ -38,6 +38,8 @@ def candidates(problem: Problem, gpu: Gpu, name: str | None = None) -> Iterator[
     """Those of one kernel, or else of all that are built for this GPU, if any is."""
     able = able_kernels(problem, gpu)
     native = [kernel for kernel in able if kernel.needs_hopper] or able
+    if "fp8_block" in problem.families:  # The other does the same, and more.
+        native = [kernel for kernel in native if kernel.family != "fp8_rows"]
     for kernel in native if name is None else [kernel_table()[name]]:
         yield from schedules(problem, gpu, kernel)
 
@@ -63,8 +65,14 @@ def guarding_time(gpu: Gpu, problem: Problem) -> float:
 
 
 def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = None) -> float:
-    """Microseconds: the slowest of the cores, L2, an SM's intake, load latency and memory."""
-    costs, kernel = costs or fitted_costs(), kernel_table()[choice.kernel]
+    """Microseconds. A kernel may have a factor of its own, for what the model does not explain."""
+    costs = costs or fitted_costs()
+    return _modelled(problem, gpu, choice, costs) * costs.get(choice.kernel, 1)
+
+
+def _modelled(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+    """The slowest of the cores, L2, an SM's intake, load latency and memory."""
+    kernel = kernel_table()[choice.kernel]
     if kernel.family == VECTOR:
         fixed, limits = vector_model.limits(problem, gpu, choice, costs)
         return fixed + _slowest(costs["vector.overlap"], *limits)
@@ -76,7 +84,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     a_skew, b_skew = (_skew_cost(x, costs, "load") for x in problem.alignments[:2])
     if kernel.is_skewed:
         b_skew = _of_family(costs, kernel, "load")
-    written = problem.result_size * _store_cost(problem, cols, costs)
+    written = problem.result_size * _store_cost(problem, kernel, costs)
     read = problem.operands_size(kernel)
     memory = (read + written) / gpu.memory_bandwidth * 1e6
     memory *= _scatter_cost(problem, kernel, choice, costs) / costs["memory_efficiency"]
@@ -106,8 +114,7 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
         steps * tiles_per_sm * _issue_cycles(kernel, costs),
         ceil_div(steps, kernel.slices) * waves * _serial_cycles(kernel, tensor, costs),
     )
-    store = costs[_store_path(problem, kernel)] * rows * cols * problem.result_bytes / _LINE_BYTES
-    cycles += waves * (own("tile_latency") + store)
+    cycles += waves * (own("tile_latency") + _store_cycles(problem, kernel, costs))
     cycles += (tiles_per_sm - waves) * costs["shared_sm_tile"]
     cycles += waves * costs["second_pass"] * (kernel.row_passes - 1)
 
@@ -118,15 +125,19 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
     wait = costs["load_latency"] + costs["write_latency"] * written / (written + read)
     wait += costs["group_latency"] * bool(problem.row_groups)  # Few tiles share a B: most miss L2.
     latency = waves * steps * wait / (_stages(kernel, choice, steps) - 1)
-    total = _slowest(
-        costs["overlap"], cycles / _CYCLES_PER_MICROSECOND, l2, intake, latency, memory
-    )
+    # The limits overlap better in a long tile, whose pipeline settles.
+    overlap = costs["overlap"] + costs["settled_overlap"] * steps / (steps + _SHORT_STEPS)
+    total = _slowest(overlap, cycles / _CYCLES_PER_MICROSECOND, l2, intake, latency, memory)
 
+    # The blocks of a large cluster are spread unevenly, the more so where two fit in an SM.
+    cluster = choice.cluster_m * choice.cluster_n * choice.splits
+    if cluster > 2:
+        total *= costs["crowded_cluster" if choice.blocks_per_sm > 1 else "large_cluster"]
     if choice.splits > 1:
         total += costs["split_block"] * choice.splits
         total += costs["split_latency"] + costs["split_column"] * choice.splits * kernel.across
     if choice.cluster_m * choice.cluster_n > 1:
-        total += costs["pair_latency"]
+        total = total * own("pair") + costs["pair_latency"]
     # The clock falls as the power rises, so work costs time even when it is hidden.
     busy = working * blocks * steps * tensor / gpu.sm_count / _CYCLES_PER_MICROSECOND
     total += costs["l2_power"] * l2 + own("power") * busy
@@ -137,19 +148,28 @@ def _of_family(costs: Costs, kernel: Kernel, name: str) -> float:
     return costs[f"{kernel.family}.{name}"]
 
 
-def _store_path(problem: Problem, kernel: Kernel) -> str:
+def _store_cycles(problem: Problem, kernel: Kernel, costs: Costs) -> float:
+    """Of one tile: for each line, and for each column, which every warp must walk."""
     alignment = problem.alignments[2]
     if not kernel.traits.swapped:
-        return "store" if alignment >= 16 else "row_store"
-    in_sectors = kernel.across > 32 and (alignment >= 8 or problem.result_bytes == 4)
-    return "sector_store" if in_sectors else "direct_store"
+        path = "store" if alignment >= 16 else "row_store"
+    elif kernel.across > 32 and (alignment >= 8 or problem.result_bytes == 4):
+        path = "sector_store"
+    else:
+        path = "direct_store"
+    cols = ceil_div(min(kernel.tile_n, problem.n), 64) * 64
+    lines = min(kernel.tile_m, problem.m) * cols * problem.result_bytes / _LINE_BYTES
+    walked = kernel.across if kernel.traits.swapped else cols * kernel.row_passes
+    return costs[path] * lines + costs[f"{path}_column"] * walked
 
 
-def _store_cost(problem: Problem, cols: int, costs: Costs) -> float:
+def _store_cost(problem: Problem, kernel: Kernel, costs: Costs) -> float:
     """Of a byte of the result. It is higher off a sector, and in the widest aligned rows."""
-    alignment = problem.alignments[2]
-    is_wide = alignment >= _LINE_BYTES and cols * problem.result_bytes >= 4 * _LINE_BYTES
-    return 1 + costs["store_off_sector"] * (alignment < 32) + costs["wide_store"] * is_wide
+    width = min(kernel.tile_n, problem.n) * problem.result_bytes / _LINE_BYTES
+    alignment = math.gcd(problem.alignments[2], kernel.tile_n * problem.result_bytes)
+    is_wide = alignment >= _LINE_BYTES and width >= 4
+    cost = 1 + costs["store_off_sector"] * (alignment < 32) + costs["wide_store"] * is_wide
+    return cost + costs["third_consumer_store"] * (kernel.consumers == 3)
 
 
 def _scatter_cost(problem: Problem, kernel: Kernel, choice: Choice, costs: Costs) -> float:

@@ -1,5 +1,6 @@
 """The cost model of the vector kernel: see csrc/gemv/gemm_kernel.cuh."""
 
+import math
 from collections.abc import Mapping
 
 from jaxgemm._cuda.device import Gpu
@@ -9,6 +10,7 @@ from jaxgemm._formats import ceil_div
 
 _THREADS = 256
 _SPLIT_UNIT = 256
+_MAX_TILES = 2**30
 
 
 def limits(
@@ -37,7 +39,13 @@ def limits(
     runs, blocks = ceil_div(depth, stride), choice.blocks(problem)
     rounds = ceil_div(runs, in_flight)
     run = own(f"{loop}_run") + own(f"{loop}_element") * rows * length
-    work = own("block") + own("round") * rounds + run * depth / stride
+    run += own("cache_line") * min(length / contiguous, 1)
+    work = (
+        own("block")
+        + own("split_work") * (choice.splits > 1)
+        + own("round") * rounds
+        + run * depth / stride
+    )
     lookup = own("group_latency") * (problem.row_groups > 1)
     serial = own("block_latency") + lookup + rounds * own("load_latency") + runs * run * own("lone")
     waves = max(blocks / ((2 if is_scaled else 3) * gpu.sm_count), 1)
@@ -49,7 +57,7 @@ def limits(
     fixed = own("launch") + (choice.splits > 1) * (
         own("split") + own("split_block") * choice.splits
     )
-    return fixed, [
+    return math.inf if blocks > _MAX_TILES else fixed, [
         ceil_div(blocks, gpu.sm_count) * work,
         waves * (serial + own("split_latency") * (choice.splits > 1)),
         memory,

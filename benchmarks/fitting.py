@@ -1,0 +1,97 @@
+"""Finds the cost model's constants from measured times. Needs SciPy."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgemm._cuda import cost_model, device
+from jaxgemm._cuda.problem import Choice, Problem
+
+_CONTENDERS = 1.6  # Choices slower than this many times the best do not matter to the fit.
+_LONG_MICROSECONDS = 20  # Longer products are fewer, and count for more.
+_TIE = 0.01  # Predictions this close, in their logarithms, share the choice.
+_ERROR_WEIGHT = 0.4  # Right times matter too, since routes and families compete by them.
+_INERTIA = 0.002  # Keeps a round within the reach of its linear model.
+
+
+class Sample(NamedTuple):
+    gpu: device.Gpu
+    problem: Problem
+    choice: Choice
+    microseconds: float
+
+
+def by_problem(samples: list[Sample]) -> list[list[Sample]]:
+    groups = collections.defaultdict(list)
+    for sample in samples:
+        groups[sample.gpu, sample.problem].append(sample)
+    return [sorted(group, key=lambda sample: sample.microseconds) for group in groups.values()]
+
+
+def fit(samples: list[Sample], start: cost_model.Costs, rounds: int = 4) -> dict[str, float]:
+    """Minimises the time of the model's choices, over that of the best, and its errors a little."""
+    from scipy import optimize
+
+    groups = [
+        [x for x in group if x.microseconds < _CONTENDERS * group[0].microseconds]
+        for group in by_problem(samples)
+    ]
+    values = np.array(list(start.values()))
+    for _ in range(rounds):
+        loss = _linearised_loss(groups, dict(zip(start, values, strict=True)))
+        options = {"jac": True, "method": "L-BFGS-B", "options": {"maxiter": 300}}
+        values = values * np.exp(optimize.minimize(loss, np.zeros(len(values)), **options).x)
+    return {name: float(f"{value:.4g}") for name, value in zip(start, values, strict=True)}
+
+
+def _linearised_loss(
+    groups: list[list[Sample]], costs: cost_model.Costs, step: float = 1e-4
+) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+    """A function from changes in the constants' logarithms to the loss and its gradient."""
+    # The model takes arrays of constants, so one pass finds every slope.
+    nudges = np.exp(step * np.eye(len(costs), len(costs) + 1))
+    nudged: Any = {name: costs[name] * row for name, row in zip(costs, nudges, strict=True)}
+    samples = [x for group in groups for x in group]
+    logs = np.log([cost_model.predict(x.problem, x.gpu, x.choice, nudged) for x in samples])
+    slopes, times = (
+        (logs[:, :-1] - logs[:, -1:]) / step,
+        np.array([x.microseconds for x in samples]),
+    )
+    lengths = np.array([len(group) for group in groups])
+    firsts = lengths.cumsum() - lengths
+
+    def by_group(reduce: np.ufunc, x: np.ndarray) -> np.ndarray:
+        return reduce.reduceat(x, firsts).repeat(lengths)
+
+    best = by_group(np.minimum, times)
+    weights = np.sqrt(1 + best / _LONG_MICROSECONDS)
+    weights /= weights[firsts].sum()
+    nearness = (best / times) ** 3
+    nearness *= _ERROR_WEIGHT / by_group(np.add, nearness)
+
+    def loss(changes: np.ndarray) -> tuple[float, np.ndarray]:
+        predicted = logs[:, -1] + slopes @ changes
+        shares = np.exp((by_group(np.minimum, predicted) - predicted) / _TIE)
+        shares /= by_group(np.add, shares)
+        regret, errors = shares * times / best, predicted - np.log(times)
+        slope = (shares * by_group(np.add, regret) - regret) / _TIE + 2 * nearness * errors
+        total = weights @ (regret + nearness * errors**2) + _INERTIA * changes @ changes
+        return total, (weights * slope) @ slopes + 2 * _INERTIA * changes
+
+    return loss
+
+
+def regrets(samples: list[Sample], costs: cost_model.Costs) -> list[float]:
+    """For each problem, the time of the model's choice over that of the best."""
+
+    def predicted(x: Sample) -> tuple[float, int]:
+        # Ties fall as they do in `choose`, not to the one that was measured to be quicker.
+        order = list(cost_model.candidates(x.problem, x.gpu)).index(x.choice)
+        return cost_model.predict(x.problem, x.gpu, x.choice, costs), order
+
+    return [
+        min(group, key=predicted).microseconds / group[0].microseconds
+        for group in by_problem(samples)
+    ]
