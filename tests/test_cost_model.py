@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import jaxgemm
@@ -80,6 +82,12 @@ def test_predictions_respect_the_hardware():
         assert cost_model.predict(thin, H100, choice) > 8192**2 / H100.memory_bandwidth * 1e6
     for choice in cost_model.candidates(square, H100):
         assert cost_model.predict(square, H100, choice) > 2 * 8192**3 / 1.98e15 * 1e6
+
+
+def test_large_unprepared_nvfp4_is_decoded_once():
+    x = jax.ShapeDtypeStruct((6144, 6144), jnp.bfloat16)
+    q = jax.eval_shape(lambda x: jaxgemm.quantize(x, "nvfp4"), x)
+    assert "kernel: sm90_half" in str(jaxgemm.explain(lambda a, b: a @ b.mT, q, q))
 
 
 def test_a_forced_kernel_still_gets_its_best_schedule():

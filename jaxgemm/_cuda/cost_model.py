@@ -57,6 +57,12 @@ def repacking_time(gpu: Gpu, size: float) -> float:
     return streaming_time(gpu, size) if size else 0
 
 
+def plain_fp4_time(time: float, rows: int, is_nvfp4: bool) -> float:
+    """What FP4 weights add to their kernel's `time` if not prepared. Tall tiles hide most of it."""
+    share = (0.15 if rows <= 128 else 0.04) + 0.12 * is_nvfp4
+    return share * (time - fitted_costs()["launch"])
+
+
 def guarding_time(gpu: Gpu, problem: Problem) -> float:
     """Of the MX route's launches, besides its product. A warp shifts a row; an SM guards 64."""
     rows = problem.batch * (problem.m + problem.n)

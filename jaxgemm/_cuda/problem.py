@@ -123,7 +123,8 @@ def _persistent_schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterato
             continue
         band = _BAND_ROWS // (kernel.tile_m * cluster_m)
         blocks = Choice(kernel.name, cluster_m, cluster_n).blocks(problem)
-        most_splits = min(_MAX_CLUSTER // (cluster_m * cluster_n), problem.steps(kernel))
+        turns = ceil_div(problem.steps(kernel), kernel.slices)
+        most_splits = min(_MAX_CLUSTER // (cluster_m * cluster_n), turns)
         for per_sm in range(1, kernel.most_blocks_per_sm + 1):
             # K is split only to fill the GPU: split blocks are not persistent.
             room = gpu.sm_count * per_sm // blocks if problem.may_split else 1

@@ -163,7 +163,10 @@ def _times(
             element_bits=tuple(x.bits(each) for x, each in pairs),
         )
         moved = sum(x.repacked_bytes(each, pads) for x, each in pairs)
-        return cost_model.least_time(problem, gpu) + cost_model.repacking_time(gpu, moved)
+        own, weights = cost_model.least_time(problem, gpu), pairs[1][0].array
+        if families == ("weights4",) and isinstance(weights, Blocks) and not weights.interleaved:
+            own += cost_model.plain_fp4_time(own, m, not weights.format.is_mx)
+        return own + cost_model.repacking_time(gpu, moved)
 
     # Decoding block FP8 to bf16 would round, so two such operands stay as they are if they can.
     stay_narrow = block_fp8 and request.allows("fp8_block", "fp8_rows")
