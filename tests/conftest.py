@@ -18,10 +18,10 @@ from jaxgemm._cuda import (
     axpy,
     coarse_scales,
     conversions,
+    cost_model,
     device,
     library,
     repack,
-    routes,
 )
 from jaxgemm._primitives.define import Operation
 from tests import emulator, handlers
@@ -101,7 +101,7 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def fast_mx_route(monkeypatch):
     """Sends MX x MX to FP8 tensor cores even at sizes where decoding is quicker."""
-    monkeypatch.setattr(routes, "_GUARD_MICROSECONDS", -1e9)
+    monkeypatch.setattr(cost_model, "guarding_time", lambda gpu, problem: -1e9)
     jax.clear_caches()
 
 
