@@ -42,7 +42,7 @@ benchmark: $(ENVIRONMENT) kernels
 sanitize: $(ENVIRONMENT) kernels
 	for tool in "memcheck $(OUR_KERNELS)" "racecheck $(OUR_KERNELS)" initcheck; do \
 		CUDA_MODULE_LOADING=EAGER XLA_PYTHON_CLIENT_ALLOCATOR=platform \
-		XLA_FLAGS=--xla_gpu_autotune_level=0 \
+		XLA_FLAGS=--xla_gpu_autotune_level=0 SANITIZER="$$tool" \
 			compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(SANITIZER_FLAGS) $(VENV)/bin/python -m tests.sanitize || exit; \
 	done

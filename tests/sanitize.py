@@ -5,6 +5,7 @@ Name kernels, or keys of OTHERS, to run only these.
 
 import functools
 import itertools
+import os
 import sys
 
 import jax
@@ -78,7 +79,10 @@ def guard(x, w):
 def unaligned(x, w):
     """Every kind of operand, ending in the middle of a word."""
     vector, padded = "sm90_vector_1x8", "sm90_half_64x64"
-    pairs = [(w, name) for name in (vector, padded, "sm90_half_skewed_16x64")]
+    pairs = [(w, vector), (w, padded)]
+    # initcheck counts the zeros that fill a short cp.async as bytes read.
+    if os.environ.get("SANITIZER") != "initcheck":
+        pairs.append((w, "sm90_half_skewed_16x64"))
     for format in ("mxfp4", "fp8_1x128"):
         pairs += [(jaxgemm.quantize(w.T, format).mT, name) for name in (vector, padded)]
     return [jaxgemm.matmul(x, b, kernel=name) for b, name in pairs]
