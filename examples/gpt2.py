@@ -1,6 +1,6 @@
 """GPT-2 in NNX, converted to each format: perplexity, weight memory, speed and a sample.
 
-Needs `pip install flax huggingface_hub tokenizers`, and downloads 550 MB the first time.
+Needs the `flax` extra and `pip install huggingface_hub tokenizers`. Downloads 550 MB, once.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""`dot_general=jaxgemm.dot_general` in Flax layers."""
+"""Loading Flax, and `dot_general=jaxgemm.dot_general` in its layers."""
+
+import builtins
+import importlib
+import sys
 
 import flax.linen as linen
 import jax
@@ -63,3 +67,23 @@ def test_linen(rng, name):
     ours, theirs = LINEN_LAYERS[name](jaxgemm.dot_general), LINEN_LAYERS[name](None)
     variables = ours.init(jax.random.key(0), x)
     assert_same_step(lambda v: ours.apply(v, x), lambda v: theirs.apply(v, x), variables)
+
+
+@pytest.mark.parametrize(
+    "cause, message",
+    [
+        (ModuleNotFoundError("No module named 'flax'", name="flax"), "needs Flax"),
+        (ImportError("cannot import name '_registry'"), f"does not load on jax {jax.__version__}"),
+    ],
+)
+def test_a_flax_that_does_not_load_gives_the_fix(cause, message, monkeypatch):
+    def failing_import(name, *arguments, real_import=builtins.__import__, **options):
+        if name.partition(".")[0] == "flax":
+            raise cause
+        return real_import(name, *arguments, **options)
+
+    monkeypatch.delitem(sys.modules, "jaxgemm.flax", raising=False)
+    monkeypatch.setattr(builtins, "__import__", failing_import)
+    with pytest.raises(type(cause), match=f"{message}.*pip install") as raised:
+        importlib.import_module("jaxgemm.flax")
+    assert raised.value.__cause__ is cause

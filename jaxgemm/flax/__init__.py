@@ -1,11 +1,14 @@
 """Flax layers with quantized weights, and the conversion of whole models."""
 
+import jax
+
 try:
-    import flax  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "jaxgemm.flax needs Flax. Run `pip install flax`.", name=error.name
-    ) from error
+    import flax.nnx  # noqa: F401
+except ImportError as error:
+    _fix = "Run `pip install --upgrade flax 'jax<0.12.2'`."  # The `flax` extra's bound.
+    if isinstance(error, ModuleNotFoundError):
+        raise ModuleNotFoundError(f"jaxgemm.flax needs Flax. {_fix}", name=error.name) from error
+    raise ImportError(f"Flax's NNX does not load on jax {jax.__version__}. {_fix}") from error
 
 from jaxgemm.flax._accelerate import accelerate
 from jaxgemm.flax._layers import QuantizedLinear
