@@ -76,4 +76,10 @@ JAXGEMM_DEVICE float load_as_float(const void* data, DType dtype, int64_t index)
   }
 }
 
+// wgmma would cut the bits off.
+JAXGEMM_DEVICE uint32_t rounded_to_tf32(uint32_t word) {
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+  return word;
+}
+
 }  // namespace jaxgemm

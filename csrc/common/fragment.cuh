@@ -55,6 +55,11 @@ JAXGEMM_DEVICE int64_t opaque(int64_t stride) {
   return stride;
 }
 
+template <class T>
+JAXGEMM_DEVICE const T* opaque(const T* pointer) {
+  return reinterpret_cast<const T*>(opaque(reinterpret_cast<int64_t>(pointer)));
+}
+
 // Calls visit(sum, its element of `m`, whether that is inside) for each of the thread's sums.
 template <class Sum, int kCount, class F>
 JAXGEMM_DEVICE void for_each_element(Sum (&sums)[kCount], const Matrix& m,

@@ -35,6 +35,11 @@ class TileScheduler {
     last_band_height_ = Divisor(std::max(down % band, 1));
   }
 
+  // The end of each group can start one more row of tiles.
+  static int64_t most_rows_of_tiles(const Matrix& out, int tile_rows, int row_groups) {
+    return std::min<int64_t>(int64_t{ceil_div(out.rows, tile_rows)} + row_groups, out.rows);
+  }
+
   // With groups of rows, a bound.
   static int64_t count(const Matrix& out, int tile_rows, int tile_cols, int row_groups) {
     return out.batch_size() * most_rows_of_tiles(out, tile_rows, row_groups) *
@@ -78,11 +83,6 @@ class TileScheduler {
   }
 
  private:
-  // The end of each group can start one more row of tiles.
-  static int64_t most_rows_of_tiles(const Matrix& out, int tile_rows, int row_groups) {
-    return std::min<int64_t>(int64_t{ceil_div(out.rows, tile_rows)} + row_groups, out.rows);
-  }
-
   JAXGEMM_HOST_DEVICE int rows_of_tiles(int rows) const {
     return tile_rows_.divide(rows + tile_rows() - 1).quotient;
   }

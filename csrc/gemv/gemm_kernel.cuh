@@ -8,6 +8,7 @@
 
 #include "common/fusion.cuh"
 #include "common/group_window.cuh"
+#include "gemv/params.h"
 #include "gemv/runs.cuh"
 
 namespace jaxgemm::gemv {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/device.h"
-#include "quantize/elements.cuh"
+#include "quantize/decoders.cuh"
 #include "repack/repack.h"
 
 namespace jaxgemm {
@@ -70,45 +70,12 @@ class BitReader {
   uint32_t tail_[3];
 };
 
-// A converter turns kWords of the source into a vector of the target. Those lie at the vector's own
-// column, rounded down to a multiple of kRun.
+// Stands in for a decoder, where the source is only padded.
 struct Copier {
   static constexpr int kWords = 4, kRun = 1;
   using ScaleBits = void;
 
   static JAXGEMM_DEVICE void convert(uint32_t (&)[4], int, float) {}
-};
-
-template <DType kType, class Bits = uint8_t>
-struct Decoder {
-  static constexpr int kWords = bit_width(kType) / 4, kRun = 1;
-  using ScaleBits = Bits;
-
-  static JAXGEMM_DEVICE void convert(uint32_t (&words)[4], int, float scale) {
-    using Fp8 = Element<kType == DType::kE5M2 ? kType : DType::kE4M3>;
-    uint2 codes{words[0], words[1]};
-    if constexpr (kType == DType::kE2M1) codes = Element<kType>::to_e4m3(codes.x);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 two =
-          __half22float2(Fp8::decode_pair((i < 2 ? codes.x : codes.y) >> i % 2 * 16));
-      words[i] = pack_pair<DType::kBF16>(two.x * scale, two.y * scale);
-    }
-  }
-};
-
-struct InterleavedDecoder {
-  static constexpr int kWords = 4, kRun = 32;
-  using ScaleBits = uint8_t;
-
-  static JAXGEMM_DEVICE void convert(uint32_t (&words)[4], int col, float scale) {
-#pragma unroll
-    for (uint32_t& word : words) {
-      const float2 two =
-          unpack_pair<DType::kBF16>(Element<DType::kE2M1>::interleaved_pair(word, col / 8 % 4));
-      word = pack_pair<DType::kBF16>(two.x * 0x1p126f * scale, two.y * 0x1p126f * scale);
-    }
-  }
 };
 
 template <class Converter, int kVectorsInFlight>

@@ -149,8 +149,7 @@ class SkewedReader {
           pieces_ + (kMnMajor ? k * kPieceBytes + row * kSize : row * kPieceBytes + k * kSize);
       uint32_t& word = registers[i / 4][i % 4];
       if constexpr (kSize == 4) {
-        const float value = *reinterpret_cast<const float*>(first + offsets_[0]);
-        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+        word = rounded_to_tf32(*reinterpret_cast<const uint32_t*>(first + offsets_[0]));
       } else {
         word = __byte_perm(*reinterpret_cast<const uint16_t*>(first + offsets_[0]),
                            *reinterpret_cast<const uint16_t*>(first + offsets_[1]), 0x5410);

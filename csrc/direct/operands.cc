@@ -1,0 +1,43 @@
+#include "direct/operands.h"
+
+namespace jaxgemm::direct {
+namespace {
+
+bool is_scaled_along_rows(const Matrix& values, const Matrix& scales) {
+  const DType type = values.dtype;
+  return (is_fp8(type) || type == DType::kE2M1) && is_k_major(values) && scales &&
+         is_k_major(scales) && (type == DType::kE4M3 || bit_width(scales.dtype) == 8);
+}
+
+}  // namespace
+
+Scales::Scales(const Matrix& m, int block_rows, int block_cols)
+    : rows(m),
+      dtype(m.dtype),
+      row_shift(__builtin_ctz(block_rows)),
+      col_shift(__builtin_ctz(block_cols)),
+      bytes(bit_width(m.dtype) / 8) {}
+
+bool is_k_major(const Matrix& m) { return m.row_major() || m.cols == 1; }
+
+bool is_mn_major(const GemmProblem& p) { return !p.b_scales && p.b.row_stride == 1; }
+
+void check_operands(const GemmProblem& p) {
+  check_problem(p);
+  const bool alike = p.a.dtype == p.b.dtype;
+  const bool a_fits = p.a_scales ? alike && is_scaled_along_rows(p.a, p.a_scales)
+                                 : p.a.dtype == DType::kBF16 && is_k_major(p.a);
+  require(p.b_scales
+              ? a_fits && is_scaled_along_rows(p.b, p.b_scales)
+              : alike && is_wide(p.a.dtype) && !p.a_scales && (is_k_major(p.b) || is_mn_major(p)),
+          "this kernel multiplies operands of one type, or bf16 by a scaled one, and scaled ones "
+          "only along their rows, not ",
+          p.a, " and ", p.b);
+  require(!p.b_interleaved || (p.b.dtype == DType::kE2M1 && p.b_scales && p.k() % 32 == 0 &&
+                               has_aligned_lines(p.a) && has_aligned_lines(p.b)),
+          "only FP4 in whole runs of 32 can be interleaved, not ", p.b);
+  require(!p.row_mask && p.groups.axis != Groups::Axis::kDepth,
+          "this kernel takes no row mask, and no groups along K");
+}
+
+}  // namespace jaxgemm::direct

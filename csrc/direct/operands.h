@@ -1,0 +1,51 @@
+// Operands as the direct kernels see them. Those, the vector and the light ones, set nothing up:
+// their threads load any format at any alignment, as it lies.
+#pragma once
+
+#include "common/gemm.h"
+
+namespace jaxgemm::direct {
+
+// Where the rows of a matrix start. Strides count elements.
+struct Rows {
+  void* data;
+  uint64_t outer_stride, inner_stride, row_stride;
+
+  explicit Rows(const Matrix& m)
+      : data(m.data),
+        outer_stride(m.outer_stride),
+        inner_stride(m.inner_stride),
+        row_stride(m.row_stride) {}
+
+  // Unsigned, which halves the instructions.
+  JAXGEMM_HOST_DEVICE uint64_t offset(BatchIndex batch, uint32_t row) const {
+    return uint32_t(batch.outer) * outer_stride + uint32_t(batch.inner) * inner_stride +
+           row * row_stride;
+  }
+};
+
+struct Operand {
+  Rows values;
+  uint64_t col_stride;
+
+  explicit Operand(const Matrix& m) : values(m), col_stride(m.col_stride) {}
+};
+
+struct Scales {
+  Rows rows;
+  DType dtype;
+  uint8_t row_shift, col_shift;  // log2 of the rows and the columns that share a scale.
+  uint8_t bytes;
+
+  Scales(const Matrix& m, int block_rows, int block_cols);
+};
+
+bool is_k_major(const Matrix& m);
+
+// Whether B's contiguous axis is N.
+bool is_mn_major(const GemmProblem& problem);
+
+// Throws unless a variant reads these types and layouts.
+void check_operands(const GemmProblem& problem);
+
+}  // namespace jaxgemm::direct
