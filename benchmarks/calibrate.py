@@ -14,9 +14,9 @@ import numpy as np
 import jaxgemm
 from benchmarks.fitting import Sample, fit, regrets
 from jaxgemm._cuda import cost_model, device
-from jaxgemm._cuda.kernel_table import VECTOR, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, VECTOR, kernel_table
 from jaxgemm._cuda.launch import problems
-from jaxgemm._cuda.problem import has_few_rows
+from jaxgemm._cuda.problem import has_few_rows, is_shallow
 from jaxgemm._cuda.tuning import jobs, search, timing
 from jaxgemm._formats import ceil_div
 
@@ -29,6 +29,7 @@ _FAMILIES = {
     "half_skewed": (jnp.bfloat16, jnp.bfloat16, None),
     "tf32_skewed": (jnp.float32, jnp.float32, None),
     "vector": (jnp.bfloat16, jnp.bfloat16, None),
+    "light": (jnp.bfloat16, jnp.bfloat16, None),
     "fp8": ("mxfp8", "mxfp8", None),
     "fp8_block": ("fp8_1x128", "fp8_128x128", None),
     "fp8_rows": ("fp8_1x128", "fp8_1x128", None),
@@ -67,7 +68,7 @@ def random_case(rng: random.Random, family: str) -> tuple[tuple[int, int, int, i
         sizes = random_sizes(rng, 1 if family.endswith("skewed") else rng.choice([1, 8, 64, 64]))
         if not family.endswith("skewed") and rng.random() < 0.4:
             sizes = as_in_models(rng, sizes)
-        if family != VECTOR or has_few_rows(sizes[1]):
+        if {VECTOR: has_few_rows(sizes[1]), LIGHT: is_shallow(sizes[3])}.get(family, True):
             return sizes, isinstance(_FAMILIES[family][1], str) or rng.random() < 0.5
 
 

@@ -94,3 +94,17 @@ def test_a_forced_kernel_still_gets_its_best_schedule():
     choice = cost_model.choose(problem(16, 1024, 16384), H100, "sm90_fp8_block_128x128")
     assert choice.kernel == "sm90_fp8_block_128x128"
     assert choice.splits > 1
+
+
+def test_a_swapped_kernel_pays_for_scattering_a_transposed_result():
+    case = problem(128, 4096, 128, batch=64, family="half_skewed")
+    choice = cost_model.choose(case, H100)
+    transposed = dataclasses.replace(case, result_is_m_major=True)
+    assert cost_model.predict(transposed, H100, choice) > cost_model.predict(case, H100, choice)
+
+
+@pytest.mark.parametrize("sizes", [(64, 1024, 1024, 128), (1, 4096, 4096, 512), (1, 64, 4096, 512)])
+def test_the_light_kernel_leaves_large_or_deep_products_alone(sizes):
+    batch, m, n, k = sizes
+    a, b = (jax.ShapeDtypeStruct((batch, *shape), jnp.bfloat16) for shape in ((m, k), (k, n)))
+    assert "kernel: sm90_half" in str(jaxgemm.explain(jaxgemm.matmul, a, b))

@@ -43,9 +43,10 @@ def assert_only_launches(calls, function, *args):
     ],
 )
 def test_layouts_need_no_copy(subscripts, a_layout, b_layout):
-    sizes = {"b": 2, "h": 3, "m": 64, "n": 32, "k": 16}
-    a, b = (array(*map(sizes.get, term)) for term in subscripts.split("->")[0].split(","))
-    text = assert_only_launches(["gemm"], functools.partial(jaxgemm.einsum, subscripts), a, b)
+    for depth in (16, 2048):  # Only the second rules out the light kernel, which may swap them.
+        sizes = {"b": 2, "h": 3, "m": 64, "n": 32, "k": depth}
+        a, b = (array(*map(sizes.get, term)) for term in subscripts.split("->")[0].split(","))
+        text = assert_only_launches(["gemm"], functools.partial(jaxgemm.einsum, subscripts), a, b)
     assert f"a:{a_layout},b:{b_layout}" in text
 
 

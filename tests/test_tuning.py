@@ -56,7 +56,7 @@ def lowered():
 
 def test_explain_says_what_happens_to_each_product(capsys):
     def function(x, w, q, counts):
-        odd = jaxgemm.matmul(x[:, :99], w[:99])
+        odd = jaxgemm.matmul(x[:, :99], w[:99], kernel="sm90_half_64x64")
         return (
             jaxgemm.matmul(x, w),
             odd,
@@ -108,7 +108,7 @@ def test_the_winner_is_used_also_by_a_function_jitted_before(stopwatch):
     assert UNLIKELY in text()
     assert "why: tuned" in str(jaxgemm.explain(jitted, X, W))
     timed = {pick.kernel for pick in stopwatch[1] if pick != XLA}
-    assert timed == {name for name in jaxgemm.kernels() if "_half_" in name}
+    assert timed == {name for name in jaxgemm.kernels() if "_half_" in name or "_light_" in name}
 
 
 def test_a_second_run_reads_the_cache(stopwatch):

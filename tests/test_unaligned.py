@@ -27,6 +27,8 @@ DENSE_KERNELS = [
     ("sm90_tf32_64x64", F32),
     ("sm90_tf32_skewed_16x64", F32),
     ("sm90_tf32_skewed_128x128", F32),
+    ("sm90_light_64x64", BF16),
+    ("sm90_light_64x64", F32),
     ("sm80_tf32_unaligned_64x64", F32),
 ]
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Mapping
 from importlib import resources
 
-from jaxgemm._cuda import vector_model
+from jaxgemm._cuda import light_model, vector_model
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import VECTOR, Kernel, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, VECTOR, Kernel, kernel_table
 from jaxgemm._cuda.problem import Choice, Problem, able_kernels, schedules
 from jaxgemm._formats import ceil_div
 
@@ -19,6 +19,7 @@ _SHORT_STEPS = 24
 _PORTABLE_STEP_LATENCY = 400  # Cycles.
 # A cluster of more than two blocks lies inside one of these groups of SMs, of an H100's 132.
 _SM_GROUPS = (8, 16, 16, 16, 16, 16, 18, 18)
+_OWN_MODELS = {VECTOR: vector_model.limits, LIGHT: light_model.limits}
 
 Costs = Mapping[str, float]
 
@@ -79,9 +80,9 @@ def predict(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs | None = No
 def _modelled(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
     """The slowest of the cores, L2, an SM's intake, load latency and memory."""
     kernel = kernel_table()[choice.kernel]
-    if kernel.family == VECTOR:
-        fixed, limits = vector_model.limits(problem, gpu, choice, costs)
-        return fixed + _slowest(costs["vector.overlap"], *limits)
+    if kernel.family in _OWN_MODELS:
+        fixed, limits = _OWN_MODELS[kernel.family](problem, gpu, choice, costs)
+        return fixed + _slowest(_of_family(costs, kernel, "overlap"), *limits)
     traits, blocks = kernel.traits, choice.blocks(problem)
     tiles_per_sm = _tiles_per_sm(gpu, choice, blocks)
     waves = ceil_div(tiles_per_sm, choice.blocks_per_sm)
@@ -120,7 +121,7 @@ def _modelled(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float
         steps * tiles_per_sm * _issue_cycles(kernel, costs),
         ceil_div(steps, kernel.slices) * waves * _serial_cycles(kernel, tensor, costs),
     )
-    cycles += waves * (own("tile_latency") + _store_cycles(problem, kernel, costs))
+    cycles += waves * (own("tile_latency") + _store_cycles(problem, kernel, choice, costs))
     cycles += (tiles_per_sm - waves) * costs["shared_sm_tile"]
     cycles += waves * costs["second_pass"] * (kernel.row_passes - 1)
 
@@ -147,6 +148,7 @@ def _modelled(problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float
     # The clock falls as the power rises, so work costs time even when it is hidden.
     busy = working * blocks * steps * tensor / gpu.sm_count / _CYCLES_PER_MICROSECOND
     total += costs["l2_power"] * l2 + own("power") * busy
+    total += costs["group_start"] * bool(problem.row_groups)  # The first loads wait for the sizes.
     return total + costs["launch"] + costs["tile_start"] * kernel.tile_m * kernel.tile_n
 
 
@@ -154,11 +156,13 @@ def _of_family(costs: Costs, kernel: Kernel, name: str) -> float:
     return costs[f"{kernel.family}.{name}"]
 
 
-def _store_cycles(problem: Problem, kernel: Kernel, costs: Costs) -> float:
+def _store_cycles(problem: Problem, kernel: Kernel, choice: Choice, costs: Costs) -> float:
     """Of one tile: for each line, and for each column, which every warp must walk."""
     alignment = problem.alignments[2]
     if not kernel.traits.swapped:
         path = "store" if alignment >= 16 else "row_store"
+    elif problem.result_is_m_major and choice.splits == 1:
+        path = "scattered_store"
     elif kernel.across > 32 and (alignment >= 8 or problem.result_bytes == 4):
         path = "sector_store"
     else:
@@ -175,6 +179,8 @@ def _store_cost(problem: Problem, kernel: Kernel, costs: Costs) -> float:
     alignment = math.gcd(problem.alignments[2], kernel.tile_n * problem.result_bytes)
     is_wide = alignment >= _LINE_BYTES and width >= 4
     cost = 1 + costs["store_off_sector"] * (alignment < 32) + costs["wide_store"] * is_wide
+    if alignment < 32 and kernel.traits.swapped and problem.result_bytes == 4:
+        cost += costs["float_store_off_sector"]
     return cost + costs["third_consumer_store"] * (kernel.consumers == 3)
 
 

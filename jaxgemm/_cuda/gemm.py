@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 
 from jaxgemm._cuda import cost_model, library, repack
-from jaxgemm._cuda.kernel_table import VECTOR
+from jaxgemm._cuda.kernel_table import DIRECT, LIGHT, VECTOR
 from jaxgemm._cuda.launch import Request, problem_of, rehearse, schedule, time_of
 from jaxgemm._cuda.layout import wants_swap
 from jaxgemm._cuda.operands import Laid, Operands, lay_out
@@ -16,6 +16,7 @@ from jaxgemm._cuda.sides import Padding, scale_attributes
 # For each dense family, the one that takes its second operand unpadded.
 SKEWED = {"half": "half_skewed", "tf32": "tf32_skewed"}
 VECTOR_TAKES = ("half", "tf32", "f32")
+LIGHT_TAKES = ("half", "tf32")
 _UNALIGNED = "tf32_unaligned"
 _PORTABLE = ("f32", "f64")
 
@@ -66,7 +67,7 @@ def gemm(families: tuple[str, ...], operands: Operands, request: Request) -> jax
 
 
 def _takes_weights(families: tuple[str, ...]) -> bool:
-    return families[0] in ("weights4", "weights8", VECTOR)
+    return families[0] in ("weights4", "weights8", *DIRECT)
 
 
 def _quickest_way(families: tuple[str, ...], operands: Operands, request: Request) -> _Way:
@@ -88,12 +89,12 @@ def _usual_way(families: tuple[str, ...], operands: Operands, request: Request) 
         return _Way(families, operands, (Padding.PORTABLE, Padding.PORTABLE))
     scaled = operands.a.scales is not None or operands.b.scales is not None
     k_major = "ab" if scaled else "a" if families == ("tf32",) else ""
-    padding = Padding.NONE if families == (VECTOR,) else Padding.LINES
+    padding = Padding.NONE if families[0] in DIRECT else Padding.LINES
     return _Way(families, operands, (padding, padding), k_major, _takes_weights(families))
 
 
 def _other_ways(families: tuple[str, ...], operands: Operands, request: Request) -> Iterator[_Way]:
-    """Those that pad less."""
+    """Those that pad less, or start sooner."""
     family, neither = families[0], (Padding.NONE, Padding.NONE)
     avoids_padding = request.forced is not None or not (
         operands.a.is_aligned and operands.b.is_aligned
@@ -102,6 +103,9 @@ def _other_ways(families: tuple[str, ...], operands: Operands, request: Request)
     thinner = min(orders, key=lambda order: order.rows)
     if family in VECTOR_TAKES and request.weighs_vector(thinner.rows):
         yield _Way((VECTOR,), thinner, neither, free_result=True)
+    if family in LIGHT_TAKES and request.weighs_light(thinner.rows, operands.depth):
+        along_k = (order for order in orders if order.a.labels[-1:] == order.axes.summed[-1:])
+        yield _Way((LIGHT,), next(along_k, operands), neither, "a", True)
     if family in SKEWED and avoids_padding and request.gpu.is_hopper:
         for order in orders:
             yield _Way((SKEWED[family],), order, (Padding.LINES, Padding.NONE), "a", True)

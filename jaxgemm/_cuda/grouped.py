@@ -14,8 +14,8 @@ from jaxgemm._blocks import Blocks, Operand
 from jaxgemm._cuda import library, repack, xla
 from jaxgemm._cuda.call import COLUMN_MAJOR, ROW_MAJOR, Buffer, nominal
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.gemm import SKEWED, VECTOR_TAKES
-from jaxgemm._cuda.kernel_table import VECTOR
+from jaxgemm._cuda.gemm import LIGHT_TAKES, SKEWED, VECTOR_TAKES
+from jaxgemm._cuda.kernel_table import DIRECT, LIGHT, VECTOR
 from jaxgemm._cuda.launch import Pick, Request, problem_of, rehearse, schedule, time_of
 from jaxgemm._cuda.layout import View
 from jaxgemm._cuda.notes import note
@@ -160,10 +160,12 @@ def _takes_over(
 
 def _ways(families: tuple[str, ...], b: Side, sizes: Problem, request: Request) -> list[_Way]:
     family, forced, neither = families[0], request.forced, (Padding.NONE, Padding.NONE)
-    usual = _Way(families, neither if family == VECTOR else (Padding.LINES, Padding.LINES))
+    usual = _Way(families, neither if family in DIRECT else (Padding.LINES, Padding.LINES))
     others = []
     if family in VECTOR_TAKES and request.weighs_vector(sizes.m, sizes.row_groups):
         others.append(_Way((VECTOR,), neither))
+    if family in LIGHT_TAKES and request.weighs_light(sizes.m, sizes.k):
+        others.append(_Way((LIGHT,), neither))
     if family in SKEWED and (forced is not None or not b.is_aligned):
         others.append(_Way((SKEWED[family],), (Padding.LINES, Padding.NONE)))
     if forced is None:

@@ -6,7 +6,8 @@ import functools
 from importlib import resources
 from typing import NamedTuple
 
-VECTOR = "vector"
+VECTOR, LIGHT = "vector", "light"
+DIRECT = VECTOR, LIGHT  # The families that read any format at any alignment: see csrc/direct.
 
 
 class Family(NamedTuple):
@@ -32,6 +33,7 @@ _FAMILIES = {
     ("sm90", "weights4"): Family(128, 16, 4, 2048, swapped=True),
     ("sm90", "weights8"): Family(128, 16, 8, 2048, swapped=True),
     ("gemv", "vector"): Family(256, 16, 16, 128),
+    ("light", "light"): Family(64, 16, 16, 2048),
     ("sm80", "half"): Family(32, 16, 16, 1280),
     ("sm80", "tf32"): Family(16, 32, 32, 640),
     ("sm80", "tf32_unaligned"): Family(16, 32, 32, 330),

@@ -11,9 +11,9 @@ import numpy as np
 from jaxgemm._cuda import cost_model, repack
 from jaxgemm._cuda.call import Buffer, nominal
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import VECTOR, Kernel, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, VECTOR, Kernel, kernel_table
 from jaxgemm._cuda.notes import Channel, note
-from jaxgemm._cuda.problem import Choice, Problem, able_kernels, has_few_rows
+from jaxgemm._cuda.problem import Choice, Problem, able_kernels, has_few_rows, is_shallow
 
 XLA = "xla"
 # What replaces the cost model's choice: a kernel's name, a kernel with its schedule, or XLA.
@@ -43,6 +43,10 @@ class Request(NamedTuple):
     def weighs_vector(self, rows: int, groups: int = 0) -> bool:
         return self.allows(VECTOR) and (self.forced is not None or has_few_rows(rows, groups))
 
+    def weighs_light(self, rows: int, depth: int) -> bool:
+        """`rows` are those of the thinner side. A single one is the vector kernel's."""
+        return self.allows(LIGHT) and (self.forced is not None or (rows > 1 and is_shallow(depth)))
+
     @property
     def is_portable(self) -> bool:
         return not self.gpu.is_hopper or (self.forced is not None and self.forced.is_portable)
@@ -71,6 +75,7 @@ def problem_of(
         alignments=tuple(map(alignment, (a, b, out))),
         element_bits=tuple(jax.dtypes.itemsize_bits(x.array.dtype) for x in (a, b)),
         b_is_k_major=b.layout[-1] == "c",
+        result_is_m_major=out.layout[-1] == "r",
         may_split=all(isinstance(depth, int) for depth in depths),
     )
     return dataclasses.replace(problem, **details)

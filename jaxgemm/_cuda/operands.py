@@ -40,6 +40,11 @@ class Operands(NamedTuple):
         sizes = self.sizes
         return math.prod(nominal(sizes[x]) for x in self.a.labels if x not in self.b.labels)
 
+    @property
+    def depth(self) -> int:
+        sizes = self.sizes
+        return math.prod(nominal(sizes[x]) for x in self.axes.summed)
+
     def swapped(self) -> "Operands":
         return self._replace(a=self.b, b=self.a)
 

@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterator
 
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import VECTOR, Kernel, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, VECTOR, Kernel, kernel_table
 from jaxgemm._formats import ceil_div
 
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _MAX_CLUSTER = 8
 _BAND_ROWS = 2048
 _VECTOR_ROWS = 8  # The vector kernel reads B once for each row, so with more it never wins.
+_LIGHT_DEPTH = 512  # The light kernel waits for each step's loads, so with more it seldom wins.
 # Only the device knows the groups' sizes. These are typical ones, as multiples of the mean.
 _GROUP_SIZES = (0.32, 0.48, 0.59, 0.69, 0.78, 0.88, 0.98, 1.09, 1.22, 1.37, 1.6, 2.03)
 
@@ -29,6 +30,7 @@ class Problem:
     alignments: tuple[int, ...] = (128, 128, 128)  # In bytes, of the lines of A, B and the result.
     element_bits: tuple[int, ...] = (16, 16)  # Of A and B.
     b_is_k_major: bool = True
+    result_is_m_major: bool = False
     row_groups: int = 0  # Of M, each with its own B.
     may_split: bool = True  # False if only the device knows K.
     allows_portable: bool = True  # The portable kernel has no groups and no row mask.
@@ -95,6 +97,8 @@ def able_kernels(problem: Problem, gpu: Gpu) -> list[Kernel]:
 def schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
     if kernel.is_portable:
         yield Choice(kernel.name, band=_BAND_ROWS // kernel.tile_m // 2)
+    elif kernel.family == LIGHT:
+        yield Choice(kernel.name)
     elif kernel.family == VECTOR:
         yield from _vector_schedules(problem, gpu, kernel)
     else:
@@ -104,6 +108,11 @@ def schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
 def has_few_rows(rows: int, groups: int = 0) -> bool:
     """Whether the vector kernel is worth weighing."""
     return rows <= _VECTOR_ROWS * max(groups, 1)
+
+
+def is_shallow(depth: int) -> bool:
+    """Whether the light kernel is worth weighing."""
+    return depth <= _LIGHT_DEPTH
 
 
 def _vector_schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
@@ -141,7 +150,7 @@ def is_valid(problem: Problem, choice: Choice) -> bool:
     kernel = kernel_table()[choice.kernel]
     if kernel.family == VECTOR and cluster != (1, 1):
         return False
-    if kernel.is_portable:
+    if kernel.is_portable or kernel.family == LIGHT:
         return choice == Choice(choice.kernel, band=choice.band) and 1 <= choice.band <= _BAND_ROWS
     most_splits = _MAX_CLUSTER // math.prod(cluster) if problem.may_split else 1
     return 1 <= choice.splits <= most_splits and 1 <= choice.band <= _BAND_ROWS

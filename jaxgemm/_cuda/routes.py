@@ -11,7 +11,7 @@ from jaxgemm._axes import Axes, Labels
 from jaxgemm._blocks import Blocks, Operand
 from jaxgemm._cuda import cost_model, repack, sides
 from jaxgemm._cuda.call import nominal
-from jaxgemm._cuda.kernel_table import VECTOR
+from jaxgemm._cuda.kernel_table import DIRECT, LIGHT, VECTOR
 from jaxgemm._cuda.launch import Request
 from jaxgemm._cuda.problem import Problem
 from jaxgemm._cuda.sides import Side
@@ -126,13 +126,13 @@ def choose_route(
     if family == "half":
         return in_wide_type(BF16, family)
     other, weights = (a, b) if side else (b, a)
-    if family == VECTOR and _are_alike(other, weights, summed):
+    if family in DIRECT and _are_alike(other, weights, summed):
         return Route((family,), narrow(other), narrow(weights, True))
     return Route((family,), decoded(other, BF16), narrow(weights, True))
 
 
 def _are_alike(a: Factor, b: Factor, summed: Labels) -> bool:
-    """Whether the vector kernel can decode `a` as it does the scaled `b`."""
+    """Whether a direct kernel can decode `a` as it does the scaled `b`."""
     return sides.sums_along_blocks(*a, summed) and a.element == b.element
 
 
@@ -151,7 +151,7 @@ def _times(
     def time(families: tuple[str, ...], side: int, *decodes: bool) -> float:
         """`decodes` is in the kernel's order, whose second operand is that side."""
         pairs = list(zip((a, b) if side else (b, a), decodes, strict=True))
-        pads = families != (VECTOR,)
+        pads = families[0] not in DIRECT
         m, n = (sizes.m, sizes.n) if side else (sizes.n, sizes.m)
         lines = (x.alignment(each, pads) for x, each in pairs)
         problem = dataclasses.replace(
@@ -159,6 +159,7 @@ def _times(
             families=families,
             m=m,
             n=n,
+            result_is_m_major=not side,
             alignments=(*lines, math.gcd(sizes.n * sizes.result_bytes, 128)),
             element_bits=tuple(x.bits(each) for x, each in pairs),
         )
@@ -184,6 +185,8 @@ def _times(
         rows = sizes.m if side else sizes.n
         if request.weighs_vector(rows, sizes.row_groups) and (alike or not stay_narrow):
             times[VECTOR, side] = time((VECTOR,), side, not alike, False)
+        if request.weighs_light(min(sizes.m, sizes.n), sizes.k) and not stay_narrow:
+            times[LIGHT, side] = time((LIGHT,), side, not alike, False)
 
     both_mx = all(isinstance(x.array, Blocks) and x.array.format.is_mx for x in (a, b))
     along = all(sides.sums_along_blocks(*x, summed) for x in (a, b))

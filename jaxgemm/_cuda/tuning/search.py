@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import cost_model, device
-from jaxgemm._cuda.kernel_table import VECTOR, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, VECTOR, kernel_table
 from jaxgemm._cuda.launch import XLA, CannotRun, Pick, problems
 from jaxgemm._cuda.notes import note
-from jaxgemm._cuda.problem import Choice, Problem, has_few_rows, is_valid
+from jaxgemm._cuda.problem import Choice, Problem, has_few_rows, is_shallow, is_valid
 from jaxgemm._cuda.tuning import cache, timing
 from jaxgemm._formats import E8M0_CODES
 
@@ -51,6 +51,8 @@ def candidates(job: "Job") -> list[Choice | str]:
     for name in kernel_table() if defaults else ():
         for problem in _problems(job, name)[:1]:
             if VECTOR in problem.families and not has_few_rows(problem.m, problem.row_groups):
+                continue
+            if LIGHT in problem.families and not is_shallow(problem.k):
                 continue
             predict = functools.partial(cost_model.predict, problem, job.gpu)
             ranked = sorted(cost_model.candidates(problem, job.gpu, name), key=predict)

@@ -1,0 +1,54 @@
+"""The cost model of the light kernel: see csrc/light/gemm_kernel.cuh."""
+
+from collections.abc import Mapping
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda.problem import Choice, Problem
+from jaxgemm._formats import ceil_div
+
+_SLAB = 64  # The constants are for this many rows, and as many columns.
+
+
+def limits(
+    problem: Problem, gpu: Gpu, choice: Choice, costs: Mapping[str, float]
+) -> tuple[float, list[float]]:
+    """Microseconds: what every launch takes, and then the cores, load latency, memory and L2."""
+
+    def own(name: str) -> float:
+        return costs[f"light.{name}"]
+
+    kernel, blocks = kernel_table()[choice.kernel], choice.blocks(problem)
+    (a_bits, b_bits), (a_line, b_line, result_line) = problem.element_bits, problem.alignments
+    transposes = b_bits == 32 and not problem.b_is_k_major
+    is_aligned = a_line >= min(a_bits, 16) and (transposes or b_line >= min(b_bits, 16))
+
+    def feed(bits: int) -> float:
+        name = "decode" if bits <= 8 else "half" if bits == 16 else "float"
+        return own(name if is_aligned else f"{name}_loose")
+
+    down, across = kernel.tile_m / _SLAB, kernel.tile_n / _SLAB
+    steps = ceil_div(problem.k, 32 if a_bits == 32 else 64)
+    step = down * feed(a_bits) + across * (own("transpose") if transposes else feed(b_bits))
+    step += own("multiply") * down * across
+    if problem.result_is_m_major:
+        store = own("store_scattered")
+    else:
+        store = own("store" if result_line >= 4 * problem.result_bytes else "store_loose")
+    store *= across * min(kernel.tile_m, problem.m + 16) / _SLAB
+    work = own("block") + own("group") * bool(problem.row_groups) + steps * step + store
+    serial = own("block_latency") + own("group_latency") * bool(problem.row_groups)
+    serial += steps * (own("load_latency") + own("lone") * step) + own("lone_store") * store
+    resident = (4 if down * across == 1 else 3) - (not is_aligned)
+
+    a_size, b_size = (problem.k * bits / 8 for bits in problem.element_bits)
+    b_batch = min(problem.b_batch, problem.batch * problem.m)
+    read = problem.a_batch * problem.m * a_size + b_batch * problem.n * b_size
+    written = problem.result_size * own("write" if result_line >= 32 else "write_off_sector")
+    rows, cols = min(kernel.tile_m, problem.m), min(kernel.tile_n, problem.n)
+    return own("launch"), [
+        ceil_div(blocks, gpu.sm_count) * work,
+        max(blocks / (resident * gpu.sm_count), 1) * serial,
+        (read * own("read") + written) / gpu.memory_bandwidth * 1e6,
+        blocks * (rows * a_size + cols * b_size) / own("l2_bandwidth"),
+    ]
