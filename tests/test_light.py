@@ -35,7 +35,7 @@ def test_every_format_in_every_tile(backend, rng, kinds, k):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("kind", "k"), [(BF16, 96), (BF16, 77), (F32, 40), ("mxfp4", 96)])
+@pytest.mark.parametrize(("kind", "k"), [(BF16, 96), (BF16, 77), (F32, 40), ("nvfp4", 96)])
 def test_groups(backend, rng, monkeypatch, name, kind, k):
     rows, dense = 330, F32 if kind == F32 else BF16
     x, w = host_operand(rng, (rows, k), dense), host_operand(rng, (45, 70, k), kind)

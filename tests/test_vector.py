@@ -58,7 +58,7 @@ def test_every_format_is_decoded_exactly(backend, rng, kinds, k):
         assert_close(out, to_float64(a) @ to_float64(b.mT), 5e-3 if rounds else EXACT)
 
 
-@pytest.mark.parametrize("kind", [BF16, "mxfp4"])
+@pytest.mark.parametrize("kind", [BF16, "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("sizes", [[2], [-1], [1, 0, -5, 2, *[0] * 40, 1], [3, 2**31 - 1, 1]])
 def test_groups(backend, rng, monkeypatch, kind, sizes):
     x, w = host_operand(rng, (6, 544), BF16), host_operand(rng, (len(sizes), 70, 544), kind)

@@ -16,7 +16,7 @@ namespace jaxgemm::gemv {
 // The rows of the result follow each other, so that those which share a part of B find it in L2.
 struct Tile {
   int member, row, col;
-  BatchIndex batch, b_batch;
+  BatchIndex batch;     // With groups, the inner level is the group.
   uint32_t begin, end;  // Of K.
 
   JAXGEMM_DEVICE Tile(const Params& params, int index, int split)
@@ -27,7 +27,7 @@ struct Tile {
     member = by_member.quotient;
     row = by_row.remainder;
     col = by_member.remainder << params.tile_shift;
-    batch = b_batch = {outer, inner};
+    batch = {outer, inner};
   }
 };
 
@@ -82,8 +82,8 @@ struct AlongRows {
     const int last = params.cols - 1;
     const typename ARun::Line a(params.a, params.a_scales, tile.batch, tile.row);
     const typename BRun::Line b[kRows] = {
-        {params.b, params.b_scales, tile.b_batch, min(tile.col + col, last)},
-        {params.b, params.b_scales, tile.b_batch, min(tile.col + col + 1, last)}};
+        {params.b, params.b_scales, tile.batch, min(tile.col + col, last)},
+        {params.b, params.b_scales, tile.batch, min(tile.col + col + 1, last)}};
     float sums[kRows] = {};
     for_each_run<Runs<ARun, BRun, kRows>, kInFlight>(
         tile.begin + place * BRun::kLength, tile.end, team * BRun::kLength,
@@ -125,7 +125,7 @@ struct AcrossRows {
     const int turn = threadIdx.x * kLength >> params.tile_shift;
     const int turns = kThreads * kLength >> params.tile_shift;
     const typename ARun::Line a(params.a, params.a_scales, tile.batch, tile.row);
-    const typename BRun::Line b(params.b, params.b_scales, tile.b_batch, tile.col + col);
+    const typename BRun::Line b(params.b, params.b_scales, tile.batch, tile.col + col);
     float sums[kLength] = {};
     for_each_run<Runs<ARun, BRun, 1>, kInFlight>(
         tile.begin + turn, tile.col + col < params.cols ? tile.end : 0, turns,
@@ -191,8 +191,9 @@ __global__ void __launch_bounds__(kThreads, Mainloop::kBlocksPerSm)
     // With one group the loads need not wait for its size.
     if (groups.count == 1) row_end = __ldg(groups.of(tile.member));
     if (groups.count > 1) {
-      tile.b_batch.inner = group_of(groups, tile);
-      if (tile.b_batch.inner == groups.count) row_end = tile.end = 0;
+      const int group = group_of(groups, tile);
+      tile.batch.inner = min(group, groups.count - 1);
+      if (group == groups.count) row_end = tile.end = 0;
     }
     if (output.fuses && threadIdx.x >= kThreads - kWarpSize) {
       prefetch_fusion(output.fusion, {tile.batch, tile.row, tile.col, tile.row + 1, params.cols},

@@ -27,13 +27,13 @@ struct Shape {
 };
 
 struct Tile {
-  BatchIndex batch, b_batch;
+  BatchIndex batch;  // With groups, the inner level is the group.
   int row, col, row_end, depth;
   bool is_top;  // Of its matrix, or of its group.
 };
 
 // Each group has its own rows of tiles, of which the host knows only a bound. Those past the last
-// group are as if K were 0.
+// group are zero: K is 0, and no factor applies.
 template <int kRows>
 __device__ __forceinline__ void place_among_groups(const Groups& groups, int ahead, Tile& tile) {
   GroupWindow window;
@@ -48,8 +48,9 @@ __device__ __forceinline__ void place_among_groups(const Groups& groups, int ahe
       tile.row = __shfl_sync(kAllLanes, window.begin + (ahead - so_far + own) * kRows, lane);
       tile.row_end = __shfl_sync(kAllLanes, window.end, lane);
       tile.is_top = __shfl_sync(kAllLanes, ahead == so_far - own, lane);
-      tile.b_batch.inner = window.first + lane;
-      if (tile.b_batch.inner == groups.count) tile.depth = 0;
+      const int group = window.first + lane;
+      tile.batch.inner = min(group, groups.count - 1);
+      if (group == groups.count) tile.depth = 0;
       return;
     }
     ahead -= __shfl_sync(kAllLanes, so_far, kWarpSize - 1);
@@ -70,15 +71,15 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm - !kAligned)
   const auto [band, across] = params.tiles_across.divide(blockIdx.x);
   const auto [member, down] = params.tiles_down.divide(band);
   const auto [outer, inner] = params.inner_batch.divide(member);
-  Tile tile{{outer, inner}, {outer, inner}, down * Shape::kRows, across * Shape::kCols, params.rows,
-            params.depth,   down == 0};
+  Tile tile{{outer, inner}, down * Shape::kRows, across * Shape::kCols,
+            params.rows,    params.depth,        down == 0};
   if (params.has_groups) {
     place_among_groups<Shape::kRows>(params.groups, down, tile);
     if (tile.row >= tile.row_end) return;
   }
 
   const Source of_a{params.a, params.a_scales, tile.batch, tile.row, tile.row_end - tile.row};
-  const Source of_b{params.b, params.b_scales, tile.b_batch, tile.col, params.cols - tile.col};
+  const Source of_b{params.b, params.b_scales, tile.batch, tile.col, params.cols - tile.col};
   if (params.prefetches) {
     if (tile.is_top) prefetch_steps<kB, Shape::kCols, kMnMajor>(of_b, tile.depth);
     if (across == 0) prefetch_steps<kA, Shape::kRows, false>(of_a, tile.depth);
@@ -126,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm - !kAligned)
   if (place.row >= place.row_end) return;
   auto& staged = reinterpret_cast<Staged<Shape::kAcross>*>(shared)[warp];
   staged.write(sums);
-  if (params.fuses) fuse_staged(staged, params.output, place);
+  if (params.fuses && tile.depth == params.depth) fuse_staged(staged, params.output, place);
   __syncwarp();
   store<kA == DType::kF32>(staged, params, place);
 }
