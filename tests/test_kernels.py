@@ -74,6 +74,15 @@ def test_schedules(rng, name):
             check(F32, BF16)
 
 
+@pytest.mark.parametrize("name", ["sm90_half_64x64", "sm90_half_128x64", "sm90_half_256x128"])
+@pytest.mark.parametrize("shape", [(700, 64, 64, 320), (56, 512, 512, 64)])
+def test_operands_or_a_result_that_stream_through_l2(rng, name, shape):
+    batch, m, n, k = shape
+    a, b = host_operand(rng, (batch, m, k), BF16), host_operand(rng, (batch, k, n), BF16)
+    out = jaxgemm.matmul(a, b, preferred_element_type=F32, kernel=name)
+    assert_close(out, to_float64(a) @ to_float64(b))
+
+
 @pytest.mark.parametrize("name", DENSE)
 def test_layouts(rng, monkeypatch, name):
     kernel = kernel_table()[name]

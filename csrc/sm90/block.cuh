@@ -4,6 +4,7 @@
 #include <cutlass/arch/barrier.h>
 
 #include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_desc.hpp>
 
 #include "common/convert.cuh"
 #include "sm90/params.h"
@@ -44,6 +45,11 @@ JAXGEMM_DEVICE T* uniform(T* shared) {
 JAXGEMM_DEVICE uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 
 JAXGEMM_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
+JAXGEMM_DEVICE uint64_t l2_hint(bool streams) {
+  using Hint = cute::TMA::CacheHintSm90;
+  return uint64_t(streams ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+}
 
 // A copy that ptxas cannot remove. A vector store straight from the running totals would put each
 // in the same register bank as its partial sum, and every promotion would then take longer.

@@ -10,6 +10,9 @@ namespace {
 
 constexpr int kLargestOwnInbox = 16 * 1024;
 constexpr int kShortSteps = 24;
+constexpr int kStreamingStages = 4;
+constexpr int kWriteBoundSteps = 4;
+constexpr int64_t kL2Bytes = 48 << 20;
 
 int step_count(const KernelTraits& kernel, const GemmProblem& problem) {
   return ceil_div(problem.k(), kernel.step_elements);
@@ -122,10 +125,19 @@ void describe_result(const KernelTraits& kernel, const GemmProblem& p, Params& p
   params.store.use_tma =
       !kernel.swapped && !p.row_mask && p.out.row_major() && has_aligned_lines(p.out);
   if (!params.store.use_tma) return;
+  // This pays where writing sets the pace. With a longer K it gains nothing, and can cost 1%.
+  params.store.streams = step_count(kernel, p) <= kWriteBoundSteps &&
+                         p.out.total_rows() * p.n() * bit_width(p.out.dtype) / 8 > kL2Bytes;
   params.slot_map = make_tensor_map(p.out, {kWarpRows, kLineBytes});
   if (const int wide = wide_slots(kernel.tile_cols); wide > 1 && p.n() >= kernel.tile_cols) {
     params.wide_map = make_tensor_map(p.out, {kWarpRows, kLineBytes, wide});
   }
+}
+
+// Whether each tile is a whole product of 16-bit matrices, so that memory alone sets the pace.
+bool only_streams(const Params& params) {
+  const auto streams = [](const OperandParams& o) { return o.streams && is_half(o.dtype); };
+  return streams(params.a()) && streams(params.b()) && !params.is_irregular;
 }
 
 Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Schedule& schedule,
@@ -208,6 +220,10 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
   const int clusters = schedule.splits > 1    ? tiles
                        : problem.row_groups() ? std::min(tiles, resident)
                                               : ceil_div(tiles, waves);
+  // Once every SM streams, a few stages keep memory busy, and more only slow it down.
+  if (waves > 1 && schedule.splits == 1 && only_streams(params)) {
+    params.stages = std::min(params.stages, kStreamingStages * kernel.slices);
+  }
 
   params.head_start = HeadStart(problem, clusters * cluster_size);
   void* arguments[] = {&params};

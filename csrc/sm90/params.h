@@ -46,6 +46,7 @@ struct ScaleParams {
 struct StoreParams {
   DType dtype;
   bool use_tma, passes_share_slots;
+  bool streams;  // L2 should write the result back first.
   int8_t moves_inner;
 };
 

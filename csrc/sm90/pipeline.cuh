@@ -84,9 +84,8 @@ class StageWriter {
 
   template <bool kMulticast>
   JAXGEMM_DEVICE void load_steps(const TileToLoad& tile) {
-    using Hint = cute::TMA::CacheHintSm90;
     const OperandParams& operand = operand_;
-    const auto hint = uint64_t(operand.streams ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+    const uint64_t hint = l2_hint(operand.streams);
     const int inner = uniform(tile.operand_inner * operand.moves.inner);
     const int outer = uniform(tile.batch.outer * operand.moves.outer);
     const int k = tile.depth_origin + tile.steps.begin * (operand.step_along + operand.step_lines);

@@ -71,14 +71,11 @@ class StagedStore {
         constexpr int kWide = wide_slots(Shape::kCols);
         constexpr bool kHasWide = kWide > 1 && (kFirst + kWide) * kCols <= Shape::kCols;
         const bool wide = kHasWide && place.col + Shape::kCols <= place.col_end;
-        if (wide) {
-          cute::SM90_TMA_STORE_5D::copy(&params_.wide_map, slots, place.col + first_col(0),
-                                        place.row, 0, inner, outer);
-        }
+        const uint64_t hint = l2_hint(params_.store.streams);
+        if (wide) drain_wide(slots, place.col + first_col(0), place.row, inner, outer, hint);
 #pragma unroll 1
         for (int i = wide ? kWide : 0; i < kCount; ++i) {
-          cute::SM90_TMA_STORE_4D::copy(&params_.slot_map, slots + i * kSlotBytes,
-                                        place.col + first_col(i), place.row, inner, outer);
+          drain(slots + i * kSlotBytes, place.col + first_col(i), place.row, inner, outer, hint);
         }
         cute::tma_store_arrive();
       }
@@ -89,6 +86,27 @@ class StagedStore {
         copy_by_row<Bits>(slots + i * kSlotBytes, place, place.col + first_col(i), member);
       }
     }
+  }
+
+  // CuTe's TMA stores take no hint for L2.
+  JAXGEMM_DEVICE void drain(const uint8_t* slot, int col, int row, int inner, int outer,
+                            uint64_t hint) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+        " [%0, {%2, %3, %4, %5}], [%1], %6;" ::"l"(&params_.slot_map),
+        "r"(cute::cast_smem_ptr_to_uint(slot)), "r"(col), "r"(row), "r"(inner), "r"(outer),
+        "l"(hint)
+        : "memory");
+  }
+
+  JAXGEMM_DEVICE void drain_wide(const uint8_t* slots, int col, int row, int inner, int outer,
+                                 uint64_t hint) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+        " [%0, {%2, %3, 0, %4, %5}], [%1], %6;" ::"l"(&params_.wide_map),
+        "r"(cute::cast_smem_ptr_to_uint(slots)), "r"(col), "r"(row), "r"(inner), "r"(outer),
+        "l"(hint)
+        : "memory");
   }
 
   template <DType kType>
