@@ -17,16 +17,21 @@ _INERTIA = 0.002  # Keeps a round within the reach of its linear model.
 
 
 class Sample(NamedTuple):
+    product: str  # The samples of one product compete, whatever their families.
     gpu: device.Gpu
     problem: Problem
     choice: Choice
-    microseconds: float
+    microseconds: float  # Of the whole call.
+    others: float  # What it spent outside the kernel, as in padding.
+
+    def predicted(self, costs: cost_model.Costs) -> float:
+        return cost_model.predict(self.problem, self.gpu, self.choice, costs) + self.others
 
 
-def by_problem(samples: list[Sample]) -> list[list[Sample]]:
+def by_product(samples: list[Sample]) -> list[list[Sample]]:
     groups = collections.defaultdict(list)
     for sample in samples:
-        groups[sample.gpu, sample.problem].append(sample)
+        groups[sample.gpu, sample.product].append(sample)
     return [sorted(group, key=lambda sample: sample.microseconds) for group in groups.values()]
 
 
@@ -36,7 +41,7 @@ def fit(samples: list[Sample], start: cost_model.Costs, rounds: int = 4) -> dict
 
     groups = [
         [x for x in group if x.microseconds < _CONTENDERS * group[0].microseconds]
-        for group in by_problem(samples)
+        for group in by_product(samples)
     ]
     values = np.array(list(start.values()))
     for _ in range(rounds):
@@ -54,7 +59,7 @@ def _linearised_loss(
     nudges = np.exp(step * np.eye(len(costs), len(costs) + 1))
     nudged: Any = {name: costs[name] * row for name, row in zip(costs, nudges, strict=True)}
     samples = [x for group in groups for x in group]
-    logs = np.log([cost_model.predict(x.problem, x.gpu, x.choice, nudged) for x in samples])
+    logs = np.log([x.predicted(nudged) for x in samples])
     slopes, times = (
         (logs[:, :-1] - logs[:, -1:]) / step,
         np.array([x.microseconds for x in samples]),
@@ -84,14 +89,14 @@ def _linearised_loss(
 
 
 def regrets(samples: list[Sample], costs: cost_model.Costs) -> list[float]:
-    """For each problem, the time of the model's choice over that of the best."""
+    """For each product, the time of the model's choice over that of the best."""
 
     def predicted(x: Sample) -> tuple[float, int]:
         # Ties fall as they do in `choose`, not to the one that was measured to be quicker.
-        order = list(cost_model.candidates(x.problem, x.gpu)).index(x.choice)
-        return cost_model.predict(x.problem, x.gpu, x.choice, costs), order
+        order = list(cost_model.candidates(x.problem, x.gpu, x.choice.kernel)).index(x.choice)
+        return x.predicted(costs), order
 
     return [
         min(group, key=predicted).microseconds / group[0].microseconds
-        for group in by_problem(samples)
+        for group in by_product(samples)
     ]

@@ -40,20 +40,23 @@ def can_measure(gpu: device.Gpu) -> bool:
 def can_run(job: "Job", pick: Choice | str) -> bool:
     if isinstance(pick, str):
         return True
-    launched = _problems(job, pick.kernel)
-    return bool(launched) and all(is_valid(problem, pick) for problem in launched)
+    its_problems = launched(job, pick.kernel)
+    return bool(its_problems) and all(is_valid(problem, pick) for problem in its_problems)
+
+
+def is_worth_timing(problem: Problem) -> bool:
+    """A direct kernel can run far more than it can win."""
+    if VECTOR in problem.families:
+        return has_few_rows(problem.m, problem.row_groups)
+    return LIGHT not in problem.families or is_shallow(problem.k)
 
 
 def candidates(job: "Job") -> list[Choice | str]:
     """The default first, then XLA, then the most promising schedules of each kernel."""
-    defaults = [cost_model.choose(problem, job.gpu) for problem in _problems(job, None)[:1]]
+    defaults = [cost_model.choose(problem, job.gpu) for problem in launched(job, None)[:1]]
     picks: list[Choice | str] = [*defaults, XLA]
     for name in kernel_table() if defaults else ():
-        for problem in _problems(job, name)[:1]:
-            if VECTOR in problem.families and not has_few_rows(problem.m, problem.row_groups):
-                continue
-            if LIGHT in problem.families and not is_shallow(problem.k):
-                continue
+        for problem in filter(is_worth_timing, launched(job, name)[:1]):
             predict = functools.partial(cost_model.predict, problem, job.gpu)
             ranked = sorted(cost_model.candidates(problem, job.gpu, name), key=predict)
             picks += ranked[:_SCHEDULES_PER_KERNEL]
@@ -100,14 +103,14 @@ def compile_calls(job: "Job", picks: list[Any]) -> list[Callable[[], object]]:
     return [functools.partial(run, program) for program in programs]
 
 
-def _problems(job: "Job", pick: Pick) -> list[Problem]:
+def launched(job: "Job", pick: Pick) -> list[Problem]:
     """What the job launches with this pick: nothing, if that cannot run it."""
-    with problems.listen() as launched, note.listen():
+    with problems.listen() as heard, note.listen():
         try:
             jax.eval_shape(functools.partial(job.lowering, kernel=pick), *job.operands)
         except CannotRun:
             return []
-    return launched
+    return heard
 
 
 def random_operands(types: tuple[Any, ...]) -> tuple[Any, ...]:
