@@ -13,7 +13,8 @@ _CONTENDERS = 1.6  # Choices slower than this many times the best do not matter 
 _LONG_MICROSECONDS = 20  # Longer products are fewer, and count for more.
 _TIE = 0.01  # Predictions this close, in their logarithms, share the choice.
 _ERROR_WEIGHT = 0.4  # Right times matter too, since routes and families compete by them.
-_INERTIA = 0.002  # Keeps a round within the reach of its linear model.
+_INERTIA = 0.002  # Holds the constants that the samples say little about.
+_REACH = 0.3  # Of a round's linear model, in the constants' logarithms.
 
 
 class Sample(NamedTuple):
@@ -46,8 +47,9 @@ def fit(samples: list[Sample], start: cost_model.Costs, rounds: int = 4) -> dict
     values = np.array(list(start.values()))
     for _ in range(rounds):
         loss = _linearised_loss(groups, dict(zip(start, values, strict=True)))
-        options = {"jac": True, "method": "L-BFGS-B", "options": {"maxiter": 300}}
-        values = values * np.exp(optimize.minimize(loss, np.zeros(len(values)), **options).x)
+        bounds = optimize.Bounds(-_REACH, _REACH)
+        found = optimize.minimize(loss, np.zeros(len(values)), jac=True, bounds=bounds)
+        values = values * np.exp(found.x)
     return {name: float(f"{value:.4g}") for name, value in zip(start, values, strict=True)}
 
 
@@ -57,7 +59,9 @@ def _linearised_loss(
     """A function from changes in the constants' logarithms to the loss and its gradient."""
     # The model takes arrays of constants, so one pass finds every slope.
     nudges = np.exp(step * np.eye(len(costs), len(costs) + 1))
-    nudged: Any = {name: costs[name] * row for name, row in zip(costs, nudges, strict=True)}
+    rows = np.array(list(costs.values()))[:, None] * nudges
+    rows.setflags(write=False)  # Or a model's `*=` would change a constant.
+    nudged: Any = dict(zip(costs, rows, strict=True))
     samples = [x for group in groups for x in group]
     logs = np.log([x.predicted(nudged) for x in samples])
     slopes, times = (

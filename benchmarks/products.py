@@ -87,7 +87,9 @@ class Kind(NamedTuple):
 
     def jax_alone(self, a: Any, b: Any, sizes: Any = None) -> jax.Array:
         a, b = _decoded(a), _decoded(b).mT if self.transposes else b
-        return jax.lax.ragged_dot(a[0], b, sizes[0]) if self.is_grouped else jnp.matmul(a, b)
+        if self.is_grouped:
+            return jax.lax.ragged_dot(a[0], b, sizes[0])
+        return jnp.matmul(a, b, precision=self.precision)
 
 
 def _decoded(x: Any) -> jax.Array:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from benchmarks import products
 from benchmarks.fitting import Sample
@@ -21,6 +22,7 @@ from jaxgemm._cuda import cost_model
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.kernel_table import VECTOR, kernel_table
 from jaxgemm._cuda.problem import Choice, Problem
+from jaxgemm._cuda.repack import is_aligned
 from jaxgemm._cuda.tuning import jobs, search, timing
 
 Product = tuple[Kind, Sizes]
@@ -50,11 +52,15 @@ def random_products(rng: random.Random, count: int) -> list[Product]:
     return [(kind, rng.choice(_SIZES[:2] if kind.is_grouped else _SIZES)(rng)) for kind in kinds]
 
 
-def _is_open(kind: Kind, family: str) -> bool:
+def _is_open(product: Product, family: str) -> bool:
     """Whether the default choice could fall on it. Block FP8 is decoded only on request."""
+    kind, (_, _, n, k) = product
     if kind.a == "fp8_1x128":
         return family.endswith(("block", "rows", VECTOR))
-    return not (isinstance(kind.b, str) and family.endswith("skewed"))
+    if not family.endswith("skewed"):
+        return True
+    lines = k, k if kind.transposes else n
+    return not isinstance(kind.b, str) and not all(is_aligned(x, np.dtype(kind.b)) for x in lines)
 
 
 def contenders(product: Product) -> tuple[jobs.Job, dict[Choice, Problem]]:
@@ -66,7 +72,7 @@ def contenders(product: Product) -> tuple[jobs.Job, dict[Choice, Problem]]:
     job = lowered[0][0]
     one_of_each = {x.family: x.name for x in kernel_table().values() if x.needs_hopper}
     ranked = {}
-    for family in filter(functools.partial(_is_open, kind), one_of_each):
+    for family in filter(functools.partial(_is_open, product), one_of_each):
         for problem in filter(
             search.is_worth_timing, search.launched(job, one_of_each[family])[:1]
         ):
@@ -91,6 +97,7 @@ def measure(all_products: list[Product], path: Path, processes: int) -> None:
     size = processes * _AT_ONCE
     rounds = [all_products[first : first + size] for first in range(0, len(all_products), size)]
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(0.8 / processes)
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # Its own timings would disturb ours.
     context = multiprocessing.get_context("spawn")
     with (
         context.Manager() as manager,
@@ -111,15 +118,20 @@ def _work(rounds: list[list[Product]], path: Path, barrier: Any, lock: Any) -> N
             with lock, path.open("a") as file:
                 timings = timing.time_in_turns(list(calls.values()), repeats=3) if calls else []
                 for entry, timed in zip(calls, timings, strict=True):
-                    own = next(time for name, time in timed.kernels if "gemm_kernel" in name)
-                    others = sum(time for _, time in timed.kernels) - own
-                    sample = Sample(*entry, timed.microseconds, others)
+                    sample = Sample(*entry, timed.microseconds, outside_the_kernel(timed))
                     print(json.dumps(sample, default=dataclasses.astuple), file=file)
             del calls
             barrier.wait()
     except BaseException:
         barrier.abort()
         raise
+
+
+def outside_the_kernel(timed: timing.Timing) -> float:
+    """A kernel may start early and wait for the one before it, so their times do not add up."""
+    names, times = zip(*timed.kernels, strict=True)
+    own = next(index for index, name in enumerate(names) if "gemm_kernel" in name)
+    return max(sum(times[:own]), timed.microseconds - times[own])
 
 
 def _compiled(some: list[Product]) -> dict[tuple[str, Gpu, Problem, Choice], Callable[[], object]]:

@@ -29,6 +29,8 @@ FAMILIES = {
     "weights8": Family(BF16, "mxfp8", EXACT),
     "vector": Family(BF16, BF16, EXACT),
     "light": Family(BF16, BF16, EXACT),
+    "warp": Family(BF16, BF16, EXACT),
+    "scalar": Family(BF16, BF16, EXACT),
     "tf32": Family(F32, F32, TF32),
     "tf32_skewed": Family(F32, F32, TF32),
     "tf32_unaligned": Family(F32, F32, TF32),

@@ -15,7 +15,7 @@ import pytest
 
 import jaxgemm
 from jaxgemm._cuda import cost_model
-from jaxgemm._cuda.kernel_table import LIGHT, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, WARP, kernel_table
 from jaxgemm._cuda.problem import Choice
 from tests.families import FAMILIES, host_operand, one_kernel_of_each_family, precision_for
 from tests.reference import BF16, FORMATS, assert_close, to_float64
@@ -30,7 +30,7 @@ def product(rng, name):
     a, b = host_operand(rng, (m, k), family.a), host_operand(rng, (n, k), family.b)
     bias = host_operand(rng, (n,), family.sums)
     choices = [Choice(name), Choice(name, cluster_m=1 + kernel.is_persistent, splits=2)]
-    for choice in choices[:1] if kernel.is_portable or kernel.family == LIGHT else choices:
+    for choice in choices[:1] if kernel.is_portable or kernel.family in (LIGHT, WARP) else choices:
 
         def choose(problem, gpu, forced=None, choice=choice, default=cost_model.choose):
             return choice if forced else default(problem, gpu)
@@ -78,7 +78,7 @@ def guard(x, w):
 
 def unaligned(x, w):
     """Every kind of operand, ending in the middle of a word."""
-    names = "sm90_vector_1x8", "sm90_light_64x64", "sm90_half_64x64"
+    names = "sm90_vector_1x8", "sm90_light_64x64", "sm90_warp_16x16", "sm90_half_64x64"
     pairs = [(w, name) for name in names]
     # initcheck counts the zeros that fill a short cp.async as bytes read.
     if os.environ.get("SANITIZER") != "initcheck":

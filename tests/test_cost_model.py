@@ -11,7 +11,7 @@ import jaxgemm
 from jaxgemm._cuda import cost_model
 from jaxgemm._cuda.device import H100
 from jaxgemm._cuda.kernel_table import kernel_table
-from jaxgemm._cuda.problem import Problem
+from jaxgemm._cuda.problem import Problem, is_valid
 from jaxgemm._formats import ceil_div
 
 FAMILIES = sorted({kernel.family for kernel in kernel_table().values()})
@@ -40,14 +40,8 @@ def test_every_problem_gets_a_schedule_it_can_run(family):
         case = problem(*sizes, family=family)
         choice = cost_model.choose(case, H100)
         assert kernel_table()[choice.kernel].family == family
-        assert (
-            1
-            <= choice.splits
-            <= min(
-                case.steps(kernel_table()[choice.kernel]),
-                8 // (choice.cluster_m * choice.cluster_n),
-            )
-        )
+        assert is_valid(case, choice)
+        assert choice.splits <= case.steps(kernel_table()[choice.kernel])
 
 
 @pytest.mark.parametrize("family", ["half", "fp8_block"])

@@ -122,6 +122,8 @@ def test_operands_and_results_above_2_to_the_31_elements(rng):
     check(quantized(None, "nvfp4", kernel="sm90_weights4_128x128"))
     check(lambda x, w: jaxgemm.matmul(x, w[:, :2], kernel="sm90_vector_1x128"))
     check(lambda x, w: jaxgemm.matmul(x, w, kernel="sm90_light_64x64"))
+    check(lambda x, w: jaxgemm.matmul(x, w, kernel="sm90_warp_32x64"))
+    check(lambda x, w: jaxgemm.matmul(x, w[:, :2], kernel="sm90_scalar_4x1"))
     check(lambda x, w: jaxgemm.matmul(x, w, kernel="sm90_half_skewed_128x128"))
     check(lambda x, w: jaxgemm.matmul(jaxgemm.quantize(x, "mxfp4"), w, kernel="sm90_half_128x256"))
     check(lambda x, w: jaxgemm.dequantize(jaxgemm.quantize(x, "mxfp4"), BF16))

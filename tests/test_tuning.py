@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -108,7 +109,7 @@ def test_the_winner_is_used_also_by_a_function_jitted_before(stopwatch):
     assert UNLIKELY in text()
     assert "why: tuned" in str(jaxgemm.explain(jitted, X, W))
     timed = {pick.kernel for pick in stopwatch[1] if pick != XLA}
-    assert timed == {name for name in jaxgemm.kernels() if "_half_" in name or "_light_" in name}
+    assert timed == {name for name in jaxgemm.kernels() if re.search("_(half|light|warp)_", name)}
 
 
 def test_a_second_run_reads_the_cache(stopwatch):

@@ -191,15 +191,17 @@ JAXGEMM_DEVICE void fuse(Sum (&sums)[kCount], const Output& output, const Fragme
 }
 
 // The same, for a kernel whose threads hold one sum each.
-JAXGEMM_DEVICE float fuse_element(float sum, const Output& output, BatchIndex batch, int row,
-                                  int col) {
+template <class Sum>
+JAXGEMM_DEVICE Sum fuse_element(Sum sum, const Output& output, BatchIndex batch, int row, int col) {
   const Fusion& f = output.fusion;
-  const auto factor = [&](const Matrix& m) { return m ? *m.at<float>(batch, row, col) : 1.0f; };
-  const auto term = [&](const Matrix& m) {
-    return m ? load_as_float(m.data, m.dtype, m.offset(batch, row, col)) : 0.0f;
+  const auto factor = [&](const Matrix& m) { return m ? *m.at<Sum>(batch, row, col) : Sum{1}; };
+  const auto term = [&](const Matrix& m) -> Sum {
+    if (!m) return 0;
+    if constexpr (std::is_same_v<Sum, double>) return *m.at<double>(batch, row, col);
+    return load_as_float(m.data, m.dtype, m.offset(batch, row, col));
   };
-  float sums[] = {sum * (factor(f.alpha) * factor(f.row_factors) * factor(f.col_factors))};
-  if (const float beta = factor(f.beta); beta != 0) sums[0] += beta * term(f.c);
+  Sum sums[] = {sum * (factor(f.alpha) * factor(f.row_factors) * factor(f.col_factors))};
+  if (const Sum beta = factor(f.beta); beta != 0) sums[0] += beta * term(f.c);
   sums[0] += term(f.bias);
   activate(sums, output, {});
   return sums[0];

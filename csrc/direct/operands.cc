@@ -22,6 +22,24 @@ bool is_k_major(const Matrix& m) { return m.row_major() || m.cols == 1; }
 
 bool is_mn_major(const GemmProblem& p) { return !p.b_scales && p.b.row_stride == 1; }
 
+bool has_runs_of(const Matrix& m, int length) {
+  const int line = m.row_major() ? m.cols : m.rows;
+  const int64_t stride = m.row_major() ? m.row_stride : m.col_stride;
+  return (line | stride | m.inner_stride | m.outer_stride) % length == 0 &&
+         reinterpret_cast<uintptr_t>(m.data) % 16 == 0;
+}
+
+bool stores_vectors(const Matrix& out) { return out.row_major() && has_runs_of(out, 4); }
+
+void check_dense_operands(const GemmProblem& p) {
+  check_problem(p);
+  require(p.a.dtype == p.b.dtype && (is_wide(p.a.dtype) || p.a.dtype == DType::kF64) &&
+              !p.a_scales && !p.b_scales,
+          "this kernel multiplies dense operands of one type, not ", p.a, " and ", p.b);
+  require(!p.row_mask && p.groups.axis == Groups::Axis::kNone,
+          "this kernel takes no row mask, and no groups");
+}
+
 void check_operands(const GemmProblem& p) {
   check_problem(p);
   const bool alike = p.a.dtype == p.b.dtype;

@@ -1,5 +1,5 @@
-// Operands as the direct kernels see them. Those, the vector and the light ones, set nothing up:
-// their threads load any format at any alignment, as it lies.
+// Operands as the direct kernels see them. Those set nothing up: their threads load an operand at
+// any alignment, as it lies.
 #pragma once
 
 #include "common/gemm.h"
@@ -44,6 +44,15 @@ bool is_k_major(const Matrix& m);
 
 // Whether B's contiguous axis is N.
 bool is_mn_major(const GemmProblem& problem);
+
+// Whether the lines, and so every other axis, are whole runs of this many elements.
+bool has_runs_of(const Matrix& m, int length);
+
+// Whether a lane can store four numbers of the result at a time.
+bool stores_vectors(const Matrix& out);
+
+// Throws unless the operands are unscaled and alike, and the product is a plain batch.
+void check_dense_operands(const GemmProblem& problem);
 
 // Throws unless a variant reads these types and layouts.
 void check_operands(const GemmProblem& problem);

@@ -8,6 +8,7 @@
 
 #include "common/fusion.cuh"
 #include "common/group_window.cuh"
+#include "direct/loops.cuh"
 #include "gemv/params.h"
 #include "gemv/runs.cuh"
 
@@ -40,36 +41,6 @@ struct Runs {
   BRun b[kRows];
 };
 
-// Calls request(runs, k) for several places of K, `stride` apart, and then use(runs) for each.
-template <class Runs, int kInFlight, class Request, class Use>
-JAXGEMM_DEVICE void for_each_run(uint32_t k, uint32_t end, uint32_t stride, Request&& request,
-                                 Use&& use) {
-#pragma unroll 1
-  for (; k < end; k += kInFlight * stride) {
-    Runs runs[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (i > 0 && k + i * stride >= end) break;
-      request(runs[i], k + i * stride);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (i > 0 && k + i * stride >= end) break;
-      use(runs[i]);
-    }
-  }
-}
-
-// Adds up the lanes whose numbers differ only in the bits from `lowest` to below `end`.
-template <int kCount>
-JAXGEMM_DEVICE void add_across_lanes(float (&sums)[kCount], int lowest, int end) {
-#pragma unroll 1
-  for (int distance = lowest; distance < min(end, kWarpSize); distance *= 2) {
-#pragma unroll
-    for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  }
-}
-
 // For a K-major B. A team of threads spreads out along two of its rows, which share the runs of A.
 template <class ARun, class BRun>
 struct AlongRows {
@@ -85,7 +56,7 @@ struct AlongRows {
         {params.b, params.b_scales, tile.batch, min(tile.col + col, last)},
         {params.b, params.b_scales, tile.batch, min(tile.col + col + 1, last)}};
     float sums[kRows] = {};
-    for_each_run<Runs<ARun, BRun, kRows>, kInFlight>(
+    direct::for_each_run<Runs<ARun, BRun, kRows>, kInFlight>(
         tile.begin + place * BRun::kLength, tile.end, team * BRun::kLength,
         [&](auto& runs, uint32_t k) {
 #pragma unroll
@@ -105,7 +76,7 @@ struct AlongRows {
             }
           }
         });
-    add_across_lanes(sums, 1, team);
+    direct::add_across_lanes(sums, 1, team);
     if (place % kWarpSize == 0) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) partial[place / kWarpSize][col + row] = sums[row];
@@ -127,7 +98,7 @@ struct AcrossRows {
     const typename ARun::Line a(params.a, params.a_scales, tile.batch, tile.row);
     const typename BRun::Line b(params.b, params.b_scales, tile.batch, tile.col + col);
     float sums[kLength] = {};
-    for_each_run<Runs<ARun, BRun, 1>, kInFlight>(
+    direct::for_each_run<Runs<ARun, BRun, 1>, kInFlight>(
         tile.begin + turn, tile.col + col < params.cols ? tile.end : 0, turns,
         [&](auto& runs, uint32_t k) {
           runs.b[0].request(b, k, tile.end);
@@ -140,7 +111,7 @@ struct AcrossRows {
 #pragma unroll
           for (int j = 0; j < kLength; ++j) sums[j] += of_a[0] * of_b[j];
         });
-    add_across_lanes(sums, team, kWarpSize);
+    direct::add_across_lanes(sums, team, kWarpSize);
     if (lane_index() < team) {
 #pragma unroll
       for (int j = 0; j < kLength; ++j) {

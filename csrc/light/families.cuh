@@ -32,8 +32,8 @@ GemmKernel describe_kernel(std::string_view name) {
       [](const GemmProblem& p, const Schedule&, cudaStream_t stream) {
         const Params params(p, Family::kRows, Family::kCols);
         launch_kernel(Variants::load(p, has_aligned_units(p)),
-                      {dim3(count_tiles(p, Family::kRows, Family::kCols)), kThreads, stream,
-                       Family::kSharedBytes},
+                      {dim3(direct::TileGrid::count(p, Family::kRows, Family::kCols)), kThreads,
+                       stream, Family::kSharedBytes},
                       params);
       }};
 }

@@ -8,8 +8,8 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "common/group_window.cuh"
+#include "direct/store.cuh"
 #include "light/feeds.cuh"
-#include "light/store.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace jaxgemm::light {
@@ -22,8 +22,8 @@ struct Shape {
   static constexpr int kAcross = kIsLow ? kCols / 2 : kCols;  // Of one warpgroup.
   // One fewer for unaligned operands, which wait in more registers.
   static constexpr int kBlocksPerSm = kAcross <= 32 ? 4 : 3;
-  static constexpr int kSharedBytes =
-      std::max<int>((kRows + kCols) * kLineBytes, kThreads / kWarpSize * sizeof(Staged<kAcross>));
+  static constexpr int kSharedBytes = std::max<int>(
+      (kRows + kCols) * kLineBytes, kThreads / kWarpSize * sizeof(direct::Staged<kAcross>));
 };
 
 struct Tile {
@@ -68,11 +68,9 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm - !kAligned)
   constexpr int kLineLength = kLineBytes / sizeof(Element), kBOffset = Shape::kRows * kLineBytes;
   extern __shared__ __align__(1024) uint8_t shared[];
 
-  const auto [band, across] = params.tiles_across.divide(blockIdx.x);
-  const auto [member, down] = params.tiles_down.divide(band);
-  const auto [outer, inner] = params.inner_batch.divide(member);
-  Tile tile{{outer, inner}, down * Shape::kRows, across * Shape::kCols,
-            params.rows,    params.depth,        down == 0};
+  const auto [batch, down, across] = params.grid.place(blockIdx.x);
+  Tile tile{batch,       down * Shape::kRows, across * Shape::kCols,
+            params.rows, params.depth,        down == 0};
   if (params.has_groups) {
     place_among_groups<Shape::kRows>(params.groups, down, tile);
     if (tile.row >= tile.row_end) return;
@@ -125,11 +123,11 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm - !kAligned)
                             int(tile.row + row + warp % sm90::kWarpsPerGroup * kFragmentRows),
                             int(tile.col + col), tile.row_end, params.cols};
   if (place.row >= place.row_end) return;
-  auto& staged = reinterpret_cast<Staged<Shape::kAcross>*>(shared)[warp];
+  auto& staged = reinterpret_cast<direct::Staged<Shape::kAcross>*>(shared)[warp];
   staged.write(sums);
-  if (params.fuses && tile.depth == params.depth) fuse_staged(staged, params.output, place);
+  if (params.fuses && tile.depth == params.depth) direct::fuse_staged(staged, params.output, place);
   __syncwarp();
-  store<kA == DType::kF32>(staged, params, place);
+  direct::store<kA == DType::kF32>(staged, params.output.out, params.stores_vectors, place);
 }
 
 }  // namespace jaxgemm::light

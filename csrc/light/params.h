@@ -2,6 +2,7 @@
 #pragma once
 
 #include "direct/operands.h"
+#include "direct/tile_grid.h"
 
 namespace jaxgemm::light {
 
@@ -9,7 +10,7 @@ constexpr int kThreads = 256;
 
 // In the order of use: each 64 bytes that a warp reads cost it a cache miss.
 struct Params {
-  Divisor tiles_across, tiles_down, inner_batch;
+  direct::TileGrid grid;
   int rows, cols, depth;
   bool has_groups, prefetches, fuses, stores_vectors;
   direct::Operand a, b;
@@ -19,8 +20,6 @@ struct Params {
 
   Params(const GemmProblem& problem, int tile_rows, int tile_cols);
 };
-
-int64_t count_tiles(const GemmProblem& problem, int tile_rows, int tile_cols);
 
 // Whether threads can load eight elements of a scaled operand at a time, and 16 bytes of any other.
 bool has_aligned_units(const GemmProblem& problem);

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Mapping
 from importlib import resources
 
-from jaxgemm._cuda import light_model, vector_model
+from jaxgemm._cuda import light_model, scalar_model, vector_model, warp_model
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import LIGHT, VECTOR, Kernel, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, SCALAR, VECTOR, WARP, Kernel, kernel_table
 from jaxgemm._cuda.problem import Choice, Problem, able_kernels, schedules
 from jaxgemm._formats import ceil_div
 
@@ -19,7 +19,12 @@ _SHORT_STEPS = 24
 _PORTABLE_STEP_LATENCY = 400  # Cycles.
 # A cluster of more than two blocks lies inside one of these groups of SMs, of an H100's 132.
 _SM_GROUPS = (8, 16, 16, 16, 16, 16, 18, 18)
-_OWN_MODELS = {VECTOR: vector_model.limits, LIGHT: light_model.limits}
+_OWN_MODELS = {
+    VECTOR: vector_model.limits,
+    LIGHT: light_model.limits,
+    WARP: warp_model.limits,
+    SCALAR: scalar_model.limits,
+}
 
 Costs = Mapping[str, float]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 
 from jaxgemm._cuda import cost_model, library, repack
-from jaxgemm._cuda.kernel_table import DIRECT, LIGHT, VECTOR
+from jaxgemm._cuda.kernel_table import DIRECT, LIGHT, SCALAR, VECTOR, WARP
 from jaxgemm._cuda.launch import Request, problem_of, rehearse, schedule, time_of
 from jaxgemm._cuda.layout import wants_swap
 from jaxgemm._cuda.operands import Laid, Operands, lay_out
@@ -17,6 +17,7 @@ from jaxgemm._cuda.sides import Padding, scale_attributes
 SKEWED = {"half": "half_skewed", "tf32": "tf32_skewed"}
 VECTOR_TAKES = ("half", "tf32", "f32")
 LIGHT_TAKES = ("half", "tf32")
+_SCALAR_TAKES = (*VECTOR_TAKES, "f64")
 _UNALIGNED = "tf32_unaligned"
 _PORTABLE = ("f32", "f64")
 
@@ -94,7 +95,7 @@ def _usual_way(families: tuple[str, ...], operands: Operands, request: Request) 
 
 
 def _other_ways(families: tuple[str, ...], operands: Operands, request: Request) -> Iterator[_Way]:
-    """Those that pad less, or start sooner."""
+    """Those that pad less, start sooner, or have smaller tiles."""
     family, neither = families[0], (Padding.NONE, Padding.NONE)
     avoids_padding = request.forced is not None or not (
         operands.a.is_aligned and operands.b.is_aligned
@@ -106,6 +107,14 @@ def _other_ways(families: tuple[str, ...], operands: Operands, request: Request)
     if family in LIGHT_TAKES and request.weighs_light(thinner.rows, operands.depth):
         along_k = (order for order in orders if order.a.labels[-1:] == order.axes.summed[-1:])
         yield _Way((LIGHT,), next(along_k, operands), neither, "a", True)
+    members, depth = operands.members, operands.depth
+    if family in LIGHT_TAKES and request.weighs_warp(members, depth):
+        yield _Way((WARP,), operands, neither)
+    # Symbolic sizes could pass the scalar kernel's limits, which are lower than the others'.
+    may_be_huge = operands.has_symbolic_sizes and request.forced is None
+    m, n = (order.rows for order in orders)
+    if family in _SCALAR_TAKES and not may_be_huge and request.weighs_scalar(members, m, n, depth):
+        yield _Way((SCALAR,), operands, neither)
     if family in SKEWED and avoids_padding and request.gpu.is_hopper:
         for order in orders:
             yield _Way((SKEWED[family],), order, (Padding.LINES, Padding.NONE), "a", True)

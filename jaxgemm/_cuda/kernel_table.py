@@ -6,7 +6,7 @@ import functools
 from importlib import resources
 from typing import NamedTuple
 
-VECTOR, LIGHT = "vector", "light"
+VECTOR, LIGHT, WARP, SCALAR = "vector", "light", "warp", "scalar"
 DIRECT = VECTOR, LIGHT  # The families that read any format at any alignment: see csrc/direct.
 
 
@@ -34,6 +34,8 @@ _FAMILIES = {
     ("sm90", "weights8"): Family(128, 16, 8, 2048, swapped=True),
     ("gemv", "vector"): Family(256, 16, 16, 128),
     ("light", "light"): Family(64, 16, 16, 2048),
+    ("warp", "warp"): Family(32, 16, 16, 1280),
+    ("scalar", "scalar"): Family(1, 16, 16, 128),
     ("sm80", "half"): Family(32, 16, 16, 1280),
     ("sm80", "tf32"): Family(16, 32, 32, 640),
     ("sm80", "tf32_unaligned"): Family(16, 32, 32, 330),

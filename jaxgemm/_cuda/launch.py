@@ -11,9 +11,17 @@ import numpy as np
 from jaxgemm._cuda import cost_model, repack
 from jaxgemm._cuda.call import Buffer, nominal
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import LIGHT, VECTOR, Kernel, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, SCALAR, VECTOR, WARP, Kernel, kernel_table
 from jaxgemm._cuda.notes import Channel, note
-from jaxgemm._cuda.problem import Choice, Problem, able_kernels, has_few_rows, is_shallow
+from jaxgemm._cuda.problem import (
+    Choice,
+    Problem,
+    able_kernels,
+    has_few_rows,
+    is_shallow,
+    suits_threads,
+    suits_warps,
+)
 
 XLA = "xla"
 # What replaces the cost model's choice: a kernel's name, a kernel with its schedule, or XLA.
@@ -46,6 +54,13 @@ class Request(NamedTuple):
     def weighs_light(self, rows: int, depth: int) -> bool:
         """`rows` are those of the thinner side. A single one is the vector kernel's."""
         return self.allows(LIGHT) and (self.forced is not None or (rows > 1 and is_shallow(depth)))
+
+    def weighs_warp(self, members: int, depth: int) -> bool:
+        return self.allows(WARP) and (self.forced is not None or suits_warps(members, depth))
+
+    def weighs_scalar(self, members: int, m: int, n: int, depth: int) -> bool:
+        is_suited = suits_threads(members, m, n, depth)
+        return self.allows(SCALAR) and (self.forced is not None or is_suited)
 
     @property
     def is_portable(self) -> bool:

@@ -32,10 +32,10 @@ def limits(
     step = down * feed(a_bits) + across * (own("transpose") if transposes else feed(b_bits))
     step += own("multiply") * down * across
     if problem.result_is_m_major:
-        store = own("store_scattered")
+        path = "store_scattered"
     else:
-        store = own("store" if result_line >= 4 * problem.result_bytes else "store_loose")
-    store *= across * min(kernel.tile_m, problem.m + 16) / _SLAB
+        path = "store" if result_line >= 4 * problem.result_bytes else "store_loose"
+    store = own(path) * across * min(kernel.tile_m, problem.m + 16) / _SLAB
     work = own("block") + own("group") * bool(problem.row_groups) + steps * step + store
     serial = own("block_latency") + own("group_latency") * bool(problem.row_groups)
     serial += steps * (own("load_latency") + own("lone") * step) + own("lone_store") * store

@@ -41,6 +41,15 @@ class Operands(NamedTuple):
         return math.prod(nominal(sizes[x]) for x in self.a.labels if x not in self.b.labels)
 
     @property
+    def members(self) -> int:
+        sizes = self.sizes
+        return math.prod(nominal(sizes[x]) for x in self.axes.shared)
+
+    @property
+    def has_symbolic_sizes(self) -> bool:
+        return any(map(jax.export.is_symbolic_dim, self.sizes.values()))
+
+    @property
     def depth(self) -> int:
         sizes = self.sizes
         return math.prod(nominal(sizes[x]) for x in self.axes.summed)

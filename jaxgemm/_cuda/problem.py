@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import LIGHT, VECTOR, Kernel, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, SCALAR, VECTOR, WARP, Kernel, kernel_table
 from jaxgemm._formats import ceil_div
 
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
@@ -13,6 +13,11 @@ _MAX_CLUSTER = 8
 _BAND_ROWS = 2048
 _VECTOR_ROWS = 8  # The vector kernel reads B once for each row, so with more it never wins.
 _LIGHT_DEPTH = 512  # The light kernel waits for each step's loads, so with more it seldom wins.
+_MANY_MEMBERS = 256  # Enough to hide the waits of a warp that has a member to itself.
+_SCALAR_ROWS = 32  # With more, even the portable kernels' tiles are full enough to win.
+_SCALAR_RESULT = 2**28  # Elements. Keeps the scalar kernel's threads and strides within 32 bits.
+_TEAMS = (1, 2, 4, 8, 16, 32)  # The lanes that can share a tile of the scalar kernel.
+_MAX_BLOCKS = 2**30
 # Only the device knows the groups' sizes. These are typical ones, as multiples of the mean.
 _GROUP_SIZES = (0.32, 0.48, 0.59, 0.69, 0.78, 0.88, 0.98, 1.09, 1.22, 1.37, 1.6, 2.03)
 
@@ -97,8 +102,11 @@ def able_kernels(problem: Problem, gpu: Gpu) -> list[Kernel]:
 def schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
     if kernel.is_portable:
         yield Choice(kernel.name, band=_BAND_ROWS // kernel.tile_m // 2)
-    elif kernel.family == LIGHT:
+    elif kernel.family in (LIGHT, WARP):
         yield Choice(kernel.name)
+    elif kernel.family == SCALAR:
+        most = min(problem.k, _MAX_BLOCKS // Choice(kernel.name).blocks(problem))
+        yield from (Choice(kernel.name, splits=team) for team in _TEAMS if team <= max(most, 1))
     elif kernel.family == VECTOR:
         yield from _vector_schedules(problem, gpu, kernel)
     else:
@@ -113,6 +121,17 @@ def has_few_rows(rows: int, groups: int = 0) -> bool:
 def is_shallow(depth: int) -> bool:
     """Whether the light kernel is worth weighing."""
     return depth <= _LIGHT_DEPTH
+
+
+def suits_warps(members: int, depth: int) -> bool:
+    """Whether the warp kernel is worth weighing."""
+    return is_shallow(depth) or members >= _MANY_MEMBERS
+
+
+def suits_threads(members: int, m: int, n: int, depth: int) -> bool:
+    """Whether the scalar kernel is worth weighing."""
+    is_small = min(m, n) <= _SCALAR_ROWS and members * m * n <= _SCALAR_RESULT
+    return is_small and suits_warps(members, depth)
 
 
 def _vector_schedules(problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
@@ -148,9 +167,11 @@ def is_valid(problem: Problem, choice: Choice) -> bool:
     if cluster not in _CLUSTERS or choice.blocks_per_sm not in (1, 2):
         return False
     kernel = kernel_table()[choice.kernel]
-    if kernel.family == VECTOR and cluster != (1, 1):
+    if kernel.family in (VECTOR, SCALAR) and cluster != (1, 1):
         return False
-    if kernel.is_portable or kernel.family == LIGHT:
+    if kernel.family == SCALAR:
+        return choice.splits in _TEAMS and 1 <= choice.band <= _BAND_ROWS
+    if kernel.is_portable or kernel.family in (LIGHT, WARP):
         return choice == Choice(choice.kernel, band=choice.band) and 1 <= choice.band <= _BAND_ROWS
     most_splits = _MAX_CLUSTER // math.prod(cluster) if problem.may_split else 1
     return 1 <= choice.splits <= most_splits and 1 <= choice.band <= _BAND_ROWS

@@ -11,7 +11,7 @@ from jaxgemm._axes import Axes, Labels
 from jaxgemm._blocks import Blocks, Operand
 from jaxgemm._cuda import cost_model, repack, sides
 from jaxgemm._cuda.call import nominal
-from jaxgemm._cuda.kernel_table import DIRECT, LIGHT, VECTOR
+from jaxgemm._cuda.kernel_table import DIRECT, LIGHT, VECTOR, WARP
 from jaxgemm._cuda.launch import Request
 from jaxgemm._cuda.problem import Problem
 from jaxgemm._cuda.sides import Side
@@ -174,7 +174,8 @@ def _times(
     if stay_narrow:
         times["fp8_block", 1] = time(("fp8_block",), 1, False, False)
     elif request.allows("half"):
-        times["half", 1] = time(("half",), 1, True, True)
+        has_warps = request.weighs_warp(sizes.batch, sizes.k) and not sizes.row_groups
+        times["half", 1] = time(("half", WARP) if has_warps else ("half",), 1, True, True)
     for side, (weights, other) in enumerate(((a, b), (b, a))):
         if not sides.sums_along_blocks(*weights, summed) or (side == 0 and sizes.row_groups):
             continue

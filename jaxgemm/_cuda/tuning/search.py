@@ -12,10 +12,18 @@ import numpy as np
 
 from jaxgemm._blocks import Blocks
 from jaxgemm._cuda import cost_model, device
-from jaxgemm._cuda.kernel_table import LIGHT, VECTOR, kernel_table
+from jaxgemm._cuda.kernel_table import LIGHT, SCALAR, VECTOR, WARP, kernel_table
 from jaxgemm._cuda.launch import XLA, CannotRun, Pick, problems
 from jaxgemm._cuda.notes import note
-from jaxgemm._cuda.problem import Choice, Problem, has_few_rows, is_shallow, is_valid
+from jaxgemm._cuda.problem import (
+    Choice,
+    Problem,
+    has_few_rows,
+    is_shallow,
+    is_valid,
+    suits_threads,
+    suits_warps,
+)
 from jaxgemm._cuda.tuning import cache, timing
 from jaxgemm._formats import E8M0_CODES
 
@@ -48,6 +56,10 @@ def is_worth_timing(problem: Problem) -> bool:
     """A direct kernel can run far more than it can win."""
     if VECTOR in problem.families:
         return has_few_rows(problem.m, problem.row_groups)
+    if WARP in problem.families:
+        return suits_warps(problem.batch, problem.k)
+    if SCALAR in problem.families:
+        return suits_threads(problem.batch, problem.m, problem.n, problem.k)
     return LIGHT not in problem.families or is_shallow(problem.k)
 
 

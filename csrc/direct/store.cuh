@@ -2,14 +2,13 @@
 #pragma once
 
 #include "common/fusion.cuh"
-#include "light/params.h"
 
-namespace jaxgemm::light {
+namespace jaxgemm::direct {
 
 template <int kCols>
 struct Staged {
   static constexpr int kPitch = kCols + 8;  // Spreads the rows over the banks.
-  float values[kFragmentRows][kPitch];
+  alignas(16) float values[kFragmentRows][kPitch];
 
   // Calls visit(two sums, their place here) for each pair of a fragment that starts at `col`.
   template <int kCount, class F>
@@ -32,7 +31,7 @@ struct Staged {
 template <int kCols>
 __device__ __noinline__ void fuse_staged(Staged<kCols>& staged, const Output& output,
                                          FragmentPlace place) {
-  constexpr int kPiece = 32;
+  constexpr int kPiece = std::min(kCols, 32);
 #pragma unroll 1
   for (int col = 0; col < kCols && place.col < place.col_end; col += kPiece, place.col += kPiece) {
     float sums[kPiece / 2];
@@ -71,12 +70,13 @@ JAXGEMM_DEVICE void store_vectors(const Staged<kCols>& staged, const Matrix& out
   }
 }
 
-// One number a lane. The lanes lie along the result's contiguous axis, whichever that is.
+// One number a lane. The lanes lie along the result's contiguous axis, whichever that is. A
+// fragment narrower than a warp needs contiguous rows.
 template <int kCols, bool kFloats>
 JAXGEMM_DEVICE void store_elements(const Staged<kCols>& staged, const Matrix& out,
                                    const FragmentPlace& place) {
   using Element = std::conditional_t<kFloats, float, uint16_t>;
-  const bool by_row = out.col_stride == 1;
+  const bool by_row = kCols < kWarpSize || out.col_stride == 1;
   const int row = by_row ? 0 : lane_index() % kFragmentRows, rows_left = place.row_end - place.row;
   const int source_stride = by_row ? staged.kPitch : 2;
   const int64_t stride = by_row ? out.row_stride : 2 * out.col_stride;
@@ -102,12 +102,11 @@ JAXGEMM_DEVICE void store_elements(const Staged<kCols>& staged, const Matrix& ou
   }
 }
 
-// The likelier type of result comes first.
+// The likelier type of result comes first. `in_vectors` is what `stores_vectors` says of it.
 template <bool kLikelyFloats, int kCols>
-JAXGEMM_DEVICE void store(const Staged<kCols>& staged, const Params& params,
+JAXGEMM_DEVICE void store(const Staged<kCols>& staged, const Matrix& out, bool in_vectors,
                           const FragmentPlace& place) {
-  const Matrix& out = params.output.out;
-  with_constant(params.stores_vectors, [&](auto vectors) {
+  with_constant(in_vectors, [&](auto vectors) {
     with_constant((out.dtype == DType::kF32) == kLikelyFloats, [&](auto likely) {
       constexpr bool kFloats = likely == kLikelyFloats;
       vectors ? store_vectors<kCols, kFloats>(staged, out, place)
@@ -116,4 +115,4 @@ JAXGEMM_DEVICE void store(const Staged<kCols>& staged, const Params& params,
   });
 }
 
-}  // namespace jaxgemm::light
+}  // namespace jaxgemm::direct

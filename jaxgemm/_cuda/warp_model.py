@@ -1,0 +1,63 @@
+"""The cost model of the warp kernel: see csrc/warp/gemm_kernel.cuh."""
+
+from collections.abc import Mapping
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda.problem import Choice, Problem
+from jaxgemm._formats import ceil_div
+
+_FRAGMENT = 16  # The constants are for this many rows, and as many columns.
+_STEP_BYTES = 64
+_WARPS = 4  # Of a block.
+_BLOCKS_PER_SM = {1: 9, 2: 7, 4: 6, 8: 4}  # By the fragments of a tile.
+
+
+def limits(
+    problem: Problem, gpu: Gpu, choice: Choice, costs: Mapping[str, float]
+) -> tuple[float, list[float]]:
+    """Microseconds: what every launch takes, and then the cores, load latency, memory and L2."""
+
+    def own(name: str) -> float:
+        return costs[f"warp.{name}"]
+
+    kernel, tiles = kernel_table()[choice.kernel], choice.blocks(problem)
+    element, (a_line, b_line, result_line) = problem.element_bits[0] // 8, problem.alignments
+    down, across = kernel.tile_m // _FRAGMENT, kernel.tile_n // _FRAGMENT
+    rows, cols = min(kernel.tile_m, problem.m), min(kernel.tile_n, problem.n)
+    line = problem.k * element
+    steps = ceil_div(line, _STEP_BYTES)
+
+    def copy(alignment: int, fragments: int, used: float) -> float:
+        """Short units loop over the lines that exist."""
+        if alignment >= 16:
+            return own("copy_vector") * fragments
+        unit = "word" if alignment >= 4 else "half"
+        return own(f"copy_{unit}") * fragments * (used + own(f"empty_{unit}"))
+
+    depth_used = line / (steps * _STEP_BYTES)
+    b_used = cols / kernel.tile_n if problem.b_is_k_major else depth_used
+    step = copy(a_line, down, rows / kernel.tile_m) + copy(b_line, across, b_used)
+    step += own("multiply") * down * across
+    if element == 4:
+        step += own("round") * (down + across * (1 if problem.b_is_k_major else own("gather")))
+    path = "store" if result_line >= 4 * problem.result_bytes else "store_loose"
+    store = own(path) * across * ceil_div(rows, _FRAGMENT)
+    work = own("tile") + own("stage") * down * across + steps * step + store
+    waits = 1 + own("held") * (down * (a_line < 4) + across * (b_line < 4))
+    serial = own("tile_latency") + own("lone_store") * store
+    serial += steps * (waits * own("load_latency") + own("lone") * step)
+    resident = _BLOCKS_PER_SM[down * across] * _WARPS * gpu.sm_count
+
+    read = (problem.a_batch * problem.m + problem.b_batch * problem.n) * line
+    written = problem.result_size * own("write" if result_line >= 32 else "write_off_sector")
+    stored_run = cols * problem.result_bytes
+    written *= 1 + own("short_store") * (cols < problem.n) / stored_run
+    b_run = _STEP_BYTES if problem.b_is_k_major or cols == problem.n else cols * element
+    fetched = (rows + cols * (1 + own("short_load") / b_run)) * line
+    return own("launch"), [
+        ceil_div(tiles, gpu.sm_count) * work,
+        max(tiles / resident, 1) * serial,
+        (read * own("read") + written) / gpu.memory_bandwidth * 1e6,
+        tiles * fetched / own("l2_bandwidth"),
+    ]
