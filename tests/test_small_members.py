@@ -60,15 +60,18 @@ def test_members_lie_anywhere(backend, rng, monkeypatch, name, terms):
 
 @pytest.mark.parametrize("name", SCALARS)
 @pytest.mark.parametrize(("dtype", "bound"), [(BF16, EXACT), (F32, 1e-5), (np.float64, 1e-13)])
-def test_teams_share_k_at_full_precision(backend, rng, monkeypatch, name, dtype, bound):
-    a, b = host_operand(rng, (45, 5, 299), dtype), host_operand(rng, (45, 299, 3), dtype)
+@pytest.mark.parametrize("k", [299, pytest.param(300, marks=pytest.mark.gpu)])
+def test_teams_share_k_at_full_precision(backend, rng, monkeypatch, name, dtype, bound, k):
+    a, b = host_operand(rng, (45, 5, k), dtype), host_operand(rng, (45, 3, k), dtype)
     sums = np.promote_types(dtype, F32)
     c, bias = host_operand(rng, (45, 5, 3), sums), host_operand(rng, (3,), sums)
-    expected = np.maximum(0.5 * to_float64(a) @ to_float64(b) - 3 * to_float64(c) + bias, 0)
+    expected = np.maximum(0.5 * to_float64(a) @ to_float64(b.mT) - 3 * to_float64(c) + bias, 0)
 
     def product(a, b, c, bias):
         terms = {"c": c, "alpha": 0.5, "beta": -3.0, "bias": bias, "activation": "relu"}
-        return jaxgemm.gemm(a, b, preferred_element_type=sums, precision="highest", **terms)
+        return jaxgemm.gemm(
+            a, b, transpose_b=True, preferred_element_type=sums, precision="highest", **terms
+        )
 
     for team in (1, 2, 32):
         force(monkeypatch, choice := Choice(name, splits=team), route=True)

@@ -10,7 +10,13 @@
 
 namespace jaxgemm::scalar {
 
-template <class Element>
+template <class Element, int kLength>
+struct alignas(std::min<int>(kLength * sizeof(Element), 16)) Run {
+  Element values[kLength];
+};
+
+// One row of an operand, along K.
+template <class Element, int kLength, bool kIsContiguous>
 class Line {
  public:
   Line() = default;
@@ -20,9 +26,21 @@ class Line {
                       operand.values.offset(batch, row))),
         stride_(operand.depth_stride) {}
 
-  JAXGEMM_DEVICE Element operator[](uint32_t k) const {
-    const char* address = reinterpret_cast<const char*>(first_) + uint64_t{k} * stride_;
-    return __ldg(reinterpret_cast<const Element*>(address));
+  JAXGEMM_DEVICE void request(Run<Element, kLength>& run, uint32_t k) const {
+    if constexpr (kIsContiguous) {
+      using Vector = std::conditional_t<sizeof(run) == 8, uint2, uint4>;
+#pragma unroll
+      for (int i = 0; i < sizeof(run) / sizeof(Vector); ++i) {
+        const Vector vector = __ldg(reinterpret_cast<const Vector*>(first_ + k) + i);
+        memcpy(reinterpret_cast<Vector*>(&run) + i, &vector, sizeof(vector));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) {
+        const char* address = reinterpret_cast<const char*>(first_) + uint64_t{k + i} * stride_;
+        run.values[i] = __ldg(reinterpret_cast<const Element*>(address));
+      }
+    }
   }
 
  private:
@@ -30,21 +48,22 @@ class Line {
   uint32_t stride_;
 };
 
-template <class Element, int kRows>
+template <class Element, int kRows, Runs kRuns>
 __global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ Params params) {
   using Sum = std::conditional_t<std::is_same_v<Element, double>, double, float>;
+  constexpr int kLength = kRuns == Runs::kNone ? 1 : kRunLength;
+  constexpr int kInFlight = (kRows == 1 ? 8 : 4) / kLength;
   struct Loaded {
-    Element a[kRows], b;
+    Run<Element, kLength> a[kRows], b;
   };
-  constexpr int kInFlight = kRows == 1 ? 8 : 4;
 
   const uint32_t thread = blockIdx.x * kThreads + threadIdx.x, team = 1 << params.team_shift;
   const int index = thread >> params.team_shift, place = thread & (team - 1);
   // Threads past the last tile stay, for the shuffles.
   const direct::TileGrid::Place tile = params.grid.place(min(index, params.tiles - 1));
   const int row = tile.down * kRows;
-  const Line<Element> b(params.b, tile.batch, tile.across);
-  Line<Element> a[kRows];
+  const Line<Element, kLength, kRuns == Runs::kOfBoth> b(params.b, tile.batch, tile.across);
+  Line<Element, kLength, kRuns != Runs::kNone> a[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     a[i] = {params.a, tile.batch, i == 0 ? row : min(row + i, params.rows - 1)};
@@ -52,15 +71,20 @@ __global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ 
 
   Sum sums[kRows] = {};
   direct::for_each_run<Loaded, kInFlight>(
-      place, params.depth, team,
+      place * kLength, params.depth, team * kLength,
       [&](Loaded& loaded, uint32_t k) {
-        loaded.b = b[k];
+        b.request(loaded.b, k);
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) loaded.a[i] = a[i][k];
+        for (int i = 0; i < kRows; ++i) a[i].request(loaded.a[i], k);
       },
       [&](const Loaded& loaded) {
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) sums[i] += Sum(loaded.a[i]) * Sum(loaded.b);
+        for (int j = 0; j < kLength; ++j) {
+#pragma unroll
+          for (int i = 0; i < kRows; ++i) {
+            sums[i] += Sum(loaded.a[i].values[j]) * Sum(loaded.b.values[j]);
+          }
+        }
       });
   direct::add_across_lanes(sums, 1, team);
   if (place > 0 || index >= params.tiles) return;

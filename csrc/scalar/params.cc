@@ -9,6 +9,13 @@ int64_t bytes_along_depth(const Matrix& m) { return m.col_stride * (bit_width(m.
 
 }  // namespace
 
+Runs runs_of(const GemmProblem& p) {
+  const auto has_runs = [&](const Matrix& m) {
+    return m.row_major() && direct::has_runs_of(m, kRunLength) && p.k() % kRunLength == 0;
+  };
+  return !has_runs(p.a) ? Runs::kNone : has_runs(p.b) ? Runs::kOfBoth : Runs::kOfA;
+}
+
 Operand::Operand(const Matrix& m) : values(m), depth_stride(bytes_along_depth(m)) {}
 
 Params::Params(const GemmProblem& p, const Schedule& schedule, int tile_rows)

@@ -7,6 +7,12 @@
 namespace jaxgemm::scalar {
 
 constexpr int kThreads = 256;
+constexpr int kRunLength = 4;
+
+// The operands whose lines a thread can load in runs along K. The count of loads limits the kernel.
+enum class Runs { kNone, kOfA, kOfBoth };
+
+Runs runs_of(const GemmProblem& problem);
 
 struct Operand {
   direct::Rows values;

@@ -9,6 +9,7 @@ from jaxgemm._formats import ceil_div
 
 _LANES = 32
 _LINE_BYTES = 128
+_RUN_LENGTH = 4
 _WARPS_PER_SM = 48
 
 
@@ -22,23 +23,29 @@ def limits(
 
     rows, team = kernel_table()[choice.kernel].tile_m, choice.splits
     m, n, k, element = problem.m, problem.n, problem.k, problem.element_bits[0] // 8
-    warps, turns = ceil_div(choice.blocks(problem), _LANES), ceil_div(k, team)
-    rounds = ceil_div(turns, 8 if rows == 1 else 4)
+    length = 1 if k % _RUN_LENGTH else _RUN_LENGTH
+    b_loads = 1 if problem.b_is_k_major else length
+    warps, turns = ceil_div(choice.blocks(problem), _LANES), ceil_div(k, team * length)
+    rounds = ceil_div(turns * length, 8 if rows == 1 else 4)
 
     # What the lanes of one warp span.
     tiles, tiles_down = _LANES / team, ceil_div(m, rows)
     across = min(tiles, n)
     down = min(tiles / across, tiles_down)
     members = tiles / (across * down)
-    a_lines = _lines(element, (team, 1), (down, rows * k), (members, m * k))
-    b_axes = ((team, 1), (across, k)) if problem.b_is_k_major else ((across, 1), (team, n))
-    b_lines = _lines(element, *b_axes, (members, n * k))
+    along = min(team, k // length)
+    a_lines = _lines(element, (along, length), (down, rows * k), (members, m * k))
+    if problem.b_is_k_major:
+        b_lines = _lines(element, (along, length), (across, k), (members, n * k))
+    else:
+        b_lines = _lines(element, (across, 1), (along, length * n), (members, n * k))
     stored = _lines(problem.result_bytes, (across, 1), (down, rows * n), (members, m * n))
 
-    turn = own("load") * (rows + 1) + own("widen") * (rows + 1) * (element == 2)
+    turn = own("load") * (rows + b_loads) + own("multiply") * rows * length
+    turn += own("widen") * (rows + 1) * length * (element == 2)
     work = own("warp") + own("row") * rows + own("round") * rounds + turns * turn
     work += own("shuffle") * rows * (team.bit_length() - 1)
-    lookups = turns * (own("a_line") * rows * a_lines + own("b_line") * b_lines)
+    lookups = turns * (own("a_line") * rows * a_lines + own("b_line") * b_loads * b_lines)
     lookups += own("stored_line") * rows * stored
     serial = own("warp_latency") + rounds * own("load_latency") + own("lone") * (work + lookups)
 
