@@ -18,7 +18,7 @@ from jaxgemm._cuda import cost_model
 from jaxgemm._cuda.kernel_table import LIGHT, WARP, kernel_table
 from jaxgemm._cuda.problem import Choice
 from tests.families import FAMILIES, host_operand, one_kernel_of_each_family, precision_for
-from tests.reference import BF16, FORMATS, assert_close, to_float64
+from tests.reference import BF16, F32, FORMATS, assert_close, to_float64
 
 
 def product(rng, name):
@@ -88,7 +88,17 @@ def unaligned(x, w):
     return [jaxgemm.matmul(x, b, kernel=name) for b, name in pairs]
 
 
-OTHERS = {f.__name__: f for f in (axpy, conversions, training, grouped, guard, unaligned)}
+def small_members(x, w):
+    """Each layout has its own loads."""
+    w = w[:, :20, :36]
+    pairs = [(x, x.mT) for x in (w, w.astype(F32))] + [(w.mT, w), (w[..., :20], w)]
+    names = "sm90_warp_32x16", "sm90_scalar_4x1"
+    return [jaxgemm.matmul(a, b, kernel=name) for a, b in pairs for name in names]
+
+
+OTHERS = {
+    f.__name__: f for f in (axpy, conversions, training, grouped, guard, unaligned, small_members)
+}
 
 
 def other(rng, name):

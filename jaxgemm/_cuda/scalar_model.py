@@ -7,6 +7,7 @@ from jaxgemm._cuda.kernel_table import kernel_table
 from jaxgemm._cuda.problem import Choice, Problem
 from jaxgemm._formats import ceil_div
 
+_FLOAT64_SLOWDOWN = 2  # Measured apart: the calibration has no float64.
 _LANES = 32
 _LINE_BYTES = 128
 _RUN_LENGTH = 4
@@ -46,16 +47,18 @@ def limits(
     work = own("warp") + own("row") * rows + own("round") * rounds + turns * turn
     work += own("shuffle") * rows * (team.bit_length() - 1)
     lookups = turns * (own("a_line") * rows * a_lines + own("b_line") * b_loads * b_lines)
+    lookups += turns * own("word") * (rows + 1) * ceil_div(length * element, 4)
     lookups += own("stored_line") * rows * stored
     serial = own("warp_latency") + rounds * own("load_latency") + own("lone") * (work + lookups)
 
     read = (problem.a_batch * m + problem.b_batch * n) * k * element
     moved = read * own("read") + problem.result_size * own("write")
     warps_per_sm = ceil_div(warps, gpu.sm_count)
+    slowdown = _FLOAT64_SLOWDOWN if element == 8 else 1
     return own("launch"), [
-        warps_per_sm * work,
-        warps_per_sm * lookups,
-        max(warps_per_sm / _WARPS_PER_SM, 1) * serial,
+        slowdown * warps_per_sm * work,
+        slowdown * warps_per_sm * lookups,
+        slowdown * max(warps_per_sm / _WARPS_PER_SM, 1) * serial,
         moved / gpu.memory_bandwidth * 1e6,
     ]
 

@@ -49,7 +49,10 @@ def limits(
     serial += steps * (waits * own("load_latency") + own("lone") * step)
     resident = _BLOCKS_PER_SM[down * across] * _WARPS * gpu.sm_count
 
-    read = (problem.a_batch * problem.m + problem.b_batch * problem.n) * line
+    # A step takes only a piece of each line along K, and memory is slower in pieces.
+    pieces = (1 - 1 / steps) * own("pieces" if line % _STEP_BYTES == 0 else "skewed_pieces")
+    read = problem.a_batch * problem.m * line * (1 + pieces * (rows > 1))
+    read += problem.b_batch * problem.n * line * (1 + pieces * problem.b_is_k_major)
     written = problem.result_size * own("write" if result_line >= 32 else "write_off_sector")
     stored_run = cols * problem.result_bytes
     written *= 1 + own("short_store") * (cols < problem.n) / stored_run
