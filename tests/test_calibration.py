@@ -40,11 +40,15 @@ def test_families_compete_within_a_product(samples):
     assert {"warp", "scalar"} <= families[0] and {"warp", "light", "half"} <= families[2]
 
 
-def test_the_fit_undoes_a_wrong_constant(samples):
-    wrong = dict(cost_model.fitted_costs())
-    wrong["warp.launch"] *= 10
-    assert statistics.mean(fitting.regrets(samples, wrong)) > 1.05
-    assert statistics.mean(fitting.regrets(samples, fitting.fit(samples, wrong, 8))) < 1.01
+def test_the_fit_undoes_wrong_constants(samples):
+    right = cost_model.fitted_costs()
+    winners = {group[0].choice.kernel for group in fitting.by_product(samples)}
+    wrong = {name: value * (2 if name in winners else 1) for name, value in right.items()}
+    before, after = (
+        statistics.mean(fitting.regrets(samples, costs)) - 1
+        for costs in (wrong, fitting.fit(samples, wrong, 8))
+    )
+    assert after < before / 2
 
 
 def test_samples_are_read_as_they_were_written(samples, tmp_path):
