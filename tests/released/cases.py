@@ -1,0 +1,377 @@
+"""The functions that are exported or tuned, each with its float64 reference."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxgemm
+from tests.reference import BF16, EXACT, F16, F32, FP8_SUM, ROUNDED_TO_BF16, TF32
+from tests.released.arrays import E8M0, FORMATS, Scaled, generator, quantized
+
+F64 = np.float64
+ROUNDING = 1e-6  # A few roundings to float32.
+
+
+class Dense(NamedTuple):
+    dtype: Any
+    shape: tuple[int, ...]
+
+    def make(self, rng):
+        array = np.asarray(rng.standard_normal(self.shape)).astype(self.dtype)
+        return array, array.astype(F64)
+
+
+class Sizes(NamedTuple):
+    sizes: Any
+
+    def make(self, rng):
+        return (np.array(self.sizes, np.int32),) * 2
+
+
+class Case(NamedTuple):
+    function: Callable
+    reference: Callable  # Takes the operands in float64.
+    operands: tuple[Dense | Scaled | Sizes, ...]
+    bound: float
+    winner: dict | str | None = None  # The tuning cache's pick for each of its products.
+
+
+def operands(name):
+    """A case's arguments, and the same in float64."""
+    rng = generator(name)
+    arguments, wide = zip(*(x.make(rng) for x in CASES[name].operands), strict=True)
+    return arguments, wide
+
+
+def operand(kind, *shape):
+    """`kind` is a dtype, a format, or a `Scaled` that lacks its shape."""
+    if isinstance(kind, str):
+        return Scaled(kind, shape)
+    return kind._replace(shape=shape) if isinstance(kind, Scaled) else Dense(kind, shape)
+
+
+def scaled(format, **details):
+    return Scaled(format, (), **details)
+
+
+def transpose(x):
+    return x.swapaxes(-1, -2)
+
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
+}
+
+
+def product(a, b, bound, sizes=(72, 136, 288), *, terms=None, winner=None, **options):
+    """`a[..., m, k] @ b[..., n, k].mT`. `terms` has the operands of an epilogue."""
+    *batch, m, n, k = sizes
+    terms = terms or {}
+    options = {"preferred_element_type": F64 if a is F64 else F32} | options
+
+    def function(a, b, *rest):
+        rest = dict(zip(terms, rest, strict=True))
+        return jaxgemm.gemm(a, b, transpose_b=True, **rest, **options)
+
+    def reference(a, b, *rest):
+        term = dict(zip(terms, rest, strict=True)).get
+        x = term("alpha", 1) * (a @ transpose(b)) + term("beta", 1) * term("c", 0) + term("bias", 0)
+        return ACTIVATIONS[options.get("activation")](x)
+
+    factors = operand(a, *batch, m, k), operand(b, *batch, n, k)
+    return Case(function, reference, (*factors, *terms.values()), bound, winner)
+
+
+def all_terms(m, n, dtype=F32):
+    weight = Dense(F64 if dtype is F64 else F32, ())
+    return {"alpha": weight, "beta": weight, "c": Dense(dtype, (m, n)), "bias": Dense(dtype, (n,))}
+
+
+def contraction(subscripts, a, b):
+    function = functools.partial(jaxgemm.einsum, subscripts, preferred_element_type=F32)
+    reference = functools.partial(np.einsum, subscripts, optimize=True)
+    return Case(function, reference, (Dense(BF16, a), Dense(BF16, b)), EXACT)
+
+
+def membership(sizes, rows):
+    """[..., group, row, 1]"""
+    ends = sizes.cumsum(-1)[..., None, None]
+    row = np.arange(rows)[:, None]
+    return (ends - sizes[..., None, None] <= row) & (row < ends)
+
+
+def grouped(a, b, bound, k, kernel, sizes=(70, 0, 3, 20), **schedule):
+    """The last rows are in no group. Sizes with two axes are mapped."""
+    *batch, groups = np.shape(sizes)
+
+    def function(x, w, sizes):
+        return jaxgemm.ragged_dot(x, w.mT, sizes, preferred_element_type=F32)
+
+    def reference(x, w, sizes):
+        return (x[..., None, :, :] * membership(sizes, 100) @ transpose(w)).sum(-3)
+
+    specs = operand(a, *batch, 100, k), operand(b, *batch, groups, 72, k), Sizes(sizes)
+    winner = {"kernel": kernel, **schedule}
+    return Case(jax.vmap(function) if batch else function, reference, specs, bound, winner)
+
+
+def grouped_gradient(k, kernel):
+    """That of the weights, which sums over each group's rows."""
+
+    def function(x, dy, w, sizes):
+        return jax.vjp(lambda w: jaxgemm.ragged_dot(x, w, sizes), w)[1](dy)[0]
+
+    def reference(x, dy, w, sizes):
+        return transpose(x * membership(sizes, 100)) @ dy
+
+    specs = [Dense(BF16, shape) for shape in ((100, k), (100, 72), (4, k, 72))]
+    return Case(function, reference, (*specs, Sizes((70, 0, 3, 20))), EXACT, {"kernel": kernel})
+
+
+def quantizing(format, rounding, dtype, shape=(2, 136, 160), axis=-1):
+    def reference(x):
+        members = [quantized(member, format, rounding) for member in x.swapaxes(axis, -1)]
+        return np.stack(members).swapaxes(axis, -1)
+
+    function = functools.partial(
+        jaxgemm.quantize, format=format, axis=axis, scale_rounding=rounding
+    )
+    return Case(function, reference, (Dense(dtype, shape),), ROUNDING)
+
+
+def dequantizing(kind, dtype):
+    function = functools.partial(jaxgemm.dequantize, dtype=dtype)
+    return Case(function, lambda q: q, (operand(kind, 2, 136, 160),), ROUNDING)
+
+
+def axpy(dtype, bound=ROUNDING, batch=()):
+    specs = Dense(F64 if dtype is F64 else F32, batch), *[Dense(dtype, (3, 1000))] * 2
+    function = jax.vmap(jaxgemm.axpy) if batch else jaxgemm.axpy
+    return Case(function, lambda alpha, x, y: alpha[..., None] * x + y, specs, bound)
+
+
+def training(recipe, rows, tiles):
+    def function(x, w, dy):
+        dot = jaxgemm.quantized_dot_general(recipe)
+        out, pullback = jax.vjp(lambda x, w: dot(x, w, (((1,), (0,)), ((), ()))), x, w)
+        return out, *pullback(dy)
+
+    def reference(x, w, dy):
+        products = (x, w.T, tiles), (dy, w, tiles), (x.T, dy.T, rows)
+        return [quantized(a, rows, "up") @ quantized(b, of_b, "up").T for a, b, of_b in products]
+
+    return Case(function, reference, (Dense(F32, (256, 256)),) * 3, FP8_SUM)
+
+
+# For each family: its operands, its bound and its precision.
+FAMILIES = {
+    "half": (BF16, BF16, EXACT, None),
+    "half_skewed": (BF16, BF16, EXACT, None),
+    "vector": (BF16, BF16, EXACT, None),
+    "light": (BF16, BF16, EXACT, None),
+    "warp": (BF16, BF16, EXACT, None),
+    "scalar": (BF16, BF16, EXACT, None),
+    "tf32": (F32, F32, TF32, None),
+    "tf32_skewed": (F32, F32, TF32, None),
+    "tf32_unaligned": (F32, F32, TF32, None),
+    "f32": (F32, F32, 1e-5, "highest"),
+    "f64": (F64, F64, 1e-13, None),
+    "f64_tall": (F64, F64, 1e-13, None),
+    "fp8": ("mxfp8", "mxfp8", FP8_SUM, None),
+    "fp8_block": ("fp8_1x128", "fp8_128x128", FP8_SUM, None),
+    "fp8_rows": ("fp8_1x128", "fp8_1x128", FP8_SUM, None),
+    "bf16_rows": ("fp8_1x128", "fp8_128x128", EXACT, "highest"),
+    "weights4": (BF16, "mxfp4", EXACT, None),
+    "weights8": (BF16, "mxfp8", EXACT, None),
+}
+
+
+def family_of(kernel):
+    return kernel.partition("_")[2].rpartition("_")[0]
+
+
+def forced(kernel):
+    family = family_of(kernel)
+    a, b, bound, precision = FAMILIES[family]
+    k = 289 if family.endswith(("skewed", "unaligned")) else 288
+    return product(a, b, bound, (72, 136, k), kernel=kernel, precision=precision)
+
+
+def scheduled(a, b, bound, sizes, kernel, **schedule):
+    """The cache is keyed on the sizes, so no other case may have these."""
+    return product(a, b, bound, sizes, winner={"kernel": kernel, **schedule})
+
+
+HALF, MX, LIGHT = "sm90_half_64x64", "sm90_fp8_128x128", "sm90_light_64x64"
+VECTOR, WEIGHTS4 = "sm90_vector_1x8", "sm90_weights4_16x128"
+PREPARED = scaled("mxfp4", prepared=True)
+
+
+def redone(m, n, k):
+    """Each operand is large where the other is small, so only MX's exact route is right."""
+    a, b = (scaled("mxfp8", exponents=np.resize([e, -e], k // 32)) for e in (20, -20))
+    return product(a, b, FP8_SUM, (m, n, k), kernel=MX)
+
+
+GEMM = {
+    **{
+        f"epilogue_{activation}": product(
+            BF16, BF16, EXACT, terms=all_terms(72, 136), activation=activation, kernel=HALF
+        )
+        for activation in ACTIVATIONS
+    },
+    "bf16_result": product(
+        BF16, BF16, EXACT, terms=all_terms(72, 136, BF16), preferred_element_type=BF16
+    ),
+    "f16": product(F16, F16, EXACT, preferred_element_type=F16),
+    "alpha_for_each_member": product(
+        BF16, BF16, EXACT, (3, 24, 40, 64), terms={"alpha": Dense(F32, (3, 1, 1))}
+    ),
+    "layout_mk_kn": contraction("mk,kn->mn", (72, 640), (640, 136)),
+    "layout_km_nk": contraction("km,nk->mn", (640, 72), (136, 640)),
+    "layout_swapped_result": contraction("km,kn->nm", (640, 72), (640, 136)),
+    "layout_inner_batch": contraction("imjk,injk->ijmn", (2, 24, 3, 64), (2, 40, 3, 64)),
+    "layout_inner_result": contraction("ijmk,ijkn->imjn", (2, 3, 24, 64), (2, 3, 64, 40)),
+    "layout_shared": contraction("ikm,kn->imn", (3, 64, 24), (64, 40)),
+    "padded": product(BF16, BF16, EXACT, (72, 136, 101), kernel=HALF),
+    "padded_fp8": product(
+        "fp8_1x128", "fp8_128x128", FP8_SUM, (72, 136, 201), kernel="sm90_fp8_block_64x64"
+    ),
+    "decoded": product("mxfp8_e5m2", "mxfp4", EXACT, kernel=HALF),
+    "decoded_prepared": product(PREPARED, PREPARED, EXACT, kernel=HALF),
+    "decoded_squares": product("fp8_128x128", "fp8_128x128", ROUNDED_TO_BF16, kernel=HALF),
+    "factors": product("nvfp4", scaled("nvfp4", row_tensor_scale=True), EXACT, kernel=HALF),
+    "row_factors": product(scaled("nvfp4", row_tensor_scale=True), "nvfp4", EXACT, kernel=HALF),
+    "prepared_weights": product(BF16, PREPARED, EXACT, kernel=WEIGHTS4),
+    "prepared_nvfp4": product(BF16, scaled("nvfp4", prepared=True), EXACT, kernel=WEIGHTS4),
+    "weights_first": product("mxfp4", BF16, EXACT, kernel=WEIGHTS4),
+    "square_weights": product(BF16, "fp8_128x128", ROUNDED_TO_BF16, kernel="sm90_weights8_16x64"),
+    "narrow_scales": product(
+        scaled("fp8_1x128", scale_dtype=BF16),
+        scaled("fp8_128x128", scale_dtype=E8M0),
+        FP8_SUM,
+        kernel="sm90_fp8_block_128x128",
+    ),
+    "vector_nvfp4": product("nvfp4", "nvfp4", EXACT, (2, 136, 288), kernel=VECTOR),
+    "light_mxfp8": product("mxfp8", "mxfp8", EXACT, kernel=LIGHT),
+    "cluster_m": scheduled(BF16, BF16, EXACT, (152, 168, 1168), HALF, cluster_m=2, band=2),
+    "cluster_n": scheduled(BF16, BF16, EXACT, (152, 176, 1168), HALF, cluster_n=2, splits=2),
+    "split": scheduled(BF16, BF16, EXACT, (152, 184, 1168), HALF, splits=8),
+    "two_blocks": scheduled(BF16, BF16, EXACT, (152, 192, 1168), HALF, blocks_per_sm=2),
+    "vector_split": scheduled(BF16, BF16, EXACT, (1, 136, 2048), VECTOR, splits=4),
+    "scalar_team": scheduled(BF16, BF16, EXACT, (9, 4, 5, 64), "sm90_scalar_4x1", splits=8),
+    "groups": grouped(BF16, BF16, EXACT, 272, HALF),
+    "groups_padded": grouped(BF16, BF16, EXACT, 101, HALF),
+    "groups_mapped": grouped(BF16, BF16, EXACT, 64, HALF, ((70, 0, 3), (1, 90, 9))),
+    "groups_weights": grouped(BF16, scaled("nvfp4", prepared=True), EXACT, 288, WEIGHTS4),
+    "groups_fp8": grouped("fp8_1x128", "fp8_128x128", FP8_SUM, 256, "sm90_fp8_block_64x64"),
+    "groups_vector": grouped(BF16, BF16, EXACT, 128, VECTOR),
+    "groups_light": grouped(BF16, BF16, EXACT, 96, LIGHT),
+    "groups_along_depth": grouped_gradient(136, HALF),
+    "mx_mixed": product("mxfp8_e5m2", "mxfp4", FP8_SUM, (2, 72, 136, 288), kernel=MX),
+    "mx_padded": product("mxfp4", "mxfp8", FP8_SUM, (72, 136, 100), kernel=MX),
+    **{
+        f"mx_epilogue_{activation}": product(
+            "mxfp8", "mxfp8", FP8_SUM, terms=all_terms(72, 136), activation=activation, kernel=MX
+        )
+        for activation in ACTIVATIONS
+    },
+    "mx_redone": redone(72, 136, 256),
+    # At these sizes the cost model gives the exact route clusters.
+    "mx_redone_cluster_m": redone(1024, 2048, 1024),
+    "mx_redone_cluster_n": redone(1024, 1024, 1024),
+    "mx_cluster_m": scheduled("mxfp8", "mxfp8", FP8_SUM, (280, 296, 512), MX, cluster_m=2),
+    "mx_cluster_n": scheduled(
+        "mxfp8", "mxfp8", FP8_SUM, (136, 296, 4096), MX, cluster_n=2, splits=2
+    ),
+}
+
+CONVERSIONS = {
+    "quantize_mxfp8": quantizing("mxfp8", "up", BF16),
+    "quantize_mxfp8_e5m2": quantizing("mxfp8_e5m2", "down", F16),
+    "quantize_mxfp4": quantizing("mxfp4", "up", F32),
+    "quantize_nvfp4": quantizing("nvfp4", "nearest", BF16),
+    "quantize_nvfp4_rows": quantizing("nvfp4", "nearest", F32, (5, 1, 160)),
+    "quantize_fp8_1x128": quantizing("fp8_1x128", "nearest", BF16),
+    "quantize_fp8_128x128": quantizing("fp8_128x128", "up", F32),
+    "quantize_columns": quantizing("mxfp4", "down", BF16, (2, 160, 136), axis=-2),
+    **{f"dequantize_{format}": dequantizing(format, F32) for format in FORMATS},
+    "dequantize_columns": dequantizing(scaled("mxfp8", transposed=True), BF16),
+    "dequantize_row_scales": dequantizing(scaled("nvfp4", row_tensor_scale=True), F16),
+    "dequantize_bf16_scales": dequantizing(scaled("fp8_1x128", scale_dtype=BF16), F32),
+    "dequantize_e8m0_scales": dequantizing(scaled("fp8_128x128", scale_dtype=E8M0), F32),
+    "axpy_bf16": axpy(BF16),
+    "axpy_f16": axpy(F16),
+    "axpy_mapped": axpy(F32, batch=(3,)),
+    "training_fp8_block": training("fp8_block", "fp8_1x128", "fp8_128x128"),
+    "training_mxfp8": training("mxfp8", "mxfp8", "mxfp8"),
+    # With no gradient, training rounds its own way in the plain quantize call.
+    "training_forward": Case(
+        lambda x, w: jaxgemm.quantized_dot_general("fp8_block")(x, w, (((1,), (1,)), ((), ()))),
+        lambda x, w: quantized(x, "fp8_1x128", "up") @ quantized(w, "fp8_128x128", "up").T,
+        (Dense(F32, (128, 256)),) * 2,
+        FP8_SUM,
+    ),
+}
+
+# A family that is in no release yet needs no case.
+KERNELS = {name: forced(name) for name in jaxgemm.kernels() if family_of(name) in FAMILIES}
+FLOAT64 = {name: KERNELS.pop(name) for name in list(KERNELS) if "_f64_" in name} | {
+    "f64_epilogue": product(F64, F64, 1e-13, terms=all_terms(72, 136, F64), activation="relu"),
+    "f64_scalar": product(F64, F64, 1e-13, (9, 4, 5, 6), kernel="sm90_scalar_1x1"),
+    "axpy_f64": axpy(F64, 1e-13),
+}
+
+# The rows of the first operand are symbolic.
+SYMBOLIC = {
+    "any_rows": product(BF16, BF16, EXACT, (131, 24, 160), terms={"bias": Dense(F32, (24,))}),
+    "any_rows_weights": product(BF16, PREPARED, EXACT, (131, 24, 160)),
+    "any_rows_mx": product("mxfp8", "mxfp8", FP8_SUM, (131, 24, 160), kernel=MX),
+}
+
+EXPORTS = {
+    "kernels": KERNELS,
+    "gemm": GEMM,
+    "conversions": CONVERSIONS,
+    "float64": FLOAT64,
+    "symbolic": SYMBOLIC,
+}
+
+TUNED = {
+    "tuned_dense": scheduled(
+        BF16, BF16, EXACT, (256, 384, 512), HALF, cluster_m=2, splits=2, band=4, blocks_per_sm=2
+    ),
+    "tuned_highest": product(F32, F32, 1e-5, precision="highest", winner="xla"),
+    "tuned_batch": scheduled(F16, F16, EXACT, (9, 24, 40, 64), "sm80_half_128x128"),
+    "tuned_mx": scheduled("mxfp8", "mxfp4", FP8_SUM, (8, 136, 288), MX),
+    "tuned_prepared": scheduled(BF16, PREPARED, EXACT, (8, 136, 288), "sm90_weights4_256x128"),
+    "tuned_narrow_scales": scheduled(
+        scaled("fp8_1x128", scale_dtype=BF16),
+        scaled("fp8_128x128", scale_dtype=E8M0),
+        FP8_SUM,
+        (8, 136, 288),
+        "sm90_fp8_block_256x128",
+    ),
+    "tuned_epilogue": product(
+        BF16,
+        BF16,
+        EXACT,
+        (8, 136, 288),
+        terms=all_terms(8, 136),
+        activation="gelu",
+        winner={"kernel": "sm90_half_192x192"},
+    ),
+    "tuned_groups": grouped(BF16, "mxfp4", EXACT, 512, "sm90_weights4_256x128"),
+    "tuned_groups_along_depth": grouped_gradient(64, "sm90_half_256x128"),
+    "tuned_training": training("fp8_block", "fp8_1x128", "fp8_128x128")._replace(
+        winner={"kernel": "sm90_fp8_block_256x128"}
+    ),
+}
+
+CASES = {name: case for cases in (*EXPORTS.values(), TUNED) for name, case in cases.items()}

@@ -1,0 +1,252 @@
+"""What users of earlier releases have stored still opens, and gives the same numbers."""
+
+import functools
+import inspect
+import json
+import pickle
+import pkgutil
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+from jax import export
+
+import jaxgemm
+from tests import handlers
+from tests.reference import assert_close, relative_error, same_bits, to_float64
+from tests.released.arrays import ARRAYS, DENSE, generator
+from tests.released.calls import calls_of, reach
+from tests.released.cases import CASES, ROUNDING, operands
+
+RELEASES = {
+    path.parent: json.loads(path.read_text())
+    for path in sorted(Path(__file__).parent.glob("*/manifest.json"))
+}
+# Covers bf16's rounding, and is well under the 2.6% that any format's quantization changes.
+SAME_MODEL = 5e-3
+
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+def each(section):
+    """Runs a test for every name in that section of every release's manifest."""
+    pairs = [(release, name) for release, listed in RELEASES.items() for name in listed[section]]
+    ids = [f"{release.name}-{name}" for release, name in pairs]
+    return pytest.mark.parametrize(("release", "name"), pairs, ids=ids)
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(request):
+    """Only the exports need a GPU, whose compiler is slower."""
+    device = None if request.node.get_closest_marker("gpu") else jax.devices("cpu")[0]
+    with jax.default_device(device):
+        yield
+
+
+def unpickled(release, name):
+    return pickle.loads((release / f"{name}.pickle").read_bytes())
+
+
+def fresh_arrays(release):
+    return {name: ARRAYS[name].make(generator(name))[0] for name in RELEASES[release]["arrays"]}
+
+
+@jax.jit
+def decode_all(arrays):
+    return {name: jaxgemm.dequantize(array) for name, array in arrays.items()}
+
+
+def check_arrays(release, arrays):
+    arrays = dict(arrays)
+    same_bits(arrays.pop("dense"), DENSE)
+    assert arrays.keys() == set(RELEASES[release]["arrays"])
+    decoded = decode_all(arrays)
+    for name, array in jax.device_get(arrays).items():
+        spec = ARRAYS[name]
+        dense = spec.make(generator(name))[1]
+        assert (array.format, array.shape) == (spec.format, dense.shape), name
+        parts = array.values, array.scales, array.tensor_scale
+        jax.tree.map(same_bits, parts, spec.parts(generator(name)))
+        assert relative_error(decoded[name], dense) <= ROUNDING, name
+
+
+@each_release
+def test_safetensors(release):
+    check_arrays(release, jaxgemm.load_safetensors(release / "arrays.safetensors"))
+
+
+@each_release
+@pytest.mark.parametrize("place", ["host", "device"])
+def test_pickled_arrays(release, place):
+    check_arrays(release, unpickled(release, "arrays")[place])
+
+
+@each_release
+def test_orbax(release):
+    target = jax.tree.map(np.zeros_like, fresh_arrays(release) | {"dense": DENSE})
+    with ocp.StandardCheckpointer() as checkpointer:
+        check_arrays(release, checkpointer.restore(release / "orbax", jax.device_put(target)))
+
+
+@each_release
+def test_pickled_functions_and_classes(release):
+    objects = unpickled(release, "objects")
+    for name, value in objects["public"].items():
+        assert value is pkgutil.resolve_name(name), name
+    for recipe, function in objects["recipes"].items():
+        assert function is jaxgemm.quantized_dot_general(recipe)
+    for name, array in fresh_arrays(release).items():
+        assert objects["structures"][name] == jax.tree.structure(array), name
+    report, text = objects["report"]
+    assert str(report) == text
+
+
+def check_result(actual, expected):
+    assert actual.dtype == expected.dtype
+    assert_close(actual, to_float64(expected), SAME_MODEL)
+
+
+run_nnx = nnx.jit(lambda model, x: model(x))
+
+
+@each("nnx")
+def test_pickled_nnx_models(release, name):
+    model, x, expected = unpickled(release, "nnx")["models"][name]
+    check_result(run_nnx(model, x), expected)
+
+
+@each_release
+def test_a_pickled_graph_and_state(release):
+    parts, x, expected = unpickled(release, "nnx")["split"]
+    check_result(run_nnx(nnx.merge(*parts), x), expected)
+
+
+@each("linen")
+def test_pickled_linen_models_and_their_serialized_variables(release, name):
+    module, variables, serialized, x, expected = unpickled(release, "linen")[name]
+    restored = serialization.from_bytes(jax.tree.map(np.zeros_like, variables), serialized)
+    apply = jax.jit(module.apply)
+    check_result(apply(variables, x), expected)
+    check_result(apply(restored, x), expected)
+
+
+@each("tuning")
+def test_a_tuned_winner_is_used(release, name, tmp_path, monkeypatch):
+    # By design an entry serves only its own GPU and version. The rest of it must keep its meaning.
+    text = (release / "tuning.json").read_text()
+    text = text.replace(f"| jaxgemm {release.name} |", f"| jaxgemm {jaxgemm.__version__} |")
+    if jax.default_backend() == "gpu":
+        text = text.replace("NVIDIA H100 80GB HBM3", jax.devices()[0].device_kind)
+    (tmp_path / "tuning.json").write_text(text)
+    monkeypatch.setenv("JAXGEMM_CACHE_DIR", str(tmp_path))
+
+    winner = RELEASES[release]["tuning"][name]
+    try:
+        report = str(jaxgemm.explain(CASES[name].function, *operands(name)[0]))
+    finally:
+        jax.clear_caches()  # Or these winners would reach other tests.
+    used = "XLA: computes" if winner["pick"] == "xla" else f"kernel: {winner['pick']}, on"
+    for line in (used, f"why: tuned: measured at {winner['microseconds']:.1f} us"):
+        assert report.count(line) == winner["products"], report
+
+
+@each_release
+def test_kernel_names(release):
+    assert set(RELEASES[release]["kernels"]) <= set(jaxgemm.kernels())
+
+
+@each("signatures")
+def test_a_public_name_takes_its_released_parameters(release, name):
+    owner, _, member = name.rpartition(".")
+    owner = pkgutil.resolve_name(owner)
+    assert member in getattr(owner, "__all__", dir(owner))
+    if (released := RELEASES[release]["signatures"][name]) is None:
+        return
+    signature = inspect.signature(getattr(owner, member))
+    positional = [x["name"] for x in released if x["positional"]]
+    signature.bind(*positional, **{x["name"]: None for x in released if not x["positional"]})
+    signature.bind(**{x["name"]: None for x in released})
+    signature.bind(**{x["name"]: None for x in released if "default" not in x})
+
+    now = [x.name for x in signature.parameters.values() if x.kind == x.POSITIONAL_OR_KEYWORD]
+    assert now[: len(positional)] == positional[: len(now)]
+    for x in released:
+        if "default" in x:
+            assert repr(signature.parameters[x["name"]].default) == x["default"]
+
+
+def load_export(release, name):
+    return export.deserialize(bytearray((release / f"{name}.export").read_bytes()))
+
+
+def precision_of(name):
+    return jax.enable_x64(name == "float64")
+
+
+@functools.cache
+def stored_calls(release, name):
+    arguments = {case: operands(case)[0] for case in RELEASES[release]["exports"][name]["cases"]}
+    with precision_of(name):
+        return calls_of(load_export(release, name), arguments)
+
+
+@each_release
+def test_exports_take_todays_arrays_and_reach_every_kernel(release):
+    manifest = RELEASES[release]
+    calls = [call for name in manifest["exports"] for call in stored_calls(release, name)]
+    assert reach(calls) == manifest["reached"]
+    assert {call.attributes.get("kernel") for call in calls} >= set(manifest["kernels"])
+
+
+@pytest.mark.library
+@each("exports")
+def test_the_handlers_accept_every_exported_call(release, name):
+    calls = stored_calls(release, name)
+    assert len(calls) == RELEASES[release]["exports"][name]["calls"]
+    handlers._register()
+    for call in calls:
+        # Not through today's lowering, which could add what an old call lacks.
+        function = jax.ffi.ffi_call(
+            f"{call.target}_on_cpu", call.results, input_output_aliases=call.aliases
+        )
+        zeros = [np.zeros(x.shape, x.dtype) for x in call.arguments]
+        refusal = pytest.raises((jax.errors.JaxRuntimeError, ValueError))
+        with precision_of(name), refusal as error:
+            jax.block_until_ready(function(*zeros, **call.attributes))
+        assert handlers.ACCEPTED in str(error.value), call
+
+
+def is_scaled(x):
+    return isinstance(x, jaxgemm.ScaledArray)
+
+
+@pytest.mark.gpu
+@each("exports")
+def test_exports_run(release, name):
+    inputs = {case: operands(case) for case in RELEASES[release]["exports"][name]["cases"]}
+    with precision_of(name):
+        call = jax.jit(load_export(release, name).call)
+        results = jax.device_get(call({case: pair[0] for case, pair in inputs.items()}))
+
+    wrong = []  # All of them, so that one run shows which kernels are at fault.
+    for case, (_, wide) in inputs.items():
+        actual = jax.tree.leaves(results[case], is_leaf=is_scaled)
+        expected = jax.tree.leaves(CASES[case].reference(*wide))
+        for out, wanted in zip(actual, expected, strict=True):
+            is_half = not is_scaled(out) and out.dtype.itemsize == 2
+            bound = CASES[case].bound + (float(jnp.finfo(out.dtype).eps) / 2 if is_half else 0)
+            if not (error := relative_error(out, wanted)) <= bound:
+                wrong.append(f"{case}: the error is {error:.2e}, over {bound:.2e}")
+    assert not wrong, "\n".join(wrong)
+
+
+@each_release
+def test_no_file_names_a_folder(release):
+    paths = re.compile(rb"/(home|tmp|usr|opt|Users|site-packages|jaxgemm|tests)/|\w\.py\b")
+    files = [path for path in release.rglob("*") if path.is_file()]
+    assert [path.name for path in files if paths.search(path.read_bytes())] == []
