@@ -76,10 +76,15 @@ JAXGEMM_DEVICE float load_as_float(const void* data, DType dtype, int64_t index)
   }
 }
 
-// wgmma would cut the bits off.
+// Tensor cores cut a float32's low 13 bits off, so adding to those first is enough to round it.
+// Rounding away from zero cancels the bias of a partner that is only cut.
+enum class Tf32Rounding : uint32_t { kNearest = 0x1000, kAway = 0x1FFF };
+
+// Unlike cvt and TMA, this makes no finite number infinite.
+template <Tf32Rounding kRounding = Tf32Rounding::kNearest>
 JAXGEMM_DEVICE uint32_t rounded_to_tf32(uint32_t word) {
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
-  return word;
+  constexpr float kLargest = 0x1.FFCp127f;
+  return fabsf(__uint_as_float(word)) < kLargest ? word + uint32_t(kRounding) : word;
 }
 
 }  // namespace jaxgemm

@@ -1,9 +1,9 @@
 // Finds the values and the scales of one row of an operand, along K.
 #pragma once
 
-#include "common/fragment.cuh"
 #include "direct/operands.h"
-#include "quantize/elements.cuh"
+#include "epilogue/fragment.cuh"
+#include "formats/elements.cuh"
 
 namespace jaxgemm::direct {
 

@@ -2,7 +2,7 @@
 // any alignment, as it lies.
 #pragma once
 
-#include "common/gemm.h"
+#include "product/gemm.h"
 
 namespace jaxgemm::direct {
 

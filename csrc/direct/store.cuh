@@ -1,7 +1,7 @@
 // Takes a warp's fragment to the result by way of shared memory, in whole sectors at any alignment.
 #pragma once
 
-#include "common/fusion.cuh"
+#include "epilogue/fusion.cuh"
 
 namespace jaxgemm::direct {
 

@@ -1,8 +1,8 @@
 // The tiles of a batch of results, numbered row by row. Direct kernels take them in that order.
 #pragma once
 
-#include "common/gemm.h"
-#include "common/tile_scheduler.h"
+#include "product/gemm.h"
+#include "product/tile_scheduler.h"
 
 namespace jaxgemm::direct {
 

@@ -1,4 +1,4 @@
-#include "axpy/axpy.h"
+#include "passes/axpy/axpy.h"
 
 #include "ffi/call.h"
 
@@ -16,4 +16,4 @@ void run_axpy(const Call& call) {
 }  // namespace
 }  // namespace jaxgemm
 
-JAXGEMM_HANDLER(jaxgemm_axpy_v1, jaxgemm::prepare_axpy, jaxgemm::run_axpy);
+JAXGEMM_HANDLER(jaxgemm_axpy_v1, prepare_axpy, run_axpy, "y");

@@ -3,7 +3,8 @@
 // Every handler takes four-dimensional buffers and an attribute `buffers` that lists them,
 // arguments first, as "name:layout,...". A layout orders the letters i and j (the batch levels),
 // r (rows) and c (columns) from the slowest axis to the fastest. Sizes come from the buffers alone,
-// so no attribute can send a kernel outside them.
+// so no attribute can send a kernel outside them. A call is refused if its handler leaves any
+// buffer or attribute unread: a later release may have put it there, and expects it to count.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -25,6 +26,12 @@ class Call {
  public:
   Call(ffi::Context context, ffi::RemainingArgs arguments, ffi::RemainingRets results,
        ffi::Dictionary attributes);
+
+  // XLA passes slices of larger arrays as they lie. So a buffer may be aligned only to its element,
+  // and a result may cover an argument. Those get stand-ins, and `write_back` ends such a call.
+  // A result may lie exactly where the argument `overwritable` does, if it is just like it.
+  void replace_misplaced(std::string_view overwritable, ffi::ScratchAllocator& pool);
+  void write_back() const;
 
   Matrix matrix(std::string_view name) const;
   // An empty matrix if the call has no such buffer.
@@ -50,34 +57,44 @@ class Call {
   int integer(std::string_view name) const { return attribute<int32_t>(name); }
   std::string_view text(std::string_view name) const { return attribute<std::string_view>(name); }
 
-  // Handlers ask for the stream last, so that their checks also run where there is no GPU.
+  // Handlers ask for the stream last: once they have read all of the call, and checked it, which so
+  // also happens where there is no GPU.
   cudaStream_t stream() const;
 
  private:
   struct Buffer {
     std::string_view name, layout;
-    ffi::AnyBuffer data;
+    ffi::AnyBuffer given;
+    bool is_result;
+    void* data = given.untyped_data();  // Or its stand-in.
+
+    size_t bytes() const;
+    bool overlaps(const Buffer& other) const;
   };
 
   template <class T>
   T attribute(std::string_view name) const {
     const auto value = attributes_.get<T>(name);
+    mark_read(unread_attributes_, name);
     require(value.has_value(), "the attribute '", name, "' is missing or has the wrong type");
     return *value;
   }
 
+  static void mark_read(std::vector<std::string_view>& unread, std::string_view name);
   const Buffer* find(std::string_view name) const;
+  // What is wrong with the place of a buffer, if anything.
+  std::string misplacement(const Buffer& buffer, std::string_view overwritable) const;
 
   ffi::Context context_;
   ffi::Dictionary attributes_;
   std::vector<Buffer> buffers_;
+  mutable std::vector<std::string_view> unread_buffers_, unread_attributes_;
 };
 
-template <void (*kBody)(const Call&)>
-ffi::Error run_handler(ffi::Context context, ffi::RemainingArgs arguments,
-                       ffi::RemainingRets results, ffi::Dictionary attributes) {
+template <class Body>
+ffi::Error report_errors(Body&& body) {
   try {
-    kBody(Call(context, arguments, results, attributes));
+    body();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(concat("jaxgemm: ", error.what()));
@@ -86,17 +103,36 @@ ffi::Error run_handler(ffi::Context context, ffi::RemainingArgs arguments,
   }
 }
 
+template <void (*kLoad)(const Call&)>
+ffi::Error initialize(ffi::Context context, ffi::RemainingArgs arguments,
+                      ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return report_errors([&] { kLoad(Call(context, arguments, results, attributes)); });
+}
+
+template <void (*kRun)(const Call&), const std::string_view& kOverwritable>
+ffi::Error execute(ffi::ScratchAllocator pool, ffi::Context context, ffi::RemainingArgs arguments,
+                   ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return report_errors([&] {
+    Call call(context, arguments, results, attributes);
+    call.replace_misplaced(kOverwritable, pool);
+    kRun(call);
+    call.write_back();
+  });
+}
+
 }  // namespace jaxgemm
 
-#define JAXGEMM_STAGE(symbol, stage, body)                                                     \
-  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                               \
-      symbol, jaxgemm::run_handler<body>,                                                      \
-      xla::ffi::Ffi::stage().Ctx<xla::ffi::Context>().RemainingArgs().RemainingRets().Attrs(), \
+#define JAXGEMM_STAGE(symbol, binding, function)                                                  \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);    \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                                  \
+      symbol, function, binding.Ctx<xla::ffi::Context>().RemainingArgs().RemainingRets().Attrs(), \
       {xla::ffi::Traits::kCmdBufferCompatible})
 
 // Exports `target` and `target`_load. XLA calls the second before any of a program's kernels
 // start, because loading a module beside a running collective can deadlock.
-#define JAXGEMM_HANDLER(target, load, execute)        \
-  JAXGEMM_STAGE(target##_load, BindInitialize, load); \
-  JAXGEMM_STAGE(target, Bind, execute)
+#define JAXGEMM_HANDLER(target, load, run, overwritable)                         \
+  static constexpr std::string_view target##_overwrites = overwritable;          \
+  JAXGEMM_STAGE(target##_load, xla::ffi::Ffi::BindInitialize(),                  \
+                jaxgemm::initialize<jaxgemm::load>);                             \
+  JAXGEMM_STAGE(target, xla::ffi::Ffi::Bind().Ctx<xla::ffi::ScratchAllocator>(), \
+                (jaxgemm::execute<jaxgemm::run, target##_overwrites>))

@@ -1,10 +1,10 @@
 // The products. Target and attribute names are stored in exported functions: a change that an old
 // call would not survive needs a new target.
-#include "common/gemm.h"
+#include "product/gemm.h"
 
 #include "ffi/call.h"
-#include "mx/route.h"
-#include "repack/repack.h"
+#include "passes/mx/route.h"
+#include "passes/repack/repack.h"
 
 namespace jaxgemm {
 namespace {
@@ -125,5 +125,5 @@ void run_mx_gemm(const Call& call) {
 }  // namespace
 }  // namespace jaxgemm
 
-JAXGEMM_HANDLER(jaxgemm_gemm_v1, jaxgemm::load_gemm, jaxgemm::run_gemm);
-JAXGEMM_HANDLER(jaxgemm_mx_gemm_v1, jaxgemm::load_mx_gemm, jaxgemm::run_mx_gemm);
+JAXGEMM_HANDLER(jaxgemm_gemm_v1, load_gemm, run_gemm, "c");
+JAXGEMM_HANDLER(jaxgemm_mx_gemm_v1, load_mx_gemm, run_mx_gemm, "");

@@ -1,5 +1,5 @@
 // Conversions to and from the block-scaled formats.
-#include "quantize/quantize.h"
+#include "passes/quantize/quantize.h"
 
 #include "ffi/call.h"
 
@@ -40,12 +40,9 @@ void run_quantize_both(const Call& call) {
 void prepare_rescale(const Call&) { load_rescale(); }
 
 void run_rescale(const Call& call) {
-  const Matrix values = call.matrix("out"), factors = call.matrix("factors");
-  check_rescale(values, factors);
-  const cudaStream_t stream = call.stream();
-  require(call.matrix("values").data == values.data,
-          "the result must take the place of the values");
-  launch_rescale(values, factors, stream);
+  const Rescale problem{call.matrix("values"), call.matrix("factors"), call.matrix("out")};
+  check_rescale(problem);
+  launch_rescale(problem, call.stream());
 }
 
 void prepare_dequantize(const Call& call) { load_dequantize(read_conversion(call)); }
@@ -59,8 +56,7 @@ void run_dequantize(const Call& call) {
 }  // namespace
 }  // namespace jaxgemm
 
-JAXGEMM_HANDLER(jaxgemm_quantize_v1, jaxgemm::prepare_quantize, jaxgemm::run_quantize);
-JAXGEMM_HANDLER(jaxgemm_quantize_both_v1, jaxgemm::prepare_quantize_both,
-                jaxgemm::run_quantize_both);
-JAXGEMM_HANDLER(jaxgemm_rescale_v1, jaxgemm::prepare_rescale, jaxgemm::run_rescale);
-JAXGEMM_HANDLER(jaxgemm_dequantize_v1, jaxgemm::prepare_dequantize, jaxgemm::run_dequantize);
+JAXGEMM_HANDLER(jaxgemm_quantize_v1, prepare_quantize, run_quantize, "");
+JAXGEMM_HANDLER(jaxgemm_quantize_both_v1, prepare_quantize_both, run_quantize_both, "");
+JAXGEMM_HANDLER(jaxgemm_rescale_v1, prepare_rescale, run_rescale, "values");
+JAXGEMM_HANDLER(jaxgemm_dequantize_v1, prepare_dequantize, run_dequantize, "");

@@ -5,9 +5,22 @@
 #include <cutlass/gemm/threadblock/default_mma.h>
 
 #include "common/device.h"
-#include "common/fusion.cuh"
-#include "common/gemm.h"
-#include "common/tile_scheduler.h"
+#include "epilogue/fusion.cuh"
+#include "product/gemm.h"
+#include "product/tile_scheduler.h"
+
+// CUTLASS's own rounding to TF32 makes the largest finite numbers infinite.
+template <int kCount, cutlass::FloatRoundStyle kStyle>
+struct cutlass::NumericArrayConverter<cutlass::tfloat32_t, float, kCount, kStyle> {
+  JAXGEMM_DEVICE Array<tfloat32_t, kCount> operator()(const Array<float, kCount>& source) const {
+    Array<tfloat32_t, kCount> rounded;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      rounded[i] = tfloat32_t::bitcast(jaxgemm::rounded_to_tf32(__float_as_uint(source[i])));
+    }
+    return rounded;
+  }
+};
 
 namespace jaxgemm::sm80 {
 

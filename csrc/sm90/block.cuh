@@ -20,6 +20,7 @@ struct Barriers {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
   cutlass::arch::ClusterBarrier empty[kMaxStages];
   cutlass::arch::ClusterBarrier scales_full[kScaleSlots], scales_empty[kScaleSlots];
+  cutlass::arch::ClusterBarrier turn[2];  // Of ping-pong's teams.
   cutlass::arch::ClusterBarrier inbox_open;
   cutlass::arch::ClusterTransactionBarrier inbox_full;
 };
@@ -45,6 +46,11 @@ JAXGEMM_DEVICE T* uniform(T* shared) {
 JAXGEMM_DEVICE uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 
 JAXGEMM_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
+template <class Shape>
+JAXGEMM_DEVICE void meet_all_consumers() {
+  asm volatile("bar.sync 0, %0;" ::"n"(Shape::kConsumers * kGroupSize) : "memory");
+}
 
 JAXGEMM_DEVICE uint64_t l2_hint(bool streams) {
   using Hint = cute::TMA::CacheHintSm90;
@@ -94,22 +100,32 @@ struct RingCursor {
       phase ^= 1;
     }
   }
+
+  JAXGEMM_DEVICE void advance(int size, int count) {
+    const uint32_t rounds = uint32_t(index + count) / size;
+    index += count - rounds * size;
+    phase ^= rounds & 1;
+  }
 };
 
-// A cluster is `splits` groups of one or two blocks. The two of a pair compute neighbouring tiles
-// over the same part of K.
+// A cluster is `splits` squads of one, two or four blocks. Those of a squad compute neighbouring
+// tiles over the same part of K, and each two that need the same rows of an operand share its load.
 struct BlockRole {
-  int pair_size, side, split;
+  int squad_size, side, split;
   StepRange steps;
 
   JAXGEMM_DEVICE explicit BlockRole(const Params& params)
-      : pair_size(params.cluster_m * params.cluster_n),
-        side(cute::block_rank_in_cluster() & (pair_size - 1)),
-        split(cute::block_rank_in_cluster() >> (pair_size - 1)),
+      : squad_size(params.cluster_m * params.cluster_n),
+        side(cute::block_rank_in_cluster() & (squad_size - 1)),
+        split(cute::block_rank_in_cluster() >> (squad_size >> 1)),
         steps(split_steps(params.steps, params.splits, split)) {}
 
+  // The tile's place in the squad: 0 or 1.
+  JAXGEMM_DEVICE int down(const Params& params) const { return side & (params.cluster_m - 1); }
+  JAXGEMM_DEVICE int across(const Params& params) const { return side >> (params.cluster_m - 1); }
+
   JAXGEMM_DEVICE int rank_of(int other_split, int other_side) const {
-    return other_split * pair_size + other_side;
+    return other_split * squad_size + other_side;
   }
 };
 

@@ -1,18 +1,25 @@
 // The mainloop behind each family of the kernel table.
 #pragma once
 
-#include "sm90/feed_skewed.cuh"
-#include "sm90/feed_tf32.cuh"
-#include "sm90/feed_weights.cuh"
 #include "sm90/gemm_kernel.cuh"
-#include "sm90/mainloop_half.cuh"
-#include "sm90/mainloop_promoted.cuh"
-#include "sm90/mainloop_register.cuh"
+#include "sm90/load/feed_skewed.cuh"
+#include "sm90/load/feed_tf32.cuh"
+#include "sm90/load/feed_weights.cuh"
+#include "sm90/mainloop/half.cuh"
+#include "sm90/mainloop/pingpong.cuh"
+#include "sm90/mainloop/promoted.cuh"
+#include "sm90/mainloop/register.cuh"
 
 namespace jaxgemm::sm90::family {
 
 template <int kRows, int kCols>
-using half = HalfMainloop<kRows, kCols>;
+using half = HalfMainloop<TileShape<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using half_swapped = HalfMainloop<TileShape<kRows, kCols, /*kSwapsOperands=*/true>>;
+
+template <int kRows, int kCols>
+using pingpong = PingPongMainloop<kRows, kCols>;
 
 template <int kRows, int kCols>
 using fp8 = PromotedMainloop<cute::float_e4m3_t, Scaling::kNone, kRows, kCols>;

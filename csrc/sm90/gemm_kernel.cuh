@@ -10,10 +10,10 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "common/device.h"
-#include "sm90/epilogue.cuh"
-#include "sm90/pipeline.cuh"
-#include "sm90/scale_pipeline.cuh"
-#include "sm90/tile_queue.cuh"
+#include "sm90/load/pipeline.cuh"
+#include "sm90/load/scale_pipeline.cuh"
+#include "sm90/schedule/tile_queue.cuh"
+#include "sm90/store/epilogue.cuh"
 
 namespace jaxgemm::sm90 {
 
@@ -29,10 +29,11 @@ JAXGEMM_DEVICE void set_up(const Params& params, int warp) {
   } else if (warp == 2) {
     TileQueue::init();
     if constexpr (Mainloop::kScaleBytes > 0) init_scale_pipeline(Mainloop::kTileWarps);
+    if constexpr (Mainloop::kTeams > 1) Mainloop::init_turns();
     init_split_reduction(params, Mainloop::kTileWarps);
     cutlass::arch::fence_barrier_init();
   } else if (params.store.use_tma) {
-    const bool wide = wide_slots(Mainloop::kCols) > 1 && params.cols >= Mainloop::kCols;
+    const bool wide = params.store.has_wide_map;
     cute::prefetch_tma_descriptor(wide ? &params.wide_map : &params.slot_map);
   }
 }
@@ -73,7 +74,7 @@ JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int war
   copier.finish();
   __syncwarp();
   // The partner's consumers signal this block's barriers, which must last until they have ended.
-  if (role.pair_size > 1) {
+  if (role.squad_size > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
@@ -88,6 +89,12 @@ JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int war
   TileQueue queue;
   typename Mainloop::Accumulator sums;
   const Tile* tile = nullptr;
+  const auto next_tile = [&] {
+    tile = &queue.pop();
+    const int steps = uniform(tile->steps.size());
+    epilogue.exit_if(steps == 0);
+    return steps;
+  };
   // Each round ends the tile before, which puts that code first. Only a short fusion comes along.
   constexpr bool kShortFusion = Mainloop::kAcross <= 32;
 #pragma unroll 1
@@ -98,12 +105,13 @@ JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int war
         if (kShortFusion && epilogue.changes_sums(*tile)) epilogue.complete(sums, *tile);
         epilogue.store(sums, *tile);
       }
-      tile = &queue.pop();
-      const int steps = uniform(tile->steps.size());
-      epilogue.exit_if(steps == 0);
+      if constexpr (Mainloop::kTeams > 1) {
+        if (round > 0 || warp >= kWarpsPerGroup) mainloop.skip(next_tile());
+      }
+      const int steps = next_tile();
       epilogue.prefetch(*tile);
       mainloop.multiply(sums, *tile, steps);
-      epilogue.sum_splits(sums, *tile);
+      if constexpr (Mainloop::kTeams == 1) epilogue.sum_splits(sums, *tile);
       round = opaque(1);
     } while (kShortFusion || !epilogue.changes_sums(*tile));
     epilogue.complete(sums, *tile);
@@ -139,7 +147,7 @@ GemmKernel describe_kernel(std::string_view name) {
       Mainloop::kMaxBlocksPerSm, Mainloop::kStepElements,  Mainloop::Stage::kBytes,
       Mainloop::kScaleBytes,     Mainloop::kStoreBytes,    Mainloop::kTileWarps * Mainloop::kPasses,
       Mainloop::kPasses,         Mainloop::Shape::kSlices, Mainloop::kSwapped,
-      Mainloop::Stage::kLoadsB};
+      Mainloop::Stage::kLoadsB,  Mainloop::kTeams,         Mainloop::kHasSlots};
   static constexpr auto load = [] {
     load_kernel<gemm_kernel<Mainloop>, Gpu::kHopper>(shared_bytes_per_block(1));
   };

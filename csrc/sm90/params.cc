@@ -11,6 +11,8 @@ namespace {
 constexpr int kLargestOwnInbox = 16 * 1024;
 constexpr int kShortSteps = 24;
 constexpr int kStreamingStages = 4;
+constexpr int kSharingStages = 6;
+constexpr int kComputeBoundSide = 384;
 constexpr int kWriteBoundSteps = 4;
 constexpr int64_t kL2Bytes = 48 << 20;
 
@@ -28,11 +30,11 @@ Schedule fitted(const KernelTraits& kernel, const GemmProblem& problem, Schedule
 // How a block's shared memory is divided. The stages get all that nothing else needs.
 struct SharedLayout {
   int stages, slots_offset, scales_offset, inbox_offset, bytes;
-
   bool passes_share_slots;
 
   SharedLayout(const KernelTraits& kernel, const GemmProblem& problem, const Schedule& schedule) {
     const int splits = schedule.splits, blocks_per_sm = schedule.blocks_per_sm;
+    const int steps = step_count(kernel, problem);
     const int fragment_bytes = kernel.tile_rows * kernel.tile_cols * 4 / kernel.fragments;
     const int inbox_bytes = ceil_div(kernel.fragments, splits) * (splits - 1) * fragment_bytes;
     // An inbox of its own spares the blocks of a split K from waiting for each other's mainloops.
@@ -42,14 +44,18 @@ struct SharedLayout {
                              kernel.scale_bytes - own_inbox;
       return std::min(free_bytes / kernel.stage_bytes, kMaxStages) / kernel.slices * kernel.slices;
     };
+    // No tile follows a split one, so its result can leave through the stages.
+    const bool borrows = splits > 1 && kernel.has_slots;
     // With a short K most loads miss L2, and one more stage gains more than a slower store loses.
     passes_share_slots =
-        splits == 1 && step_count(kernel, problem) <= kShortSteps &&
+        !borrows && (steps <= kShortSteps || kernel.teams > 1) &&
         stages_beside(kernel.store_bytes / kernel.passes) > stages_beside(kernel.store_bytes);
-    const int store_bytes = kernel.store_bytes / (passes_share_slots ? kernel.passes : 1);
+    const int store_bytes =
+        borrows ? 0 : kernel.store_bytes / (passes_share_slots ? kernel.passes : 1);
     stages = stages_beside(store_bytes);
-    slots_offset = kHeaderBytes + stages * kernel.stage_bytes;
-    scales_offset = slots_offset + store_bytes;
+    const int stages_end = kHeaderBytes + stages * kernel.stage_bytes;
+    slots_offset = borrows ? kHeaderBytes : stages_end;
+    scales_offset = stages_end + store_bytes;
     inbox_offset = own_inbox ? scales_offset + kernel.scale_bytes : kHeaderBytes;
     bytes = scales_offset + kernel.scale_bytes + own_inbox;
     require(stages >= 2 * kernel.slices && inbox_offset + inbox_bytes <= bytes,
@@ -110,28 +116,42 @@ OperandParams make_operand(const KernelTraits& kernel, const Matrix& m, const Ti
 
 OperandMaps make_maps(const Matrix& m, const OperandParams& o) {
   const auto map = [&](int lines) {
-    return lines > 0 ? make_tensor_map(m, {lines, o.line_bytes}, /*rounds_to_tf32=*/true)
-                     : CUtensorMap{};
+    return lines > 0 ? make_tensor_map(m, {lines, o.line_bytes}) : CUtensorMap{};
   };
   return {map(o.lines), map(o.edge_lines)};
 }
 
+// Whether the result's memory holds `c`, and adding to it is all that is left of the fusion.
+bool accumulates(const KernelTraits& kernel, const GemmProblem& p) {
+  const Fusion& f = p.fusion;
+  const bool writes_once =
+      kernel.tile_cols * sizeof(float) % kLineBytes == 0 && p.row_groups() == 0;
+  return f.c.data == p.out.data && p.out.dtype == DType::kF32 && !f.beta && !f.bias &&
+         f.activation == Activation::kNone && writes_once;
+}
+
 void describe_result(const KernelTraits& kernel, const GemmProblem& p, Params& params) {
-  const Output output(p.out, p.fusion);
+  StoreParams& store = params.store;
+  store.dtype = p.out.dtype;
+  store.moves_inner = p.out.inner > 1;
+  const bool fills_blocks = is_half(p.out.dtype) && params.splits.value() == 1;
+  store.use_tma = kernel.has_slots && (!kernel.swapped || fills_blocks) && !p.row_mask &&
+                  p.out.row_major() && has_aligned_lines(p.out);
+  store.adds = store.use_tma && accumulates(kernel, p);
+  Fusion fusion = p.fusion;
+  if (store.adds) fusion.c = {};
+  const Output output(p.out, fusion);
   params.output = kernel.swapped ? output.transposed() : output;
   params.fuses = output.fuses;
-  params.store.dtype = p.out.dtype;
-  params.store.moves_inner = p.out.inner > 1;
-  params.store.use_tma =
-      !kernel.swapped && !p.row_mask && p.out.row_major() && has_aligned_lines(p.out);
-  if (!params.store.use_tma) return;
+  if (!store.use_tma) return;
   // This pays where writing sets the pace. With a longer K it gains nothing, and can cost 1%.
-  params.store.streams = step_count(kernel, p) <= kWriteBoundSteps &&
-                         p.out.total_rows() * p.n() * bit_width(p.out.dtype) / 8 > kL2Bytes;
-  params.slot_map = make_tensor_map(p.out, {kWarpRows, kLineBytes});
-  if (const int wide = wide_slots(kernel.tile_cols); wide > 1 && p.n() >= kernel.tile_cols) {
-    params.wide_map = make_tensor_map(p.out, {kWarpRows, kLineBytes, wide});
-  }
+  store.streams = step_count(kernel, p) <= kWriteBoundSteps &&
+                  p.out.total_rows() * p.n() * bit_width(p.out.dtype) / 8 > kL2Bytes;
+  params.slot_map =
+      make_tensor_map(p.out, {kernel.swapped ? kernel.tile_rows : kWarpRows, kLineBytes});
+  const int wide = wide_slots(kernel.tile_cols);
+  store.has_wide_map = !kernel.swapped && wide > 1 && p.n() >= kernel.tile_cols;
+  if (store.has_wide_map) params.wide_map = make_tensor_map(p.out, {kWarpRows, kLineBytes, wide});
 }
 
 // Whether each tile is a whole product of 16-bit matrices, so that memory alone sets the pace.
@@ -159,6 +179,7 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
                                            p.m() <= span_rows && unshared(p.b), false});
   params.maps[0] = make_maps(view(p.a), params.a());
   params.maps[1] = make_maps(view(p.b), params.b());
+  params.splits = Divisor(schedule.splits);
   describe_result(kernel, p, params);
   params.a_scales = {p.a_scales, 0, kScaleBlock, bit_width(p.a_scales.dtype) / 8};
   params.b_scales = {p.b_scales, __builtin_ctz(p.b_scale_rows), p.b_scale_cols,
@@ -171,7 +192,6 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
   params.is_irregular = p.row_mask || p.groups.axis != Groups::Axis::kNone;
   params.rows = p.m();
   params.cols = p.n();
-  params.splits = Divisor(schedule.splits);
   params.cluster_m = schedule.cluster_m;
   params.cluster_n = schedule.cluster_n;
   params.steps = step_count(kernel, p);
@@ -193,10 +213,11 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
   }
   require(kernel.swapped || p.out.row_major() || p.n() == 1,
           "the rows of the result must be contiguous");
-  require(s.cluster_m >= 1 && s.cluster_n >= 1 && s.cluster_m + s.cluster_n <= 3,
-          "a cluster must be 1x1, 2x1 or 1x2, not ", s.cluster_m, "x", s.cluster_n);
-  const int max_splits =
-      p.groups.axis == Groups::Axis::kDepth ? 1 : kMaxClusterSize / (s.cluster_m * s.cluster_n);
+  require(s.cluster_m >= 1 && s.cluster_n >= 1 && s.cluster_m <= 2 && s.cluster_n <= 2,
+          "a cluster has 1 or 2 blocks each way, not ", s.cluster_m, "x", s.cluster_n);
+  const int max_splits = p.groups.axis == Groups::Axis::kDepth || kernel.teams > 1
+                             ? 1
+                             : kMaxClusterSize / (s.cluster_m * s.cluster_n);
   require(s.splits >= 1 && s.splits <= max_splits, "K can be split 1 to ", max_splits,
           " ways here, not ", s.splits);
   require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= 2, "an SM holds 1 or 2 blocks, not ",
@@ -208,21 +229,31 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
 void launch(const void* function, const KernelTraits& kernel, const GemmProblem& problem,
             Schedule schedule, cudaStream_t stream) {
   schedule = fitted(kernel, problem, schedule);
-  const SharedLayout shared(kernel, problem, schedule);
-  Params params = make_params(kernel, problem, schedule, shared);
   const int cluster_size = schedule.cluster_m * schedule.cluster_n * schedule.splits;
-  // Blocks are persistent, unless K is split: a block has an inbox for one tile.
+  // Blocks are persistent, unless K is split, since a block has an inbox for one tile; or unless a
+  // cluster has four, since how many of those fit differs from card to card.
+  const bool is_persistent = schedule.splits == 1 && cluster_size <= 2;
   const int resident = std::max(sm_count() * schedule.blocks_per_sm / cluster_size, 1);
-  const int tiles = params.scheduler.count();
+  const int tiles =
+      TileScheduler::count(problem.out, kernel.tile_rows * schedule.cluster_m,
+                           kernel.tile_cols * schedule.cluster_n, problem.row_groups());
   // No more of them than finish in the same number of waves: the others would only draw power, and
   // so lower the clock. With groups the count of tiles is only a bound.
   const int waves = ceil_div(tiles, resident);
-  const int clusters = schedule.splits > 1    ? tiles
+  const int clusters = !is_persistent         ? tiles
                        : problem.row_groups() ? std::min(tiles, resident)
                                               : ceil_div(tiles, waves);
+  const SharedLayout shared(kernel, problem, schedule);
+  Params params = make_params(kernel, problem, schedule, shared);
   // Once every SM streams, a few stages keep memory busy, and more only slow it down.
-  if (waves > 1 && schedule.splits == 1 && only_streams(params)) {
+  if (waves > 1 && is_persistent && only_streams(params)) {
     params.stages = std::min(params.stages, kStreamingStages * kernel.slices);
+  }
+  // A short ring keeps the blocks that read the same lines in step. Where L2 sets the pace, and
+  // not memory, that gains up to 15%.
+  if (waves == 1 && kernel.has_slots && !params.is_irregular &&
+      std::min(problem.m(), problem.n()) >= kComputeBoundSide) {
+    params.stages = std::min(params.stages, kSharingStages);
   }
 
   params.head_start = HeadStart(problem, clusters * cluster_size);

@@ -3,9 +3,9 @@
 
 #include <cuda.h>
 
-#include "common/gemm.h"
-#include "common/tile_scheduler.h"
-#include "sm90/head_start.h"
+#include "product/gemm.h"
+#include "product/tile_scheduler.h"
+#include "sm90/load/head_start.h"
 #include "sm90/tile_shape.h"
 
 namespace jaxgemm::sm90 {
@@ -45,7 +45,8 @@ struct ScaleParams {
 
 struct StoreParams {
   DType dtype;
-  bool use_tma, passes_share_slots;
+  bool use_tma, has_wide_map, passes_share_slots;
+  bool adds;     // The result's memory holds `c`, which TMA adds to.
   bool streams;  // L2 should write the result back first.
   int8_t moves_inner;
 };
@@ -72,7 +73,8 @@ struct Params {
   Matrix skewed_b;  // For a kernel that does not load B by TMA.
   Output output;    // Transposed, in a swapped kernel.
   OperandMaps maps[2];
-  CUtensorMap slot_map, wide_map;  // Of the result: for one slot, and for `wide_slots` of them.
+  // Of the result: for one slot or block, and for `wide_slots` of them.
+  CUtensorMap slot_map, wide_map;
 
   JAXGEMM_HOST_DEVICE const OperandParams& a() const { return operands[0]; }
   JAXGEMM_HOST_DEVICE const OperandParams& b() const { return operands[1]; }
@@ -84,6 +86,8 @@ struct KernelTraits {
   int step_elements, stage_bytes, scale_bytes, store_bytes;
   int fragments, passes, slices;
   bool swapped, loads_b;
+  int teams;
+  bool has_slots;
 };
 
 void check_schedule(const KernelTraits& kernel, const GemmProblem& problem,

@@ -23,16 +23,15 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-CUtensorMapDataType type_of_size(int bytes, bool rounds_to_tf32) {
-  return bytes == 1       ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-         : bytes == 2     ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-         : rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                          : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+CUtensorMapDataType type_of_size(int bytes) {
+  return bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+         : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                      : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
 }
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const Matrix& m, const Box& box, bool rounds_to_tf32) {
+CUtensorMap make_tensor_map(const Matrix& m, const Box& box) {
   static const auto encode = find_encoder();
   const int bits = bit_width(m.dtype), bytes = ceil_div(bits, 8);
   int rank = 0;
@@ -53,11 +52,10 @@ CUtensorMap make_tensor_map(const Matrix& m, const Box& box, bool rounds_to_tf32
   // Promotion to 256 bytes would cost memory-bound products up to a tenth.
   const bool whole = box.line_bytes == kLineBytes;
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, type_of_size(bytes, rounds_to_tf32), rank, m.data, sizes, strides + 1, extents,
-             unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             whole ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &map, type_of_size(bytes), rank, m.data, sizes, strides + 1, extents, unit_steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, whole ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the driver refused a TMA descriptor for ", m, " (error ", status,
           ")");
   return map;

@@ -17,6 +17,6 @@ struct Box {
 // Describes `matrix` with axes (contiguous, other, inner batch, outer batch), and FP4 as bytes.
 // Loads out of range give zeros; stores out of range are dropped. Chunks are one more axis, the
 // third, and only the first of them is checked against the end of the contiguous axis.
-CUtensorMap make_tensor_map(const Matrix& matrix, const Box& box, bool rounds_to_tf32 = false);
+CUtensorMap make_tensor_map(const Matrix& matrix, const Box& box);
 
 }  // namespace jaxgemm::sm90

@@ -46,7 +46,8 @@ constexpr int shared_bytes_per_block(int blocks_per_sm) { return (228 / blocks_p
 
 // A swapped kernel gives B to wgmma's 64-row side, and so computes the transpose of its tile.
 // "Down" and "across" are the directions in what wgmma computes.
-template <int kTileRows, int kTileCols, bool kSwapsOperands = false, int kStepSlices = 1>
+template <int kTileRows, int kTileCols, bool kSwapsOperands = false, int kStepSlices = 1,
+          int kTileTeams = 1>
 struct TileShape {
   static constexpr int kRows = kTileRows;
   static constexpr int kCols = kTileCols;
@@ -57,11 +58,12 @@ struct TileShape {
   static_assert(kAcross % 16 == 0 && kAcross <= 256 && (kSwapped || kAcross >= 64));
 
   // Consumer warpgroups lie one above another. Four would get too few registers, so in a tile 256
-  // high two make two passes each.
-  static constexpr int kPasses = kDown == 256 && !kSwapped ? 2 : 1;
+  // high two make two passes each. In ping-pong, each has a tile of its own.
+  static constexpr int kTeams = kTileTeams;
+  static constexpr int kPasses = kTeams > 1 ? kDown / kMmaRows : kDown == 256 && !kSwapped ? 2 : 1;
   static constexpr int kTileWarps = kDown / (kWarpRows * kPasses);
   static constexpr int kSlices = kStepSlices;  // See slices.cuh.
-  static constexpr int kConsumers = kSlices * kTileWarps / kWarpsPerGroup;
+  static constexpr int kConsumers = kTeams * kSlices * kTileWarps / kWarpsPerGroup;
   static constexpr int kThreads = (kConsumers + 1) * kGroupSize;
   static constexpr int kMaxBlocksPerSm = kConsumers == 1 ? 2 : 1;
 
@@ -76,15 +78,17 @@ struct TileShape {
   using Accumulator = Fragment[kPasses];
 
   // Enough for a whole tile of 16-bit results to drain behind the next one's mainloop.
+  static constexpr bool kHasSlots = !kSwapped;
   static constexpr int kSlotsPerPass = kSwapped ? 0 : ceil_div(2 * kAcross, kLineBytes);
-  static constexpr int kStoreBytes = kSlices > 1
-                                         ? kSlices * kRows * kCols * int{sizeof(float)}
-                                         : kTileWarps * kPasses * kSlotsPerPass * kSlotBytes;
+  static constexpr int kStoreBytes =
+      kSlices > 1 ? kSlices * kRows * kCols * int{sizeof(float)}
+                  : kTeams * kTileWarps * kPasses * kSlotsPerPass * kSlotBytes;
 
   static JAXGEMM_HOST_DEVICE int slice_of(int warp) { return kSlices > 1 ? warp / kTileWarps : 0; }
 
   // Where, within the tile, a consumer warp's warpgroup starts, and its fragment in one pass.
   static JAXGEMM_HOST_DEVICE int warpgroup_down(int warp) {
+    if (kTeams > 1) return 0;
     return (warp - slice_of(warp) * kTileWarps) / kWarpsPerGroup * kPasses * kMmaRows;
   }
 

@@ -1,0 +1,49 @@
+// What happens to a product's sums on their way to the result.
+#pragma once
+
+#include "common/matrix.h"
+
+namespace jaxgemm {
+
+enum class Activation { kNone, kRelu, kGelu, kSilu };
+
+// out = activation(alpha * row_factors * col_factors * sums + beta * c + bias)
+//
+// Every matrix is optional, and broadcasts against the result. `c` and `bias` may have any of the
+// result's types; the others have the type of the sums.
+struct Fusion {
+  Matrix row_factors, col_factors;  // One column, and one row.
+  Matrix alpha, beta;               // One number for each batch member.
+  Matrix c, bias;
+  Activation activation = Activation::kNone;
+
+  bool any() const {
+    return row_factors || col_factors || alpha || c || bias || activation != Activation::kNone;
+  }
+};
+
+// The result and its fusion, as an epilogue sees them.
+struct Output {
+  Matrix out;
+  Fusion fusion;
+  bool fuses = false;
+  bool c_has_aligned_rows = false;  // Of bf16 or float32.
+
+  Output() = default;
+  Output(const Matrix& out, const Fusion& fusion)
+      : out(out),
+        fusion(fusion),
+        fuses(fusion.any()),
+        c_has_aligned_rows(fusion.c.dtype != DType::kF16 && fusion.c.row_major() &&
+                           has_aligned_lines(fusion.c)) {}
+
+  // For kernels whose fragments hold the transpose of the result.
+  Output transposed() const {
+    const Fusion& f = fusion;
+    return {out.transposed(),
+            {f.col_factors.transposed(), f.row_factors.transposed(), f.alpha, f.beta,
+             f.c.transposed(), f.bias.transposed(), f.activation}};
+  }
+};
+
+}  // namespace jaxgemm

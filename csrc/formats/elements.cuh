@@ -1,0 +1,106 @@
+// The narrow element types. Rounding is to nearest, ties to even, and saturates.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "common/convert.cuh"
+
+namespace jaxgemm {
+
+template <DType kType>
+struct Element;
+
+template <__nv_fp8_interpretation_t kKind>
+struct Fp8Element {
+  static constexpr int kPerWord = 4;
+
+  static JAXGEMM_DEVICE uint32_t encode_word(const float* x) {
+    const uint32_t low = __nv_cvt_float2_to_fp8x2({x[0], x[1]}, __NV_SATFINITE, kKind);
+    const uint32_t high = __nv_cvt_float2_to_fp8x2({x[2], x[3]}, __NV_SATFINITE, kKind);
+    return low | high << 16;
+  }
+
+  static JAXGEMM_DEVICE uint32_t encode_pair(__half2 pair) {
+    return __nv_cvt_halfraw2_to_fp8x2(pair, __NV_SATFINITE, kKind);
+  }
+
+  // Decodes the low two bytes.
+  static JAXGEMM_DEVICE __half2 decode_pair(uint32_t codes) {
+    return __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), kKind);
+  }
+};
+
+// kMaxBits is the largest finite value, as a float32.
+template <>
+struct Element<DType::kE4M3> : Fp8Element<__NV_E4M3> {
+  static constexpr uint32_t kMaxBits = 0x43E00000;  // 448
+  static constexpr int kMantissaBits = 3;
+  static constexpr uint8_t kNan = 0x7F;
+};
+
+template <>
+struct Element<DType::kE5M2> : Fp8Element<__NV_E5M2> {
+  static constexpr uint32_t kMaxBits = 0x47600000;  // 57344
+  static constexpr int kMantissaBits = 2;
+};
+
+// Hopper has no FP4 conversions.
+template <>
+struct Element<DType::kE2M1> {
+  static constexpr int kPerWord = 8;
+  static constexpr uint32_t kMaxBits = 0x40C00000;  // 6
+  static constexpr int kMantissaBits = 1;
+
+  // The magnitudes 0, .5, 1, 1.5, 2, 3, 4, 6 have codes 0 to 7: a concave function of three
+  // straight pieces, and so the least of three lines. Adding 2^23 rounds each line to an integer,
+  // which then sits in the low bits of the float.
+  static JAXGEMM_DEVICE uint32_t encode_word(const float* x) {
+    constexpr float kRounder = 0x1p23f;
+    constexpr uint32_t kRounderBits = 0x4B000000;
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = kPerWord - 1; i >= 0; --i) {
+      const float size = fabsf(x[i]);
+      const uint32_t code = __vimin3_u32(__float_as_uint(fmaf(size, 2.0f, kRounder)),
+                                         __float_as_uint(size + (kRounder + 2)),
+                                         __float_as_uint(fmaf(size, 0.5f, kRounder + 4)));
+      const uint32_t with_sign = __funnelshift_l(__float_as_uint(x[i]), word, 1);
+      word = with_sign * 8 + min(code, kRounderBits + 7);
+    }
+    return word - kRounderBits * 0x11111111u;
+  }
+
+  // Turns eight codes into eight bytes. `table` holds a byte for each magnitude; signs go on top.
+  static JAXGEMM_DEVICE uint2 look_up(uint32_t word, uint2 table) {
+    constexpr uint32_t kSigns = 0x80808080;
+    const uint32_t magnitudes = word & 0x77777777;
+    return {
+        __byte_perm(table.x, table.y, magnitudes) | (__byte_perm(word << 4, word, 0x5140) & kSigns),
+        __byte_perm(table.x, table.y, magnitudes >> 16) |
+            (__byte_perm(word << 4, word, 0x7362) & kSigns)};
+  }
+
+  // E4M3 holds every E2M1 value.
+  static JAXGEMM_DEVICE uint2 to_e4m3(uint32_t word) {
+    return look_up(word, {0x3C383000, 0x4C484440});
+  }
+
+  // A code's three low bits, put at the bottom of bf16's exponent and the top of its mantissa, make
+  // its magnitude times 2^-126, subnormals included. These are the places, in a pair.
+  static constexpr uint32_t kPlacesInBf16 = 0x81C081C0;
+
+  // One of the four pairs in a word that `prepare` has interleaved, in those places: see
+  // jaxgemm/_arrays/nibbles.py. Three lie a shift away. The fourth takes the bits that are left,
+  // which one multiplication sorts out.
+  static JAXGEMM_DEVICE uint32_t interleaved_pair(uint32_t word, int pair) {
+    return (pair < 3 ? word << 3 * pair : (word >> 8 & 0x006C006C) * 0x421) & kPlacesInBf16;
+  }
+};
+
+JAXGEMM_DEVICE float decode_scale(uint32_t bits, DType dtype) {
+  if (dtype == DType::kE8M0) return decode_e8m0(bits);
+  if (dtype == DType::kE4M3) return __low2float(Element<DType::kE4M3>::decode_pair(bits));
+  return __uint_as_float(dtype == DType::kBF16 ? bits << 16 : bits);
+}
+
+}  // namespace jaxgemm

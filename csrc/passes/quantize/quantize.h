@@ -1,0 +1,62 @@
+// Conversions between dense matrices and the block-scaled formats.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/matrix.h"
+
+namespace jaxgemm {
+
+// Rows of `values` are read and written in runs of this many elements.
+constexpr int kRunLength = 16;
+// And a dense matrix with contiguous columns, in groups of this many rows.
+constexpr int kTransposedRowMultiple = 8;
+
+// A dense matrix and its block-scaled form. Blocks lie along the columns. `values` and `scales`
+// have contiguous rows; `dense` may be transposed.
+struct Conversion {
+  Matrix dense, values, scales;
+  Matrix tensor_scale;  // NVFP4 only: one float32 a matrix, or one a row.
+  int block_rows = 1, block_cols = 32;
+};
+
+// kExactUp is training's rule for block FP8: MX's "up", with no least amax.
+enum class Rounding { kNearest, kDown, kUp, kExactUp };
+
+struct QuantizeProblem {
+  Conversion conversion;
+  Matrix tensor_amax;  // NVFP4 only: what the tensor scale derives from, in the same shape.
+  Rounding rounding;
+};
+
+// A matrix with contiguous rows, and its transpose, to E4M3 in the same format.
+struct QuantizeBoth {
+  QuantizeProblem along_rows, along_cols;
+};
+
+void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, int block_cols);
+void check_conversion(const Conversion& conversion);
+void check_quantize(const QuantizeProblem& problem);
+void check_quantize_both(const QuantizeBoth& problem);
+
+void load_quantize(const Conversion& conversion);
+void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
+
+void load_quantize_both(const Conversion& along_rows);
+void launch_quantize_both(const QuantizeBoth& problem, cudaStream_t stream);
+
+void load_dequantize(const Conversion& conversion);
+void launch_dequantize(const Conversion& conversion, cudaStream_t stream);
+
+// Multiplies each block of contiguous E4M3 `values` by a power of two no greater than 1, or NaN.
+// `out` may be `values`.
+struct Rescale {
+  Matrix values, factors, out;
+};
+
+constexpr int kRescaleBlock = 128;
+void check_rescale(const Rescale& problem);
+void load_rescale();
+void launch_rescale(const Rescale& problem, cudaStream_t stream);
+
+}  // namespace jaxgemm

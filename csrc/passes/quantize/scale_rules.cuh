@@ -1,0 +1,114 @@
+// How each format turns a block's largest magnitude into a scale, and scales the elements by it.
+// jaxgemm/_portable/quantize.py follows the same rules to the bit.
+//
+// A block that holds NaN or Inf gets a NaN scale. The kernel then writes zeros for its elements.
+#pragma once
+
+#include "formats/elements.cuh"
+#include "passes/quantize/quantize.h"
+
+namespace jaxgemm {
+
+constexpr uint32_t kMantissaMask = 0x7FFFFF;
+
+// A scale that is not a power of two is taken from no larger a magnitude: bf16's largest, since
+// products decode to bf16.
+constexpr float kGreatestAmax = 0x1.FEp127f;
+
+// Under a scale that is a power of two, anything larger could round up out of the dense type.
+template <DType kType, DType kDense>
+constexpr float kCeiling = (2 - 1.0f / (1 << Element<kType>::kMantissaBits)) *
+                           (kDense == DType::kF16 ? 0x1p15f : 0x1p127f);
+
+JAXGEMM_DEVICE bool is_finite(float amax) { return __float_as_uint(amax) < kInfinityBits; }
+
+// The biased exponent of a block's power-of-two scale. It may be negative.
+template <DType kType>
+JAXGEMM_DEVICE int scale_exponent(float amax, bool round_up) {
+  constexpr uint32_t kMax = Element<kType>::kMaxBits;
+  const uint32_t bits = __float_as_uint(amax);
+  const bool would_clip = (bits & kMantissaMask) > (kMax & kMantissaMask);
+  return int(bits >> 23) - int(kMax >> 23) + 127 + (round_up && would_clip);
+}
+
+template <DType kType>
+class MxRule {
+ public:
+  static constexpr DType kElement = kType;
+  static constexpr int kBlockCols = 32;
+
+  JAXGEMM_DEVICE MxRule(const QuantizeProblem& problem, float amax, BatchIndex, int) {
+    const int code = scale_exponent<kType>(amax, problem.rounding == Rounding::kUp);
+    scale = is_finite(amax) ? max(code, 0) : kE8M0Nan;
+    reciprocal_ = __uint_as_float((254 - max(code, 0)) << 23);
+  }
+
+  JAXGEMM_DEVICE float apply(float x) const { return x * reciprocal_; }
+
+  uint8_t scale;
+
+ private:
+  float reciprocal_;
+};
+
+class BlockFp8Rule {
+ public:
+  static constexpr DType kElement = DType::kE4M3;
+  static constexpr int kBlockCols = 128;
+
+  JAXGEMM_DEVICE BlockFp8Rule(const QuantizeProblem& problem, float amax, BatchIndex, int) {
+    if (problem.rounding == Rounding::kExactUp) {
+      const int exponent = max(scale_exponent<kElement>(amax, true), 1);
+      scale = __uint_as_float(exponent << 23);
+      reciprocal_ = __uint_as_float((254 - exponent) << 23);
+    } else {
+      constexpr float kLeastAmax = 1e-4f;  // DeepSeek's.
+      scale = __fdiv_rn(fminf(fmaxf(amax, kLeastAmax), kGreatestAmax), 448.0f);
+      if (problem.rounding == Rounding::kUp) {
+        scale = __uint_as_float((__float_as_uint(scale) + kMantissaMask) & ~kMantissaMask);
+      }
+      reciprocal_ = __frcp_rn(scale);
+    }
+    if (!is_finite(amax)) scale = __uint_as_float(kNanBits);
+  }
+
+  JAXGEMM_DEVICE float apply(float x) const { return x * reciprocal_; }
+
+  float scale;
+
+ private:
+  float reciprocal_;
+};
+
+class Nvfp4Rule {
+ public:
+  static constexpr DType kElement = DType::kE2M1;
+  static constexpr int kBlockCols = 16;
+
+  // The floor keeps every divisor normal and large enough to round subnormal inputs to zero, so
+  // devices that flush subnormals agree.
+  static JAXGEMM_DEVICE float tensor_scale(const Matrix& amaxes, BatchIndex batch, int row) {
+    const float amax = *amaxes.at<const float>(batch, min(row, amaxes.rows - 1));
+    return amax == 0 ? 1.0f
+                     : fmaxf(__fdiv_rn(fminf(amax, kGreatestAmax), 448.0f * 6.0f), 0x1p-114f);
+  }
+
+  JAXGEMM_DEVICE Nvfp4Rule(const QuantizeProblem& problem, float amax, BatchIndex batch, int row) {
+    using E4M3 = Element<DType::kE4M3>;
+    const float tensor = tensor_scale(problem.tensor_amax, batch, row);
+    const float wanted[E4M3::kPerWord] = {
+        amax == 0 ? 1.0f : fmaxf(__fdiv_rn(amax, 6.0f * tensor), 0x1p-9f)};
+    scale = is_finite(amax) ? E4M3::encode_word(wanted) : E4M3::kNan;
+    divisor_ = __low2float(E4M3::decode_pair(scale)) * tensor;
+  }
+
+  // Adding zero makes -0 positive, as ModelOpt has it.
+  JAXGEMM_DEVICE float apply(float x) const { return __fdiv_rn(__fadd_rn(x, 0.0f), divisor_); }
+
+  uint8_t scale;
+
+ private:
+  float divisor_;
+};
+
+}  // namespace jaxgemm

@@ -1,0 +1,112 @@
+#include "product/gemm.h"
+
+#include <map>
+
+#include "common/error.h"
+#include "product/tile_scheduler.h"
+
+namespace jaxgemm {
+namespace {
+
+std::map<std::string_view, GemmKernel>& registry() {
+  static std::map<std::string_view, GemmKernel> kernels;
+  return kernels;
+}
+
+bool fits(int size, int full) { return size == 1 || size == full; }
+
+void check_batch(const char* name, const Matrix& m, const GemmProblem& p) {
+  require(fits(m.outer, p.out.outer) && fits(m.inner, std::max(p.row_groups(), p.out.inner)),
+          "the batch of ", name, " ", m, " does not broadcast to that of the result ", p.out);
+}
+
+void check_scales(const char* name, const Matrix& scales, int block_rows, int block_cols, int rows,
+                  const GemmProblem& p) {
+  if (!scales) return;
+  check_batch(name, scales, p);
+  require(block_rows == 1 || block_rows == kScaleBlock, name, " must cover 1 or ", kScaleBlock,
+          " rows each, not ", block_rows);
+  const DType type = scales.dtype;
+  require(block_cols == 16 ? type == DType::kE4M3
+          : block_cols == 32
+              ? type == DType::kE8M0
+              : block_cols == kScaleBlock &&
+                    (type == DType::kF32 || type == DType::kBF16 || type == DType::kE8M0),
+          "no format has ", name, " of ", type, " for blocks of ", block_cols);
+  const int scale_rows = ceil_div(rows, block_rows), blocks = ceil_div(p.k(), block_cols);
+  require(scales.rows == scale_rows && scales.cols == blocks, name, " ", scales, " must have ",
+          scale_rows, " rows and ", blocks, " columns");
+}
+
+void check_fusion(const GemmProblem& p) {
+  const bool doubles = p.out.dtype == DType::kF64;
+  const DType sum = doubles ? DType::kF64 : DType::kF32;
+  const auto check = [&](const char* name, const Matrix& m, int rows, int cols, bool any_type) {
+    if (!m) return;
+    check_batch(name, m, p);
+    require(fits(m.rows, rows) && fits(m.cols, cols), name, " ", m, " must broadcast to ", rows,
+            " x ", cols);
+    require(m.dtype == sum || (any_type && !doubles && is_half(m.dtype)), name, " ", m, " must be ",
+            sum);
+  };
+  const Fusion& f = p.fusion;
+  check("a_factors", f.row_factors, p.m(), 1, false);
+  check("b_factors", f.col_factors, 1, p.n(), false);
+  check("alpha", f.alpha, 1, 1, false);
+  check("beta", f.beta, 1, 1, false);
+  check("c", f.c, p.m(), p.n(), true);
+  check("bias", f.bias, p.m(), p.n(), true);
+}
+
+void check_groups(const GemmProblem& p) {
+  const Groups& groups = p.groups;
+  if (groups.axis == Groups::Axis::kRows) {
+    require(p.out.inner == 1 && p.a.inner == 1, "with groups of rows, ", p.a, " and the result ",
+            p.out, " have one batch level");
+  } else if (groups.axis == Groups::Axis::kDepth) {
+    require(p.out.inner == groups.count && p.a.inner == 1 && p.b.inner == 1 &&
+                p.a.cols == p.b.cols && !p.a.row_major() && !p.b.row_major(),
+            groups.count,
+            " groups along K need as many results, and MN-major operands with one "
+            "batch level, not ",
+            p.a, " x ", p.b, " -> ", p.out);
+  }
+}
+
+}  // namespace
+
+bool register_gemm_kernel(const GemmKernel& kernel) {
+  return registry().emplace(kernel.name, kernel).second;
+}
+
+const GemmKernel& find_gemm_kernel(std::string_view name) {
+  const auto found = registry().find(name);
+  require(found != registry().end(), "this build of the library has no kernel '", name,
+          "': reinstall jaxgemm, with every kernel family");
+  return found->second;
+}
+
+void check_problem(const GemmProblem& p) {
+  require(p.a.dtype == DType::kF64 ? p.out.dtype == DType::kF64 : is_wide(p.out.dtype),
+          "the result must be f32, bf16 or f16 (f64, of f64 operands), not ", p.out.dtype);
+  require(p.a.rows >= p.m() && p.b.rows >= p.n(), "operands ", p.a, " and ", p.b,
+          " have too few rows for the result ", p.out);
+  check_batch("a", p.a, p);
+  check_batch("b", p.b, p);
+  check_scales("a_scales", p.a_scales, 1, p.a_scale_cols, p.m(), p);
+  check_scales("b_scales", p.b_scales, p.b_scale_rows, p.b_scale_cols, p.n(), p);
+  check_fusion(p);
+  check_groups(p);
+}
+
+void check_tiles(const GemmProblem& p, const Schedule& schedule, int tile_rows, int tile_cols) {
+  // Leaves room to step past the last tile in 32 bits.
+  constexpr int64_t kMaxTiles = int64_t{1} << 30;
+  require(schedule.band >= 1, "a band needs at least one row of tiles, not ", schedule.band);
+  const int64_t tiles =
+      TileScheduler::count(p.out, tile_rows, tile_cols, p.row_groups()) * schedule.splits;
+  require(tiles <= kMaxTiles, "the result ", p.out, " has ", tiles, " tiles, over the limit of ",
+          kMaxTiles, ": split the batch");
+}
+
+}  // namespace jaxgemm

@@ -1,0 +1,95 @@
+// The product that every GEMM kernel computes, and the registry of those kernels.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string_view>
+
+#include "common/device.h"
+#include "epilogue/fusion.h"
+
+namespace jaxgemm {
+
+// Block FP8 has one scale for this many elements of K.
+constexpr int kScaleBlock = 128;
+
+// Limits a product to some rows of its result, chosen on the device. The rest is left as it is.
+struct RowMask {
+  static constexpr int kRowsPerWord = 32;
+
+  uint32_t* any = nullptr;    // Zero if no row is selected.
+  uint32_t* words = nullptr;  // One bit a row. Each batch member starts a new word.
+  int words_per_member = 0;
+
+  JAXGEMM_HOST_DEVICE explicit operator bool() const { return any != nullptr; }
+
+  JAXGEMM_HOST_DEVICE uint32_t& word(int member, int row) const {
+    return words[int64_t{member} * words_per_member + row / kRowsPerWord];
+  }
+};
+
+// Divides an axis into consecutive groups, whose sizes only the device knows. The inner batch level
+// numbers the groups: of b, if they divide the rows; of the result, if they divide K.
+struct Groups {
+  enum class Axis { kNone, kRows, kDepth };
+
+  Axis axis = Axis::kNone;
+  const int32_t* sizes = nullptr;
+  int count = 0, extent = 0;
+  int64_t outer_stride = 0;
+
+  JAXGEMM_HOST_DEVICE const int32_t* of(int outer) const { return sizes + outer * outer_stride; }
+};
+
+// out[m, n] = fusion(sum_k (a[m, k] * its scale) * (b[n, k] * its scale))
+//
+// The operands may be larger than the result needs: padding along K must be zero.
+struct GemmProblem {
+  Matrix a, b, out;
+  Matrix a_scales, b_scales;       // Optional.
+  int a_scale_cols = kScaleBlock;  // One of a's covers this many elements of a row,
+  int b_scale_rows = 1;            // and one of b's this many rows (1 or kScaleBlock)
+  int b_scale_cols = kScaleBlock;  // by this many columns.
+  bool b_interleaved = false;      // FP4, in the order that `prepare` gives it.
+  Fusion fusion;
+  RowMask row_mask;  // Optional.
+  Groups groups;     // Optional.
+  // Whether the kernel launched just before writes that operand.
+  bool awaits_a = false, awaits_b = false;
+
+  Start start() const { return awaits_a || awaits_b ? Start::kEarly : Start::kInOrder; }
+  int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }
+  int m() const { return out.rows; }
+  int n() const { return out.cols; }
+  int k() const { return a.cols < b.cols ? a.cols : b.cols; }
+};
+
+// How a kernel's tiles are spread over the GPU. The cost model in Python chooses it.
+struct Schedule {
+  int cluster_m = 1;      // 2: two blocks, one above the other, share their loads of B.
+  int cluster_n = 1;      // 2: two blocks side by side share their loads of A.
+  int splits = 1;         // Blocks that share a tile, each summing a part of K.
+  int band = 1;           // Rows of clusters walked together, for reuse in L2.
+  int blocks_per_sm = 1;  // Blocks that share an SM's shared memory.
+};
+
+struct GemmKernel {
+  std::string_view name;
+  // Throws unless the kernel can run this problem. Touches no GPU.
+  void (*check)(const GemmProblem&, const Schedule&);
+  // Loads the kernel on the current device.
+  void (*load)();
+  void (*launch)(const GemmProblem&, const Schedule&, cudaStream_t);
+};
+
+bool register_gemm_kernel(const GemmKernel& kernel);
+const GemmKernel& find_gemm_kernel(std::string_view name);
+
+// Throws unless the shapes and types agree with each other, whatever the kernel.
+void check_problem(const GemmProblem& problem);
+
+// Throws unless the tile scheduler can walk the result in tiles of this size.
+void check_tiles(const GemmProblem& problem, const Schedule& schedule, int tile_rows,
+                 int tile_cols);
+
+}  // namespace jaxgemm

@@ -1,0 +1,59 @@
+// Memory would idle for most of a microsecond while a kernel sets itself up. So the blocks begin by
+// asking L2 for as much of the operands as can arrive in that time, whoever will need it.
+#pragma once
+
+#include <algorithm>
+
+#include "product/gemm.h"
+
+namespace jaxgemm::sm90 {
+
+class HeadStart {
+ public:
+  HeadStart() = default;
+
+  HeadStart(const GemmProblem& p, int blocks) {
+    // The device may decide to read nothing of these, or nothing of some groups' weights.
+    if (p.row_mask || p.row_groups() > 0) return;
+    const auto bytes = [](const Matrix* m) {
+      return *m ? m->total_rows() * m->cols * bit_width(m->dtype) / 8 / 16 * 16 : 0;
+    };
+    const Matrix none;
+    const Matrix* inputs[kInputs] = {p.awaits_a ? &none : &p.a, p.awaits_b ? &none : &p.b,
+                                     &p.b_scales};
+    std::sort(inputs, inputs + kInputs, [&](auto x, auto y) { return bytes(x) < bytes(y); });
+    int64_t left = std::min(kBytes, blocks * kBytesPerBlock);
+    for (int i = 0; i < kInputs; ++i) {
+      if (reinterpret_cast<uintptr_t>(inputs[i]->data) % 16 != 0) continue;
+      const int taken = static_cast<int>(std::min(bytes(inputs[i]), left));
+      ranges_[i] = {static_cast<const char*>(inputs[i]->data), taken,
+                    round_up(ceil_div(taken, blocks), 512)};
+      left -= taken;
+    }
+  }
+
+#ifdef __CUDACC__
+  // By one thread of each block.
+  JAXGEMM_DEVICE void request() const {
+#pragma unroll
+    for (const Range& range : ranges_) {
+      const int64_t first = int64_t{blockIdx.x} * range.share;
+      if (first >= range.bytes) continue;
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(range.data + first),
+                   "r"(min(range.share, range.bytes - static_cast<int>(first))));
+    }
+  }
+#endif
+
+ private:
+  static constexpr int kInputs = 3;
+  static constexpr int64_t kBytes = 3 << 20, kBytesPerBlock = 64 << 10;
+
+  struct Range {
+    const char* data = nullptr;
+    int bytes = 0, share = 0;
+  };
+  Range ranges_[kInputs];
+};
+
+}  // namespace jaxgemm::sm90

@@ -1,0 +1,148 @@
+// Stages block scales in shared memory, beside the operand pipeline.
+//
+// Scales lie row by row, so one step needs a column of them: a gather that TMA cannot do for most
+// K. The producer warpgroup's two idle warps do it, eight steps or more at a time, which uses the
+// whole of each 32-byte sector they touch.
+#pragma once
+
+#include <cutlass/arch/memory_sm80.h>
+
+#include "sm90/schedule/tile_walk.cuh"
+
+namespace jaxgemm::sm90 {
+
+// One step's scales: one for each row of the tile, then one for each `kGroupCols` columns.
+template <class TileShape, int kColsPerScale>
+struct ScaleLayout {
+  using Shape = TileShape;
+  static constexpr int kGroupCols = kColsPerScale;
+  static constexpr int kGroups = Shape::kCols / kGroupCols;
+  // An odd multiple of 4 floats, so that eight steps of a row land in different banks.
+  static constexpr int kStepFloats = round_up(Shape::kRows + kGroups, 4) | 4;
+  // Changing slots holds the consumers up. Wide tiles have room to do it half as often.
+  static constexpr int kSteps = Shape::kCols >= 192 ? 16 : 8;
+  static constexpr int kSlotFloats = kSteps * kStepFloats;
+  static constexpr int kBytes = kScaleSlots * kSlotFloats * sizeof(float);
+
+  static JAXGEMM_DEVICE float* slot(const Params& params, int index) {
+    return reinterpret_cast<float*>(shared_memory() + params.scales_offset) + index * kSlotFloats;
+  }
+
+  // A thread holds rows r and r + 8 of a fragment: they lie together, for one 8-byte read.
+  static JAXGEMM_DEVICE int row_position(int row) {
+    return (row & ~15) + (row & 7) * 2 + (row >> 3 & 1);
+  }
+};
+
+JAXGEMM_DEVICE void init_scale_pipeline(int consumer_warps) {
+#pragma unroll
+  for (int slot = 0; slot < kScaleSlots; ++slot) {
+    barriers().scales_full[slot].init(kCopierWarps * kWarpSize);
+    barriers().scales_empty[slot].init(consumer_warps * kWarpSize);
+  }
+}
+
+// Run by two warps, which share the work evenly: the slowest scheduler sets the consumers' pace.
+template <class Layout, int kStepsPerScale>
+class ScaleWriter {
+ public:
+  JAXGEMM_DEVICE ScaleWriter(const Params& params, int warp)
+      : params_(params), entry_((warp * kWarpSize + lane_index()) / Layout::kSteps) {}
+
+  JAXGEMM_DEVICE void load_tile(const Tile& tile) {
+#pragma unroll 1
+    for (int first = tile.steps.begin; first < tile.steps.end; first += Layout::kSteps) {
+      barriers().scales_empty[cursor_.index].wait(cursor_.phase ^ 1);
+      const int in_slot = lane_index() % Layout::kSteps;
+      float* step = Layout::slot(params_, cursor_.index) + in_slot * Layout::kStepFloats;
+      if (first + in_slot < tile.steps.end) {
+        const int block = (first + in_slot) / kStepsPerScale;
+        load_rows(tile, block, step);
+        load_cols(tile, block, step + Shape::kRows);
+      }
+      // The first holds the barrier up until the lane's copies have landed.
+      auto& full = barriers().scales_full[cursor_.index];
+      cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&full));
+      full.arrive();
+      cursor_.advance(kScaleSlots);
+    }
+  }
+
+  JAXGEMM_DEVICE void finish() { cutlass::arch::cp_async_wait<0>(); }
+
+ private:
+  using Shape = typename Layout::Shape;
+  static constexpr int kLanesPerStep = kCopierWarps * kWarpSize / Layout::kSteps;
+
+  // Entries past the edge of the result stay stale, like the operand rows that they scale.
+  JAXGEMM_DEVICE void load_rows(const Tile& tile, int block, float* step) const {
+    const Matrix& scales = params_.a_scales.scales;
+    const int rows = min(Shape::kRows, tile.row_end - tile.row);
+    const int stride = kWarpRows * scales.row_stride;
+#pragma unroll 1
+    for (int row = entry_; row < kWarpRows; row += kLanesPerStep) {
+      gather<kWarpRows>(scales, scales.offset(tile.batch, tile.row + row, block),
+                        (rows - row + kWarpRows - 1) >> 4, step + Layout::row_position(row),
+                        [&](int i) { return i * stride; });
+    }
+  }
+
+  JAXGEMM_DEVICE void load_cols(const Tile& tile, int block, float* step) const {
+    const Matrix& scales = params_.b_scales.scales;
+    constexpr int kStride = kLanesPerStep * Layout::kGroupCols;
+    const int col = tile.col + entry_ * Layout::kGroupCols;
+    const int end = min(tile.col + Shape::kCols, params_.cols), stride = scales.row_stride;
+    gather<kLanesPerStep>(
+        scales, scales.offset(tile.batch, 0, block), ceil_div(end - col, kStride), step + entry_,
+        [&](int i) { return ((col + i * kStride) >> params_.b_scales.row_shift) * stride; });
+  }
+
+  // These warps share their schedulers with the consumers, so every instruction here counts.
+  template <int kTargetStride, class Offset>
+  static JAXGEMM_DEVICE void gather(const Matrix& scales, int64_t first, int count, float* target,
+                                    Offset offset) {
+    if (scales && scales.dtype == DType::kF32) {
+      const float* source = static_cast<const float*>(scales.data) + first;
+      // Asynchronous copies need no registers, so all of them are in flight at once.
+#pragma unroll 4
+      for (int i = 0; i < count; ++i) {
+        cutlass::arch::cp_async<sizeof(float), cutlass::arch::CacheOperation::Always>(
+            target + i * kTargetStride, source + offset(i));
+      }
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) {
+        target[i * kTargetStride] =
+            scales ? load_as_float(scales.data, scales.dtype, first + offset(i)) : 1.0f;
+      }
+    }
+  }
+
+  const Params& params_;
+  const int entry_;
+  RingCursor cursor_;
+};
+
+// Run by every consumer warp.
+template <class Layout>
+class ScaleReader {
+ public:
+  // The scales of a tile's step, given those of the step before.
+  JAXGEMM_DEVICE const float* next_step(const Params& params, int step, const float* previous) {
+    if (step % Layout::kSteps != 0) return previous + Layout::kStepFloats;
+    if (step > 0) release();
+    barriers().scales_full[cursor_.index].wait(cursor_.phase);
+    return Layout::slot(params, cursor_.index);
+  }
+
+  // Call it at the end of a tile.
+  JAXGEMM_DEVICE void release() {
+    barriers().scales_empty[cursor_.index].arrive();
+    cursor_.advance(kScaleSlots);
+  }
+
+ private:
+  RingCursor cursor_;
+};
+
+}  // namespace jaxgemm::sm90

@@ -1,0 +1,112 @@
+// The bf16 and f16 mainloop: the tensor cores sum the whole of K in float32.
+#pragma once
+
+#include "common/dispatch.cuh"
+#include "common/error.h"
+#include "sm90/load/pipeline.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jaxgemm::sm90 {
+
+// Swapped, it puts the result's rows on the side of wgmma that comes in any multiple of 16. Its
+// tiles can then fit the number of tokens, and fill the last wave.
+template <class TileShape>
+class HalfMainloop : public TileShape {
+ public:
+  using Shape = TileShape;
+  using Stage =
+      StageLayout<Shape::kRows * kLineBytes, round_up(Shape::kCols, kSlabRows) * kLineBytes>;
+  using Copier = NoCopier;
+  static constexpr int kStepElements = kLineBytes / 2;
+  static constexpr int kScaleBytes = 0;
+  static constexpr bool kIsPlain = !Shape::kSwapped;  // It takes a row mask, or groups along K.
+  static constexpr bool kHasSlots = true;
+  static constexpr int kStoreBytes =
+      Shape::kSwapped ? 2 * Shape::kRows * Shape::kCols : Shape::kStoreBytes;
+
+  static void check(const GemmProblem& p) {
+    require(is_half(p.a.dtype) && p.a.dtype == p.b.dtype && !p.a_scales && !p.b_scales,
+            "this kernel multiplies two bf16 or two f16 operands with no block scales, not ", p.a,
+            " and ", p.b);
+    require(!Shape::kSwapped || p.a.row_major(), "this kernel needs a K-major a, not ", p.a);
+  }
+
+  JAXGEMM_DEVICE HalfMainloop(const Params& params, const BlockRole& role, int warp)
+      : params_(params),
+        down_(Shape::warpgroup_down(warp)),
+        reader_(params, role, Shape::kSwapped ? 0 : down_, 0, Shape::kSwapped ? down_ : 0) {}
+
+  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile, int steps) {
+    const int left = Shape::kSwapped ? params_.cols - tile.col : tile.row_end - tile.row;
+    if (uniform(down_ < left)) return sum_steps(sums, steps, [] {});
+    // The other consumers have the tensor cores to themselves.
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const int stage = reader_.acquire();
+      __syncwarp();
+      reader_.release(stage);
+    }
+  }
+
+ protected:
+  // Calls `issued` once the last step is under way.
+  //
+  // The type and the layouts are part of the instruction. Branching on them once a tile costs
+  // nothing, and lets eight loops of a few instructions share one kernel.
+  template <class F>
+  JAXGEMM_DEVICE void sum_steps(typename Shape::Accumulator& sums, int steps, F&& issued) {
+    with_constant(params_.a().dtype == DType::kF16, [&](auto f16) {
+      using Element = std::conditional_t<f16, cute::half_t, cute::bfloat16_t>;
+      with_constant(params_.a().k_major || Shape::kSwapped, [&](auto a_k_major) {
+        using A = OperandTile<Element, !a_k_major>;
+        with_constant(params_.b().k_major, [&](auto b_k_major) {
+          loop<A, OperandTile<Element, !b_k_major>>(sums, steps, issued);
+        });
+      });
+    });
+  }
+
+  const Params& params_;
+  const int down_;
+  StageReader<Stage> reader_;
+
+ private:
+  // A consumer that waits for each step frees its stage a step sooner. But the tensor cores idle
+  // meanwhile, unless the tile's other consumers have enough to do.
+  static constexpr bool kRunsAhead =
+      (Shape::kTileWarps / kWarpsPerGroup - 1) * Shape::kPasses * Shape::kAcross <= 128;
+
+  template <class A, class B, class F>
+  JAXGEMM_DEVICE void loop(typename Shape::Accumulator& sums, int steps, F&& issued) {
+    int step = 0, previous = 0;
+    // There is always a step. A path round the loop would make ptxas serialise the wgmmas.
+#pragma unroll 1
+    do {
+      const int stage = reader_.acquire();
+      const B b(reader_.b_address(stage), 0);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int pass = 0; pass < Shape::kPasses; ++pass) {
+        const A a(reader_.a_address(stage), pass * kMmaRows);
+        if constexpr (Shape::kSwapped) {
+          issue_step(b, a, sums[pass], step > 0);
+        } else {
+          issue_step(a, b, sums[pass], step > 0);
+        }
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<kRunsAhead>();
+      reader_.release(kRunsAhead ? previous : stage, /*held=*/step >= kRunsAhead);
+      previous = stage;
+    } while (++step < steps);
+    issued();
+    if constexpr (kRunsAhead) {
+      cute::warpgroup_wait<0>();
+      reader_.release(previous);
+    }
+#pragma unroll
+    for (auto& fragment : sums) pin(fragment);
+  }
+};
+
+}  // namespace jaxgemm::sm90

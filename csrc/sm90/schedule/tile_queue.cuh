@@ -1,0 +1,51 @@
+// Passes tiles from the producer to the consumers, which would otherwise work each one out while
+// the tensor cores wait. They read it where it lies, so it takes no registers from the mainloop.
+#pragma once
+
+#include "sm90/schedule/tile_walk.cuh"
+
+namespace jaxgemm::sm90 {
+
+class TileQueue {
+ public:
+  static JAXGEMM_DEVICE void init() {
+#pragma unroll
+    for (auto& barrier : entries().ready) barrier.init(1);
+  }
+
+  // By a warp that loads every step, and so cannot overtake the consumers by more than the stages.
+  JAXGEMM_DEVICE void push(const Tile& tile) {
+    if (cute::elect_one_sync()) {
+      entries().tiles[cursor_.index] = tile;
+      entries().ready[cursor_.index].arrive();
+    }
+    __syncwarp();
+    cursor_.advance(kSize);
+  }
+
+  JAXGEMM_DEVICE void close() { push({}); }
+
+  // By every consumer warp. After the last tile comes one with no steps.
+  JAXGEMM_DEVICE const Tile& pop() {
+    const int index = cursor_.index;
+    entries().ready[index].wait(cursor_.phase);
+    cursor_.advance(kSize);
+    return entries().tiles[index];
+  }
+
+ private:
+  // A tile for each stage, one for the producer, and two that consumers have yet to store.
+  static constexpr int kSize = kMaxStages + 3;
+
+  struct Entries {
+    cutlass::arch::ClusterBarrier ready[kSize];
+    Tile tiles[kSize];
+  };
+  static_assert(sizeof(Barriers) + sizeof(Entries) <= kHeaderBytes);
+
+  static JAXGEMM_DEVICE Entries& entries() { return *reinterpret_cast<Entries*>(&barriers() + 1); }
+
+  RingCursor cursor_;
+};
+
+}  // namespace jaxgemm::sm90

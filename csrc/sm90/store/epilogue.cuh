@@ -1,0 +1,105 @@
+// Takes a warp's sums to the result: the sum of a split K, the fusion, and the store.
+#pragma once
+
+#include "epilogue/fusion.cuh"
+#include "sm90/schedule/tile_walk.cuh"
+#include "sm90/store/blocks.cuh"
+#include "sm90/store/split_k.cuh"
+#include "sm90/store/staged.cuh"
+#include "sm90/store/swapped.cuh"
+
+namespace jaxgemm::sm90 {
+
+template <class Shape>
+class Epilogue {
+ public:
+  JAXGEMM_DEVICE Epilogue(const Params& params, const BlockRole& role, int warp)
+      : params_(params), reduction_(params, role, warp), staged_(params, warp), warp_(warp) {}
+
+  JAXGEMM_DEVICE void prefetch(const Tile& tile) const {
+    if (!params_.fuses || !leads()) return;
+#pragma unroll 1
+    for (int pass = 0; pass < Shape::kPasses; ++pass) {
+      prefetch_fusion(params_.output.fusion, place_of(tile, pass), Shape::kAcross);
+    }
+  }
+
+  JAXGEMM_DEVICE void sum_splits(typename Shape::Accumulator& sums, const Tile& tile) const {
+    if (!reduction_.active() || !leads()) return;
+    reduction_.sum(sums, Shape::kSwapped ? params_.cols - tile.col : tile.row_end - tile.row);
+  }
+
+  JAXGEMM_DEVICE bool changes_sums(const Tile& tile) const { return params_.fuses || tile.blank; }
+
+  // Turns whole sums into the result's values.
+  JAXGEMM_DEVICE void complete(typename Shape::Accumulator& sums, const Tile& tile) const {
+#pragma unroll
+    for (int pass = 0; pass < Shape::kPasses; ++pass) {
+      const FragmentPlace place = place_of(tile, pass);
+      if (!is_own(place, pass)) continue;
+      fuse(sums[pass], params_.output, place);
+      if (tile.blank) {
+        __syncwarp();  // Keeps this a branch, where every tile would otherwise run the selections.
+#pragma unroll
+        for (int i = 0; i < Shape::kAcross / 2; ++i) sums[pass][i] = 0;
+      }
+    }
+  }
+
+  JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) const {
+    if constexpr (Shape::kHasSlots && Shape::kTeams == 1) {
+      if (params_.slots_offset == kHeaderBytes)
+        meet_all_consumers<Shape>();  // They lie in a stage.
+    }
+    if constexpr (!Shape::kSwapped) {
+      staged_.wait_until_drained();
+    } else if constexpr (Shape::kHasSlots) {
+      // TMA stops at the edge of the result, but not at that of a group.
+      if (params_.store.use_tma && tile.row_end >= min(tile.row + Shape::kRows, params_.rows)) {
+        return store_block<Shape>(sums[0], params_, tile, warp_);
+      }
+    }
+#pragma unroll
+    for (int pass = 0; pass < Shape::kPasses; ++pass) {
+      const FragmentPlace place = place_of(tile, pass);
+      if (!is_own(place, pass)) continue;
+      if constexpr (Shape::kSwapped) {
+        store_swapped(sums[pass], params_.output.out, place);
+      } else {
+        staged_.store(sums[pass], pass, place, tile.member);
+      }
+    }
+  }
+
+  // Ends the thread, once its last tile has left shared memory. Predicated by hand: ptxas would put
+  // a branch's target at the far end of the kernel.
+  JAXGEMM_DEVICE void exit_if(bool done) const {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.bulk.wait_group.read 0; @p exit;}" ::"r"(
+            int{done})
+        : "memory");
+  }
+
+ private:
+  JAXGEMM_DEVICE bool leads() const { return Shape::slice_of(warp_) == 0; }
+
+  JAXGEMM_DEVICE bool is_own(const FragmentPlace& place, int pass) const {
+    return leads() && place.row < place.row_end && reduction_.owns(pass);
+  }
+
+  JAXGEMM_DEVICE FragmentPlace place_of(const Tile& tile, int pass) const {
+    const int down = Shape::fragment_down(warp_, pass);
+    if constexpr (Shape::kSwapped) {
+      return {tile.batch, tile.col + down, tile.row, params_.cols, tile.row_end};
+    } else {
+      return {tile.batch, tile.row + down, tile.col, tile.row_end, params_.cols};
+    }
+  }
+
+  const Params& params_;
+  const SplitReduction<Shape> reduction_;
+  const StagedStore<Shape> staged_;
+  const int warp_;
+};
+
+}  // namespace jaxgemm::sm90
