@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import re
 from importlib import metadata
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import jax
 import jaxlib
+
+from jaxgemm._version import __version__
 
 # Exported functions store these names, so each keeps its meaning in every later release.
 GEMM = "jaxgemm_gemm_v1"
@@ -67,17 +70,33 @@ def load() -> ctypes.CDLL:
             getattr(library, target)
     except (OSError, AttributeError) as error:
         raise LibraryError(f"jaxgemm cannot use {path}: {error}. {_REINSTALL}.") from error
+    if (built := _version_of(library)) != (wanted := version()):
+        raise LibraryError(
+            f"{path} was built from jaxgemm {built}, but this is {wanted}. {_REINSTALL}, or in a "
+            "checkout run `make kernels KERNELS=1`."
+        )
     return library
+
+
+def version() -> str:
+    """The release, and a hash of the table of kernels."""
+    table = Path(__file__).with_name("kernels.csv").read_bytes()
+    return f"{__version__}+{hashlib.sha256(table).hexdigest()[:8]}"
+
+
+def _version_of(library: ctypes.CDLL) -> str:
+    if not hasattr(library, "jaxgemm_version"):
+        return "0.1.0"
+    library.jaxgemm_version.restype = ctypes.c_char_p
+    return library.jaxgemm_version().decode()
 
 
 @functools.cache
 def register() -> None:
     library = load()
     for target in TARGETS:
-        stages = {
-            "initialize": jax.ffi.pycapsule(getattr(library, f"{target}_load")),
-            "execute": jax.ffi.pycapsule(getattr(library, target)),
-        }
+        symbols = {"initialize": f"{target}_load", "execute": target}
+        stages = {stage: jax.ffi.pycapsule(library[name]) for stage, name in symbols.items()}
         jax.ffi.register_ffi_target(target, stages, platform="CUDA")
 
 

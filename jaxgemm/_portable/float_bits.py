@@ -1,11 +1,14 @@
 """float32 arithmetic on the bits, because XLA flushes subnormals on some devices."""
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._formats import BF16, F32
+from jaxgemm._spec.formats import BF16, F32
 
 SIGN = np.uint32(0x80000000)
 MAGNITUDE = np.uint32(0x7FFFFFFF)
@@ -46,7 +49,31 @@ def times_power_of_two(bits: jax.Array, power: jax.Array) -> jax.Array:
     return jnp.where((magnitude == 0) | (magnitude >= INFINITY), bits, bits & SIGN | scaled)
 
 
-def divide(x: jax.Array | float, y: jax.Array | float) -> jax.Array:
-    """IEEE division. XLA would multiply by the reciprocal of a constant or broadcast divisor."""
+def divide(x: jax.Array | float, y: jax.Array | float, *, round_up: bool = False) -> jax.Array:
+    """IEEE division, to nearest or away from zero, wherever all three numbers are normal.
+
+    XLA's own is up to two units off on a GPU. Its remainder, in integers, says by how many.
+    """
+    # Without the barriers, XLA would multiply by the reciprocal of a constant or broadcast divisor.
     x, y = lax.optimization_barrier(jnp.broadcast_arrays(jnp.float32(x), jnp.float32(y)))
-    return lax.optimization_barrier(lax.div(x, y))
+    return corrected(lax.optimization_barrier(lax.div(x, y)), x, y, round_up)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def corrected(rough: jax.Array, x: jax.Array, y: jax.Array, round_up: bool) -> jax.Array:
+    """`x / y`, from a quotient that is a few units off."""
+    bits = to_bits(x), to_bits(y), to_bits(rough)
+    top, bottom, guess = ((b & MANTISSA).astype(jnp.int32) + (1 << 23) for b in bits)
+    exponents = list(map(exponent_of, bits))
+    is_below = (top < bottom).astype(jnp.int32)
+    exponent = exponents[0] - exponents[1] + 127 - is_below
+    # The guess may lie just across a power of two.
+    guess = jnp.where(exponents[2] < exponent, guess >> 1, guess << (exponents[2] - exponent))
+    remainder = (top << (23 + is_below)) - guess * bottom  # Both wrap around, but this is small.
+    # No quotient lies halfway between two floats.
+    digits = guess + (remainder + (bottom - 1 if round_up else bottom >> 1)) // bottom
+    exact = (((exponent - 1) << 23) + digits).astype(jnp.uint32) | bits[2] & SIGN
+    is_normal = functools.reduce(
+        operator.and_, ((e > 0) & (e < 255) for e in (*exponents, exponent))
+    )
+    return from_bits(jnp.where(is_normal, exact, bits[2]))

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._axes import Axes, oriented
-from jaxgemm._blocks import Blocks, Operand
-from jaxgemm._epilogue import sums_dtype
-from jaxgemm._formats import F32, ceil_div
+from jaxgemm._arrays.blocks import Blocks, Operand
+from jaxgemm._arrays.epilogue import sums_dtype
 from jaxgemm._portable import product as dense
 from jaxgemm._portable.dequantize import dequantize
-from jaxgemm._precision import Precision
+from jaxgemm._spec.axes import Axes, oriented
+from jaxgemm._spec.formats import F32
+from jaxgemm._spec.precision import Precision
 
 _TILE, _M, _K, _N = range(4)
 
@@ -37,18 +37,21 @@ def product(
         lhs, precision = dequantize(lhs, dtype=F32, transposed=False), lax.Precision.HIGHEST
     axes = Axes((_M, _K), oriented((_K, _N), rhs_is_nk), (_M, _N))
     multiply = functools.partial(dense.product, axes=axes, dtype=dtype, precision=precision)
+    # To update a part of a narrow array, XLA's CPU backend converts all of it.
+    wide = F32 if dtype.itemsize < 4 else dtype
 
     def member(lhs: jax.Array, rhs: Operand, sizes: jax.Array) -> jax.Array:
-        if lhs.shape[0] == 0 or len(sizes) == 0:
+        if 0 in (lhs.shape[0], sizes.size):
             return jnp.zeros(axes.out_shape(lhs.shape, rhs.shape[1:]), dtype)
 
         def of_tile(group: jax.Array, rows: jax.Array) -> jax.Array:
-            return multiply(_take(lhs, rows), jax.tree.map(lambda leaf: leaf[group], rhs))
+            matrix = jax.tree.map(lambda leaf: leaf[group], rhs)
+            return multiply(_take(lhs, rows), matrix).astype(wide)
 
         tiles = _tiles(sizes, lhs.shape[0])
         out = lax.map(lambda tile: of_tile(*tile), (tiles.groups, tiles.rows))
-        zeros = jnp.zeros((lhs.shape[0], out.shape[-1]), dtype)
-        return zeros.at[tiles.rows].set(out, mode="drop")
+        zeros = jnp.zeros((lhs.shape[0], out.shape[-1]), wide)
+        return zeros.at[tiles.rows].set(out, mode="drop").astype(dtype)
 
     return _each_member(member, lhs, rhs, group_sizes)
 
@@ -60,24 +63,23 @@ def outer_product(
     wide = sums_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
     def member(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
-        if lhs.shape[0] == 0 or len(sizes) == 0:
-            return jnp.zeros((len(sizes), lhs.shape[1], rhs.shape[1]), dtype)
+        zeros = jnp.zeros((sizes.size, lhs.shape[1], rhs.shape[1]), wide)
+        if 0 in (lhs.shape[0], sizes.size):
+            return zeros.astype(dtype)
         tiles = _tiles(sizes, lhs.shape[0])
         a, b = _take(lhs, tiles.rows), _take(rhs, tiles.rows)
         parts = dense.product(a, b, axes=axes, dtype=wide, precision=precision)
-        return jax.ops.segment_sum(parts, tiles.groups, len(sizes)).astype(dtype)
+        return zeros.at[tiles.groups].add(parts).astype(dtype)
 
     return _each_member(member, lhs, rhs, group_sizes)
 
 
 def group_ends(sizes: jax.Array, row_count: int) -> jax.Array:
     """The row after each group, along the last axis."""
-    # Saturating, since the sum of oversized counts may overflow.
-    return lax.associative_scan(
-        lambda a, b: a + jnp.minimum(b, row_count - a),
-        jnp.clip(sizes, 0, row_count),
-        axis=sizes.ndim - 1,
-    )
+    # Oversized counts may overflow, but only after a sum has reached the last row.
+    axis, last = sizes.ndim - 1, jnp.asarray(row_count, jnp.uint32)
+    sums = lax.cumsum(jnp.minimum(jnp.maximum(sizes, 0).astype(jnp.uint32), last), axis)
+    return lax.cummax(jnp.minimum(sums, last), axis).astype(sizes.dtype)
 
 
 class _Tiles(NamedTuple):
@@ -87,12 +89,12 @@ class _Tiles(NamedTuple):
 
 def _tiles(sizes: jax.Array, row_count: int) -> _Tiles:
     """Tiles of the mean group's height: however the rows fall, two for each group are enough."""
-    height = ceil_div(row_count, len(sizes))
+    height = (row_count - 1) // sizes.size + 1
     ends = group_ends(sizes, row_count)
     counts = (jnp.diff(ends, prepend=0) + height - 1) // height
     starts, first_tiles = jnp.pad(ends[:-1], (1, 0)), jnp.cumsum(counts) - counts
-    tiles = jnp.arange(2 * len(sizes))
-    groups = jnp.searchsorted(first_tiles, tiles, side="right", method="compare_all") - 1
+    tiles = jnp.arange(2 * sizes.size)
+    groups = jnp.cumsum(jnp.zeros_like(tiles).at[first_tiles].add(1, mode="drop")) - 1
     first_rows = starts[groups] + (tiles - first_tiles[groups]) * height
     rows = first_rows[:, None] + jnp.arange(height)[None]
     return _Tiles(groups, jnp.where(rows < ends[groups, None], rows, row_count))

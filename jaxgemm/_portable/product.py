@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._axes import Axes, dot_general_order, positions
-from jaxgemm._blocks import Blocks, Operand
-from jaxgemm._epilogue import Epilogue
-from jaxgemm._formats import BF16, F16, F32
+from jaxgemm._arrays.blocks import Blocks, Operand
+from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._portable.dequantize import dequantize
-from jaxgemm._precision import Precision
+from jaxgemm._spec.axes import Axes, dot_general_order, positions
+from jaxgemm._spec.formats import BF16, F32
+from jaxgemm._spec.precision import Precision
 
 
 def product(
@@ -23,18 +23,14 @@ def product(
     axes: Axes,
     dtype: np.dtype,
     precision: Precision,
-    kernel: str | None = None,
-    coarse_scales: bool = False,
+    **hints_for_kernels: object,
 ) -> jax.Array:
-    del kernel, coarse_scales  # There are no kernels to choose from here.
     if epilogue is not None:
         unfused = functools.partial(product, lhs, rhs, axes=axes, precision=precision)
         return epilogue.after(unfused, dtype)
     if isinstance(lhs, Blocks) or isinstance(rhs, Blocks):
-        lhs, rhs = (
-            dequantize(x, dtype=F32, transposed=False) if isinstance(x, Blocks) else x
-            for x in (lhs, rhs)
-        )
+        decode = functools.partial(dequantize, dtype=F32, transposed=False)
+        lhs, rhs = (decode(x) if isinstance(x, Blocks) else x for x in (lhs, rhs))
         # A TPU's default would round the decoded operands to bf16.
         precision = lax.Precision.HIGHEST
     multiply = functools.partial(dense_product, axes=axes, dtype=dtype, precision=precision)
@@ -59,8 +55,9 @@ def dense_product(
         lhs, rhs, precision = lhs.astype(wide), rhs.astype(wide), lax.Precision.HIGHEST
     # Sums are never narrower than float32 or the operands, whatever the result is.
     summed_in = dtype
-    if lhs.dtype in (BF16, F16, F32, np.float64) and dtype.itemsize < max(lhs.dtype.itemsize, 4):
-        summed_in = np.dtype(np.float64) if lhs.dtype == np.float64 else F32
+    is_wide_float = jnp.issubdtype(lhs.dtype, jnp.inexact) and lhs.dtype.itemsize > 1
+    if is_wide_float and dtype.itemsize < max(lhs.dtype.itemsize, 4):
+        summed_in = lhs.dtype if lhs.dtype.itemsize > 4 else F32
     out = lax.dot_general(lhs, rhs, axes.dimension_numbers(), precision, summed_in)
     order = dot_general_order(axes.lhs, axes.rhs, axes.shared)
     return lax.transpose(out, positions(axes.out, order)).astype(dtype)

@@ -6,16 +6,20 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from jaxgemm._cuda import axpy as cuda
+from jaxgemm._arrays.meshes import not_reduced, sharding_like
+from jaxgemm._cuda.emit import axpy as cuda
 from jaxgemm._portable import axpy as portable
 from jaxgemm._primitives.bilinear import ANY_SHARDING, product_tangent, result_sharding, total
 from jaxgemm._primitives.define import Operation
-from jaxgemm._primitives.splits import Signature
+from jaxgemm._sharding.splits import Signature
 
 
 def axpy(alpha: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     """`x` and `y` are alike. `alpha` has their `sums_dtype`, and a prefix of their shape."""
-    labels = tuple(range(y.ndim))
+    labels, like_y = tuple(range(y.ndim)), sharding_like(jax.typeof(y))
+    if like_y is not None and like_y.spec.reduced:  # An updated weight keeps its type.
+        return jax.reshard(axpy(alpha, x, not_reduced(y)), like_y)
+    alpha, x = not_reduced((alpha, x))
     sharding = result_sharding([(v, labels) for v in (y, x, alpha)], labels, ANY_SHARDING)
     if sharding is not None:  # So that the derivatives, which are plain JAX, have one type.
         x, y = jax.reshard((x, y), sharding)

@@ -10,13 +10,13 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgemm._axes import Labels
-from jaxgemm._blocks import Blocks, Operand
-from jaxgemm._epilogue import sums_dtype
-from jaxgemm._formats import BF16, F32
-from jaxgemm._meshes import explicit_spec, mesh_of
-from jaxgemm._precision import Precision, is_highest
-from jaxgemm._primitives.share import Share
+from jaxgemm._arrays.blocks import Blocks, Operand
+from jaxgemm._arrays.epilogue import sums_dtype
+from jaxgemm._arrays.meshes import explicit_spec, mesh_of
+from jaxgemm._sharding.share import Share
+from jaxgemm._spec.axes import Labels
+from jaxgemm._spec.formats import BF16, F32
+from jaxgemm._spec.precision import Precision, is_highest
 
 # The `out_sharding` of functions that take none: where the operands leave it open, pick one.
 ANY_SHARDING = PartitionSpec.UNCONSTRAINED
@@ -59,30 +59,39 @@ def _checked(sharding: Any, ndim: int) -> NamedSharding | None:
         mesh, spec = jax.sharding.get_abstract_mesh(), sharding
     else:
         raise TypeError(f"out_sharding is a PartitionSpec or a NamedSharding, not {sharding!r}.")
-    if spec.unreduced or spec.reduced:
-        raise NotImplementedError(
-            f"out_sharding={spec} has reduced or unreduced axes. For partial sums, use `shard_map`."
-        )
-    if mesh.empty or not set(jax.tree.leaves(tuple(spec))) <= set(mesh.explicit_axes):
+    if spec.reduced:
+        raise NotImplementedError(f"out_sharding={spec} has reduced axes. Use `jax.reshard`.")
+    named = {*jax.tree.leaves(spec.partitions), *spec.unreduced}
+    if mesh.empty or not named <= set(mesh.explicit_axes):
         raise ValueError(
             f"out_sharding={spec} needs a mesh with those axes Explicit, not {mesh}: call "
             "`jax.set_mesh`, or pass a NamedSharding."
         )
     if len(spec) > ndim:
         raise ValueError(f"out_sharding={spec} has more entries than the result's {ndim} axes.")
-    padded = PartitionSpec(*spec, *(None,) * (ndim - len(spec)))
+    padded = spec.update(partitions=spec.partitions + (None,) * (ndim - len(spec)))
     return NamedSharding(mesh, padded) if mesh.explicit_axes else None
 
 
+def travelling_dtype(result: np.dtype, precision: Precision) -> np.dtype:
+    """Of the partial sums that devices exchange. For bf16 they are as narrow as `jnp`'s."""
+    is_narrow = result == BF16 and not is_highest(precision)
+    return result if is_narrow or not jnp.issubdtype(result, jnp.floating) else sums_dtype(result)
+
+
 def summed_over_devices(
-    multiply: Callable[..., jax.Array], share: Share, *, dtype: np.dtype
+    multiply: Callable[..., jax.Array],
+    share: Share,
+    result: np.dtype,
+    precision: Precision,
+    *,
+    dtype: np.dtype,
 ) -> jax.Array:
-    """The total of each device's `multiply(dtype=...)`, rounded once."""
+    """The total of each device's `multiply(dtype=...)` in `dtype`, which ends as a `result`."""
     if not share.summed:
         return multiply(dtype=dtype)
-    wide = sums_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
-    partial = multiply(dtype=wide)
-    return share.total(partial.astype(int) if wide == np.bool_ else partial).astype(dtype)
+    partial = multiply(dtype=travelling_dtype(result, precision))
+    return share.total(partial.astype(int) if result == np.bool_ else partial).astype(dtype)
 
 
 def product_tangent(

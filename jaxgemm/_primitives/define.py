@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
-from jaxgemm._blocks import Blocks
+from jaxgemm._arrays.blocks import Blocks
+from jaxgemm._arrays.meshes import mesh_of, unmarked, varying_alike, with_partitions
 from jaxgemm._cuda import device
-from jaxgemm._meshes import mesh_of, varying_alike
 from jaxgemm._primitives import transposes
-from jaxgemm._primitives.partitioning import Partitioned
-from jaxgemm._primitives.splits import Signature
+from jaxgemm._primitives.slices import is_spare
+from jaxgemm._sharding.partitioning import Partitioned
+from jaxgemm._sharding.splits import Signature
 
 NOT_DIFFERENTIABLE = (
     "Quantized values have no useful derivative. To hold them fixed, wrap them in "
@@ -67,7 +68,16 @@ class Operation:
         self.primitive.def_impl(self._run_eagerly)
         self.primitive.def_abstract_eval(self._abstract_eval)
         mlir.register_lowering(self.primitive, self._lower_portably)
-        mlir.register_lowering(self.primitive, self._lower_for_cuda, platform="cuda")
+        # Only an uncached rule sees where its arguments come from. It hands over to a twin of the
+        # primitive, so that a model's many equal products are still lowered once.
+        self._twin = Primitive(self.primitive.name)
+        self._twin.multiple_results = True
+        self._twin.def_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(self._twin, self._lower_for_cuda)
+        mlir.register_lowering(self.primitive, self._look_back, platform="cuda", cacheable=False)
+        # From jax 0.12 on, an operation with an unreduced result is expanded before any lowering.
+        vars(self.primitive).update(is_high=self._needs_expanding, to_lojax=self._expand)
+        self._transposed: transposes.Rule = lambda *_, **__: None
 
     def __call__(self, *operands: Any, out_sharding: Any, **params: Any) -> Any:
         """Binds the primitive.
@@ -94,20 +104,7 @@ class Operation:
 
     def define_transposed_operands(self, rule: transposes.Rule) -> None:
         """Lets the kernels read a dense operand from before its transposition."""
-        # Only an uncached rule sees where its arguments come from. It hands over to a twin of the
-        # primitive, so that a model's many equal products are still lowered once.
-        twin = Primitive(self.primitive.name)
-        twin.multiple_results = True
-        twin.def_abstract_eval(self._abstract_eval)
-        mlir.register_lowering(twin, self._lower_for_cuda)
-
-        def lower(context: Any, *args: Any, **params: Any) -> Any:
-            structure = params["structure"]
-            operands = structure.of(range(structure.size))
-            dense = {i: leaf for i, leaf in enumerate(operands) if isinstance(leaf, int)}
-            return transposes.lower_without(rule, twin.bind, dense, context, *args, **params)
-
-        mlir.register_lowering(self.primitive, lower, platform="cuda", cacheable=False)
+        self._transposed = rule
 
     def define_batching(self, rule: Callable[..., Any]) -> None:
         """`rule(to_front, operands, dims, **params)` returns the result, batched along axis 0.
@@ -128,7 +125,9 @@ class Operation:
                 )
 
             def with_mapped_axis(sharding: NamedSharding) -> NamedSharding:
-                return sharding.update(spec=PartitionSpec(axis.explicit_mesh_axis, *sharding.spec))
+                return with_partitions(
+                    sharding, (axis.explicit_mesh_axis, *sharding.spec.partitions)
+                )
 
             params["out_sharding"] = jax.tree.map(with_mapped_axis, params["out_sharding"])
             to_front = functools.partial(jax.tree.map, leaf_to_front)
@@ -180,6 +179,12 @@ class Operation:
     def _abstract_eval(
         self, *avals: Any, structure: Structure, out_sharding: Any, **params: Any
     ) -> list[Any]:
+        for aval in avals:
+            if aval.sharding.spec.unreduced or aval.manual_axis_type.unreduced:
+                raise TypeError(
+                    f"An operand cannot be unreduced, as {aval} is. Finish its sum first, with "
+                    "`jax.reshard`, or `lax.psum` inside `shard_map`."
+                )
         results = jax.tree.leaves(self._result_type(*structure.of(avals), **params))
         whole = NamedSharding(mesh_of(avals), PartitionSpec())
         shardings = jax.tree.leaves(out_sharding) or [whole] * len(results)
@@ -188,41 +193,51 @@ class Operation:
                 result.shape,
                 result.dtype,
                 sharding=sharding,
-                manual_axis_type=avals[0].manual_axis_type,
+                manual_axis_type=ManualAxisType(varying=avals[0].manual_axis_type.varying),
             )
             for result, sharding in zip(results, shardings, strict=True)
         ]
 
+    def _needs_expanding(self, *avals: Any, **params: Any) -> bool:
+        is_unreduced = any(x.spec.unreduced for x in jax.tree.leaves(params["out_sharding"]))
+        return is_unreduced and getattr(self._abstract_eval(*avals, **params)[0], "is_high", False)
+
+    def _expand(self, *leaves: jax.Array, out_sharding: Any, **params: Any) -> list[jax.Array]:
+        whole = functools.partial(self, out_sharding=None)
+        partitioned = self._partitioned(whole, None, list(map(jax.typeof, leaves)), **params)
+        if not out_sharding.mesh.auto_axes:
+            return partitioned.on_explicit_axes(out_sharding.mesh, [out_sharding])(*leaves)
+        summed = self.primitive.bind(*leaves, out_sharding=unmarked(out_sharding), **params)
+        return jax.reshard(summed, out_sharding)
+
     def _lower_portably(self, context: Any, *args: Any, **params: Any) -> Any:
         return self._lower(self._portable, None, context, *args, **params)
+
+    def _look_back(self, context: Any, *args: Any, **params: Any) -> Any:
+        operands = params["structure"].of(range(len(args)))
+        dense = {i: leaf for i, leaf in enumerate(operands) if isinstance(leaf, int)}
+        added = (args[x.c] for x in operands if getattr(x, "c", None) is not None)
+        params |= {"spares_c": True} if any(map(is_spare, added)) else {}
+        bind = self._twin.bind
+        return transposes.lower_without(self._transposed, bind, dense, context, *args, **params)
 
     def _lower_for_cuda(self, context: Any, *args: Any, **params: Any) -> Any:
         gpu = device.lowering_target()
         cuda = functools.partial(self._cuda, gpu=gpu)
         return self._lower(cuda, self._portable, context, *args, **params)
 
-    def _lower(
-        self,
-        lowering: Callable[..., Any],
-        fallback: Callable[..., Any] | None,
-        context: Any,
-        *args: Any,
-        structure: Structure,
-        out_sharding: Any,
-        **params: Any,
-    ) -> Any:
-        operands = structure.of(context.avals_in)
-        partitioned = Partitioned(
-            name=self.primitive.name,
-            tree=structure.tree,
-            params=params,
-            result=self._result_type(*operands, **params),
-            signature=self._signature(*operands, **params),
-            on_share=self._on_share,
-            lowering=lowering,
-            in_plain_jax=fallback,
-        )
+    def _lower(self, lowering: Any, fallback: Any, context: Any, *args: Any, **params: Any) -> Any:
+        del params["out_sharding"]  # The context's types have it.
+        partitioned = self._partitioned(lowering, fallback, context.avals_in, **params)
         return partitioned.lower(context, *args)
+
+    def _partitioned(
+        self, lowering: Any, fallback: Any, avals: Any, *, structure: Structure, **params: Any
+    ) -> Partitioned:
+        operands = structure.of(avals)
+        result = self._result_type(*operands, **params)
+        rules = self._signature(*operands, **params), self._on_share, lowering, fallback
+        return Partitioned(self.primitive.name, structure.tree, params, result, *rules)
 
 
 def _not_differentiable(what: str) -> TypeError:

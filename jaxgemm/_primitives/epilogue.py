@@ -10,10 +10,10 @@ import numpy as np
 from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgemm._axes import Labels, positions
-from jaxgemm._epilogue import ACTIVATIONS, Epilogue, sums_dtype
-from jaxgemm._meshes import sharding_like
+from jaxgemm._arrays.epilogue import ACTIVATIONS, Epilogue, sums_dtype
+from jaxgemm._arrays.meshes import not_reduced, sharding_like
 from jaxgemm._primitives.bilinear import total
+from jaxgemm._spec.axes import Labels, positions
 
 
 def batched(to_front: Callable[..., Any], epilogue: Epilogue, dims: Epilogue) -> Epilogue:
@@ -24,10 +24,11 @@ def batched(to_front: Callable[..., Any], epilogue: Epilogue, dims: Epilogue) ->
 def placed(epilogue: Epilogue, sharding: NamedSharding | None) -> Epilogue:
     """The terms split as the result is, so that Explicit axes let plain JAX combine them."""
     if sharding is None:
-        return epilogue
+        return not_reduced(epilogue)
+    splits = sharding.spec.partitions
 
     def place(term: jax.Array) -> jax.Array:
-        spec = (None if n == 1 else x for n, x in zip(term.shape, sharding.spec, strict=True))
+        spec = (None if n == 1 else x for n, x in zip(term.shape, splits, strict=True))
         return jax.reshard(term, sharding.update(spec=PartitionSpec(*spec)))
 
     return jax.tree.map(place, epilogue)

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._blocks import Blocks, Operand
+from jaxgemm._arrays.blocks import Blocks, Operand
 from jaxgemm._portable.grouped import group_ends
 from jaxgemm._primitives.bilinear import summed_over_devices
-from jaxgemm._primitives.share import Share
-
-B, G, M, K, N = range(5)
+from jaxgemm._sharding.share import Share
+from jaxgemm._spec.axes import G, M
 
 
 def product(
@@ -34,7 +33,7 @@ def product(
         # The rows of other devices' groups come last, and so are zeros.
         return out if first_row is None else _rolled(out, -first_row)
 
-    return summed_over_devices(multiply, share, dtype=dtype)
+    return summed_over_devices(multiply, share, dtype, params["precision"], dtype=dtype)
 
 
 def outer_product(
@@ -49,7 +48,8 @@ def outer_product(
 ) -> jax.Array:
     sizes, first_row = _own_groups(share, group_sizes, lhs.shape[1])
     operands = _rolled(lhs, first_row), _rolled(rhs, first_row), sizes
-    return summed_over_devices(functools.partial(lowering, *operands, **params), share, dtype=dtype)
+    multiply = functools.partial(lowering, *operands, **params)
+    return summed_over_devices(multiply, share, dtype, params["precision"], dtype=dtype)
 
 
 def _own_groups(share: Share, sizes: jax.Array, rows: int) -> tuple[jax.Array, jax.Array | None]:

@@ -15,13 +15,11 @@ from jax import lax
 from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
-from jaxgemm._axes import Axes, Labels
-from jaxgemm._blocks import Blocks, Operand
-from jaxgemm._cuda import product as cuda
-from jaxgemm._epilogue import Epilogue, sums_dtype
-from jaxgemm._meshes import sharding_like
+from jaxgemm._arrays.blocks import Blocks, Operand
+from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
+from jaxgemm._arrays.meshes import sharding_like
+from jaxgemm._cuda import lower
 from jaxgemm._portable import product as portable
-from jaxgemm._precision import Precision
 from jaxgemm._primitives import epilogue as epilogue_rules
 from jaxgemm._primitives.bilinear import (
     gradient_operands,
@@ -30,8 +28,10 @@ from jaxgemm._primitives.bilinear import (
     summed_over_devices,
 )
 from jaxgemm._primitives.define import Operation
-from jaxgemm._primitives.share import Share
-from jaxgemm._primitives.splits import Signature
+from jaxgemm._sharding.share import Share
+from jaxgemm._sharding.splits import Signature
+from jaxgemm._spec.axes import Axes, Labels
+from jaxgemm._spec.precision import Precision
 
 
 def product(
@@ -44,21 +44,24 @@ def product(
     epilogue: Epilogue | None = None,
     kernel: str | None = None,
     coarse_scales: bool = False,
+    rounded_to: np.dtype | None = None,
     out_sharding: Any = None,
 ) -> jax.Array:
     """Two dense operands have the same dtype.
 
     `coarse_scales` marks training's weight gradient: `fp8_1x128` on both sides, with scales that
-    are powers of two, for which a lowering may use a cheaper kernel.
+    are powers of two, for which a lowering may use a cheaper kernel. `rounded_to` is the
+    result's dtype, where `dtype` is wider only for the sake of an epilogue that follows.
     """
     # Under `vmap` a single row becomes a matrix whose rows belong to different members. Square
     # blocks must not span those, and neither must the MX guard, which weighs all of rhs's rows.
     lhs, rhs = (x.with_row_scales() if _is_scaled_row(x) else x for x in (lhs, rhs))
     if _is_scaled_row(rhs) and all(isinstance(x, Blocks) and x.format.is_mx for x in (lhs, rhs)):
         precision = lax.Precision.HIGHEST
-    params = {"axes": axes, "dtype": dtype, "precision": precision, "kernel": kernel}
+    params: dict[str, Any] = dict(axes=axes, dtype=dtype, precision=precision, kernel=kernel)
     if kernel is not None:
-        cuda.check_forced_kernel(lhs, rhs, **params)
+        lower.check_kernel(lhs, rhs, **params)
+    params |= {} if rounded_to is None else {"rounded_to": rounded_to}
     terms = jax.tree.leaves(epilogue)
     fused = [epilogue] if epilogue is not None and (terms or epilogue.activation) else []
     labelled = [(lhs, axes.lhs), (rhs, axes.rhs), *((term, axes.out) for term in terms)]
@@ -71,11 +74,11 @@ def _is_scaled_row(x: Operand) -> TypeGuard[Blocks]:
     return isinstance(x, Blocks) and x.ndim == 1
 
 
-def _result_type(lhs: Any, rhs: Any, *_: Any, axes: Axes, dtype: np.dtype, **__: Any) -> Any:
+def result_type(lhs: Any, rhs: Any, *_: Any, axes: Axes, dtype: np.dtype, **__: Any) -> Any:
     return jax.ShapeDtypeStruct(axes.out_shape(lhs.shape, rhs.shape), dtype)
 
 
-def _signature(*operands: Any, axes: Axes, **_: Any) -> Signature:
+def signature(*operands: Any, axes: Axes, **_: Any) -> Signature:
     return Signature(axes[: len(operands)], [axes.out])
 
 
@@ -84,13 +87,14 @@ def _transposed(side: int, order: Labels, *, axes: Axes, **_: Any) -> dict[str, 
     return {"axes": axes._replace(rhs=labels) if side else axes._replace(lhs=labels)}
 
 
-def _on_share(
+def on_share(
     lowering: Callable[..., jax.Array], share: Share, *operands: Any, dtype: np.dtype, **params: Any
 ) -> jax.Array:
     if not share.summed:
         return lowering(*operands, dtype=dtype, **params)
+    result = params.get("rounded_to", dtype)
     partial = functools.partial(lowering, *operands[:2], **params)
-    multiply = functools.partial(summed_over_devices, partial, share)
+    multiply = functools.partial(summed_over_devices, partial, share, result, params["precision"])
     return operands[2].after(multiply, dtype) if operands[2:] else multiply(dtype=dtype)
 
 
@@ -119,6 +123,7 @@ def _batch(
         sharding = params.pop("out_sharding")
         if sharding is not None:
             params["out_sharding"] = sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
+        params.setdefault("rounded_to", dtype)
         return epilogue.after(
             lambda dtype: product(lhs, rhs, axes, dtype=dtype, **params)[None], dtype
         )
@@ -133,7 +138,7 @@ def _jvp(operands: list[Any], tangents: list[Any], *, dtype: np.dtype, **params:
     lhs, rhs, epilogue = operands
     scaled = functools.partial(multiply, epilogue=Epilogue(epilogue.alpha))
     operands_term = product_tangent(scaled, operands, tangents)
-    primal = functools.partial(multiply, lhs, rhs)
+    primal = functools.partial(multiply, lhs, rhs, rounded_to=params.get("rounded_to", dtype))
     return epilogue_rules.jvp(primal, epilogue, tangents[2], operands_term, dtype)
 
 
@@ -159,8 +164,8 @@ def _transpose(
     return {side: gradient}
 
 
-_product = Operation("product", _result_type, portable.product, cuda.product)
-_product.define_partitioning(_signature, _on_share)
+_product = Operation("product", result_type, portable.product, lower.product)
+_product.define_partitioning(signature, on_share)
 _product.define_transposed_operands(_transposed)
 _product.define_batching(_batch)
 _product.define_jvp(_jvp)

@@ -6,9 +6,10 @@ A custom call fixes its operands' layouts, so `matmul(x, w.mT)` would first copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.sharding import PartitionSpec
+
+from jaxgemm._arrays.meshes import with_partitions
+from jaxgemm._primitives.slices import guarded, made_by
 
 # rule(operand's position, order, **params) gives the parameters that change if the operand comes
 # with its axes in that order instead, or None if the operation cannot read it so.
@@ -43,15 +44,12 @@ def lower_without(
     def function(*leaves: Any) -> Any:
         return bind(*(x[None] if i in stripped else x for i, x in enumerate(leaves)), **params)
 
-    return mlir.lower_fun(function, multiple_results=True)(context.replace(avals_in=avals), *values)
-
-
-def _comes_from(value: Any, name: str) -> bool:
-    return not isinstance(value.owner, ir.Block) and value.owner.operation.name == name
+    lower = mlir.lower_fun(guarded(function, values, avals), multiple_results=True)
+    return lower(context.replace(avals_in=avals), *values)
 
 
 def _adds_leading_axis(value: Any) -> bool:
-    if not _comes_from(value, "stablehlo.broadcast_in_dim"):
+    if made_by(value) != "broadcast_in_dim":
         return False
     kept = list(value.owner.attributes["broadcast_dimensions"])
     source = value.owner.operands[0].type.shape
@@ -59,14 +57,12 @@ def _adds_leading_axis(value: Any) -> bool:
 
 
 def _permutation(value: Any) -> list[int] | None:
-    if not _comes_from(value, "stablehlo.transpose"):
+    if made_by(value) != "transpose":
         return None
     return list(value.owner.attributes["permutation"])
 
 
 def _reordered(aval: Any, order: Sequence[int]) -> Any:
-    spec = (*aval.sharding.spec, *[None] * aval.ndim)
-    return aval.update(
-        shape=tuple(aval.shape[axis] for axis in order),
-        sharding=aval.sharding.update(spec=PartitionSpec(*(spec[axis] for axis in order))),
-    )
+    spec = (*aval.sharding.spec.partitions, *[None] * aval.ndim)
+    sharding = with_partitions(aval.sharding, (spec[axis] for axis in order))
+    return aval.update(shape=tuple(aval.shape[axis] for axis in order), sharding=sharding)

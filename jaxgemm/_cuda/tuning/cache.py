@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import kernel_table
-from jaxgemm._cuda.launch import XLA
-from jaxgemm._cuda.problem import Choice
+from jaxgemm._cuda.plan.problem import Choice
+from jaxgemm._cuda.plan.table import kernel_table
+from jaxgemm._cuda.planner import XLA
 from jaxgemm._version import __version__
 
 _FORMAT, _FORMAT_VERSION = "jaxgemm tuning cache", 1
@@ -59,10 +59,8 @@ def reject(description: str, entry: Any) -> None:
 
 def store(gpu: Gpu, description: str, winner: Winner) -> None:
     pick = XLA if isinstance(winner.pick, str) else dataclasses.asdict(winner.pick)
-    file, entry = (
-        path(),
-        {_key(gpu, description): {"pick": pick, "microseconds": winner.microseconds}},
-    )
+    file = path()
+    entry = {_key(gpu, description): {"pick": pick, "microseconds": winner.microseconds}}
     with _lock:
         try:
             # Read again under the lock, so that what another process has just written stays.

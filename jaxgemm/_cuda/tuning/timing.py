@@ -1,9 +1,10 @@
 """GPU-busy time of whole calls, from CUPTI through JAX's profiler, each on a cold L2 cache."""
 
+import contextlib
 import functools
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,15 @@ class Activity(NamedTuple):
     start: float  # In nanoseconds.
     end: float
     name: str
-    is_flush: bool
+    program: str  # The name of the jitted function that launched it, if any did.
+
+    @property
+    def is_flush(self) -> bool:
+        return "flush_l2" in self.program
+
+
+class ProfilerBusy(RuntimeError):
+    pass
 
 
 class Timing(NamedTuple):
@@ -37,21 +46,23 @@ def _filler() -> jax.Array:
     return jnp.ones(_FLUSH_BYTES // 4, jnp.float32)
 
 
-def time_in_turns(calls: Sequence[Callable[[], object]], repeats: int = REPEATS) -> list[Timing]:
-    """The median of each call. A call must return only once the GPU has finished its work."""
+def time_in_turns(
+    calls: Sequence[Callable[[], object]],
+    repeats: int = REPEATS,
+    counts: Callable[[Activity], bool] = bool,
+) -> list[Timing]:
+    """The median of what `counts` in each call, which must wait for the GPU before it returns."""
     for call in calls:
         call()
     flush_l2(_filler()).block_until_ready()
 
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
+        with profile(folder):
             for call in [*calls] * repeats:
                 flush_l2(_filler()).block_until_ready()
                 call()
         (trace,) = Path(folder).rglob("*.xplane.pb")
-        runs = split_at_flushes(_gpu_activities(trace))
+        runs = split_at_flushes(x for x in _gpu_activities(trace) if x.is_flush or counts(x))
     if len(runs) != len(calls) * repeats:
         raise RuntimeError(f"The profile shows {len(runs)} calls, not {len(calls) * repeats}.")
 
@@ -63,6 +74,23 @@ def time_in_turns(calls: Sequence[Callable[[], object]], repeats: int = REPEATS)
     return [summarise(runs[index :: len(calls)]) for index in range(len(calls))]
 
 
+@contextlib.contextmanager
+def profile(folder: str) -> Iterator[None]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    try:
+        jax.profiler.start_trace(folder, profiler_options=options)
+    except RuntimeError as error:
+        raise ProfilerBusy(
+            f"jaxgemm times kernels with JAX's profiler, which is in use ({error}) Tune before "
+            "you start a profile."
+        ) from None
+    try:
+        yield
+    finally:
+        jax.profiler.stop_trace()
+
+
 def _gpu_activities(trace: Path) -> list[Activity]:
     profile = jax.profiler.ProfileData.from_file(str(trace))
     return [
@@ -70,7 +98,7 @@ def _gpu_activities(trace: Path) -> list[Activity]:
             event.start_ns,
             event.start_ns + event.duration_ns,
             event.name,
-            "flush_l2" in str(dict(event.stats).get("hlo_module")),
+            str(dict(event.stats).get("hlo_module")),
         )
         for plane in profile.planes
         if plane.name.startswith("/device:GPU")

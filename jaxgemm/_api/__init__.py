@@ -1,0 +1,1 @@
+"""The public functions: they check arguments, promote dtypes and label the axes."""

@@ -1,0 +1,91 @@
+"""An einsum of any number of operands, as a chain of products of two."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxgemm._api.inlined import inlined_jit
+from jaxgemm._api.multiply import multiply
+from jaxgemm._api.promotion import Factor, jnp_rule, result_type
+from jaxgemm._api.quantize import dequantize
+from jaxgemm._api.signatures import Shape, einsum_labels
+from jaxgemm._primitives.bilinear import ANY_SHARDING
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import Axes, Labels
+from jaxgemm._spec.precision import Precision
+
+_Path = tuple[tuple[int, ...], ...]  # Each step takes operands off the list, and appends one.
+
+
+def contract(subscripts: str, operands: list[Factor], optimize: Any, *options: Any) -> jax.Array:
+    shapes = [x.shape for x in operands]
+    terms, out = einsum_labels(subscripts, shapes)
+    path = _path(terms, out, shapes, optimize) if len(terms) > 2 else ()
+    return _contract(operands, terms, out, path, *options)
+
+
+def from_sublists(arguments: list[Any]) -> tuple[str, list[Any]]:
+    operands, sublists = arguments[:-1:2], arguments[1::2] + arguments[-1:] * (len(arguments) % 2)
+    try:
+        lists = [[x if x is ... else operator.index(x) for x in sublist] for sublist in sublists]
+    except TypeError:
+        raise ValueError(
+            "einsum takes subscripts such as 'ij,jk->ik' and then the operands, or each operand "
+            "followed by a list of integers, as in (a, [0, 1], b, [1, 2], [0, 2]), not "
+            f"{[type(x).__name__ for x in arguments]}."
+        ) from None
+    numbers = sorted({x for sublist in lists for x in sublist if x is not ...})
+    terms = ["".join("..." if x is ... else _letter(numbers.index(x)) for x in s) for s in lists]
+    return "->".join([",".join(terms[: len(operands)]), *terms[len(operands) :]]), operands
+
+
+def _letter(number: int) -> str:
+    return chr(ord("a") + number)
+
+
+def _path(terms: Sequence[Labels], out: Labels, shapes: Sequence[Shape], optimize: Any) -> _Path:
+    # Only the order depends on these sizes, so a guess serves for a symbolic one.
+    guesses = ([8 if jax.export.is_symbolic_dim(n) else n for n in shape] for shape in shapes)
+    types: list[Any] = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in guesses]
+    *inputs, result = ("".join(map(_letter, labels)) for labels in (*terms, out))
+    path, _ = jnp.einsum_path(f"{','.join(inputs)}->{result}", *types, optimize=optimize)
+    return tuple(map(tuple, path))
+
+
+@functools.partial(inlined_jit, static_argnums=range(1, 7))
+def _contract(
+    operands: list[Factor],
+    terms: tuple[Labels, ...],
+    out: Labels,
+    path: _Path,
+    precision: Precision,
+    preferred: DTypeLike | None,
+    out_sharding: Any,
+) -> jax.Array:
+    result = result_type(operands, preferred, jnp_rule)
+    if len(operands) == 1:
+        x = dequantize(operands[0]) if isinstance(operands[0], ScaledArray) else operands[0]
+        return jnp.einsum(
+            x, terms[0], out, preferred_element_type=preferred, out_sharding=out_sharding
+        )
+    pending = list(zip(operands, terms, strict=True))
+
+    def product(a: Factor, b: Factor, axes: Axes, sharding: Any) -> jax.Array:
+        return multiply(a, b, axes, precision, result.dtype, sharding, None, jnp_rule)
+
+    for step in path:
+        pending += reversed([pending.pop(i) for i in sorted(step, reverse=True)])
+        for _ in range(min(len(step) - 1, len(pending) - 2)):
+            (b, rhs), (a, lhs) = pending.pop(), pending.pop()
+            needed = set(out).union(*(labels for _, labels in pending))
+            kept = tuple(label for label in dict.fromkeys(lhs + rhs) if label in needed)
+            pending.append((product(a, b, Axes(lhs, rhs, kept), ANY_SHARDING), kept))
+        if len(pending) == 2:
+            break
+    (a, lhs), (b, rhs) = pending
+    return result.mark(product(a, b, Axes(lhs, rhs, out), out_sharding))

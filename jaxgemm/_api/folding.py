@@ -1,0 +1,137 @@
+"""Folds a product's axes into M, K and N, so that blocks run across them, and unfolds its result.
+
+Where Explicit mesh axes split an inner axis, such as the sequence of `[batch, sequence]`, the
+folded axis takes one device's elements after another's. That moves no data between devices, and
+changes only which elements share a block. Auto axes do not show their splits, so there the outer
+axes of tokens stay apart, for each device to fold.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding
+
+from jaxgemm._arrays.meshes import (
+    auto_devices,
+    explicit_spec,
+    may_cut,
+    mesh_of,
+    shard_count,
+    sharding_like,
+    where_even,
+    with_partitions,
+)
+from jaxgemm._primitives.quantized_product import K, M, N
+from jaxgemm._spec.axes import Axes, Labels, positions
+
+
+class Folding:
+    def __init__(
+        self, x: jax.Array, w: jax.Array, axes: Axes, sharding: NamedSharding | None, block: int
+    ) -> None:
+        self._axes, self._sharding = axes, sharding
+        self._shape = axes.out_shape(x.shape, w.shape)
+        self._sizes = axes.sizes(x.shape, w.shape)
+        self._folds = {
+            M: tuple(label for label in axes.lhs if label not in axes.rhs),
+            K: axes.summed,
+            N: tuple(label for label in axes.rhs if label not in axes.lhs),
+        }
+        self._outer: dict[int, int] = {}  # For an axis cut in two: the label of which share it is.
+        self._block = block
+        self._mesh = sharding.mesh if sharding else mesh_of([jax.typeof(x), jax.typeof(w)])
+        self._apart: Labels = ()
+        if auto_devices(self._mesh) > 1:
+            self._apart, self._folds[M] = self._folds[M][:-1], self._folds[M][-1:]
+        self.out = (*axes.shared, *self._apart, M, N)
+        self.out_sharding = None
+        if sharding is not None:
+            labels = axes.out + axes.rhs + axes.lhs
+            splits = *sharding.spec.partitions, *explicit_spec(w), *explicit_spec(x)
+            specs = zip(labels, splits, strict=True)
+            shards = {label: shard_count(split, sharding.mesh) for label, split in specs if split}
+            for fold in (M, K, N):
+                self._put_shares_first(fold, shards)
+            self.out_sharding = self._folded_sharding(sharding, axes.out, self.out)
+
+    def folded(self, x: jax.Array, labels: Labels, own: int) -> tuple[jax.Array, Labels]:
+        """`x` as a batch of matrices of K and `own`, and their labels. The last axis stays last."""
+        sharding = None if self._sharding is None else sharding_like(jax.typeof(x))
+        parts = self._parts(labels)
+        x = self._reshaped(x, parts, self._parts_sharding(sharding, labels))
+        pair = (own, K) if own == M else (K, own)
+        last_axes = {fold: positions(self._folds[fold], parts)[-1:] or (-1,) for fold in pair}
+        apart = self._apart if own == M else ()
+        matrix = pair if apart else sorted(pair, key=last_axes.__getitem__)
+        folded = (*self._axes.shared, *apart, *matrix)
+        x = x.transpose(positions(self._within(folded), parts))
+        return self._reshaped(x, folded, self._folded_sharding(sharding, labels, folded)), folded
+
+    def may_cut_blocks(self, *folded: tuple[jax.Array, Labels]) -> bool:
+        """Whether some device's share of M, K or N may start inside a block."""
+        specs = [(explicit_spec(x), labels) for x, labels in folded]
+        if self.out_sharding is not None:
+            specs.append((self.out_sharding.spec.partitions, self.out))
+        sizes = dict(zip((M, K, N), self._shape_of((M, K, N)), strict=True))
+        return (bool(self._apart) and sizes[M] % self._block != 0) or any(
+            may_cut(sizes[label], split, self._mesh, self._block)
+            for spec, labels in specs
+            for split, label in zip(spec[-2:], labels[-2:], strict=True)
+        )
+
+    def unfolded(self, out: jax.Array) -> jax.Array:
+        labels, order = self._axes.out, self._within(self.out)
+        parts = self._parts(labels)
+        sharding = self._parts_sharding(self._sharding, labels)
+        if sharding is not None:
+            spec = (sharding.spec.partitions[axis] for axis in positions(order, parts))
+            sharding = with_partitions(sharding, spec)
+        out = self._reshaped(out, order, sharding).transpose(positions(parts, order))
+        return lax.reshape(out, self._shape, out_sharding=self._sharding)
+
+    def _put_shares_first(self, fold: int, shards: dict[int, int]) -> None:
+        labels = self._folds[fold]
+        split = [label for label in labels if shards.get(label, 1) > 1]
+        if not split or split == [labels[0]]:
+            return
+        for label in split:
+            outer = self._outer[label] = max(self._sizes) + 1
+            self._sizes[outer] = shards[label]
+            self._sizes[label] //= shards[label]
+        self._folds[fold] = (*(self._outer[label] for label in split), *labels)
+
+    def _parts(self, labels: Labels) -> Labels:
+        return tuple(
+            x for label in labels for x in (self._outer.get(label), label) if x is not None
+        )
+
+    def _within(self, folded: Labels) -> Labels:
+        return tuple(part for label in folded for part in self._folds.get(label, (label,)))
+
+    def _shape_of(self, labels: Labels) -> tuple[int, ...]:
+        return tuple(math.prod(self._sizes[x] for x in self._within((label,))) for label in labels)
+
+    def _reshaped(self, x: jax.Array, labels: Labels, sharding: Any) -> jax.Array:
+        return lax.reshape(x, self._shape_of(labels), out_sharding=sharding)
+
+    def _parts_sharding(self, sharding: Any, labels: Labels) -> Any:
+        if sharding is None:
+            return None
+        pairs = zip(labels, sharding.spec.partitions, strict=True)
+        splits = {self._outer.get(label, label): split for label, split in pairs}
+        parts = self._parts(labels)
+        return self._even(sharding, [splits.get(part) for part in parts], parts)
+
+    def _folded_sharding(self, sharding: Any, labels: Labels, folded: Labels) -> Any:
+        if sharding is None:
+            return None
+        spec = self._parts_sharding(sharding, labels).spec.partitions
+        splits = dict(zip(self._parts(labels), spec, strict=True))
+        merged = (jax.tree.leaves([splits[x] for x in self._within((label,))]) for label in folded)
+        return self._even(sharding, [tuple(names) or None for names in merged], folded)
+
+    def _even(self, sharding: NamedSharding, spec: Sequence[Any], labels: Labels) -> NamedSharding:
+        return with_partitions(sharding, where_even(spec, self._shape_of(labels), sharding.mesh))

@@ -1,0 +1,117 @@
+"""The public product with a fused epilogue."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm._api.inlined import inlined_jit
+from jaxgemm._api.multiply import as_factor, multiply
+from jaxgemm._api.promotion import Factor, jnp_rule, result_type
+from jaxgemm._api.signatures import Shape, ShapeError, matmul_axes
+from jaxgemm._arrays.epilogue import ACTIVATIONS, Epilogue, sums_dtype
+from jaxgemm._primitives.bilinear import ANY_SHARDING
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import Axes, oriented
+from jaxgemm._spec.precision import Precision, resolve_precision
+
+
+def gemm(
+    a: ArrayLike | ScaledArray,
+    b: ArrayLike | ScaledArray,
+    c: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    activation: str | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    kernel: str | None = None,
+) -> jax.Array:
+    """`activation(alpha * a @ b + beta * c + bias)` in one launch, rounded once.
+
+    `c`, `bias`, `alpha` and `beta` each broadcast to the shape of `a @ b`, and may be traced.
+    See `matmul` for the operands, `precision` and `kernel`.
+
+    Args:
+        beta: Applies only when `c` is given. Zero ignores NaN and Inf in `c`, as in BLAS.
+        activation: None, "relu", "gelu" (the tanh form, as `jax.nn.gelu`) or "silu".
+        transpose_a: Multiplies by `a.mT`, without a copy.
+        transpose_b: Multiplies by `b.mT`, without a copy.
+        preferred_element_type: The result's dtype. By default it is the expression's in JAX.
+    """
+    if activation not in (None, *ACTIVATIONS):
+        raise ValueError(
+            f"Unknown activation {activation!r}. Use None, {', '.join(map(repr, ACTIVATIONS))}."
+        )
+    a, b = as_factor(a), as_factor(b)
+    lhs, rhs, out = matmul_axes(oriented(a.shape, transpose_a), oriented(b.shape, transpose_b))
+    axes = Axes(oriented(lhs, transpose_a), oriented(rhs, transpose_b), out)
+
+    terms: dict[str, Any] = {"alpha": alpha}
+    terms |= {} if c is None else {"beta": beta, "c": c}
+    terms |= {} if bias is None else {"bias": bias}
+    for name, term in terms.items():
+        check_term(name, term, axes.out_shape(a.shape, b.shape))
+    # These still count toward the result's dtype.
+    idle = [name for name in ("alpha", "beta") if _is_python(terms.get(name), 1)]
+    idle += ["beta", "c"] if _is_python(beta, 0) else []
+    options = resolve_precision(precision), preferred_element_type, kernel
+    return _gemm(a, b, terms, tuple(idle), activation, axes, *options)
+
+
+def _is_python(term: Any, number: int) -> bool:
+    return isinstance(term, int | float) and term == number
+
+
+def check_term(name: str, term: Any, result: Shape) -> None:
+    if not isinstance(term, jax.Array | np.ndarray | np.generic | int | float | complex):
+        raise TypeError(f"`{name}` must be a dense array or a number, not {type(term).__name__}.")
+    shape = np.shape(term)
+    pairs = zip(reversed(shape), reversed(result), strict=False)
+    if len(shape) > len(result) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ShapeError(
+            f"`{name}` has shape {shape}, which does not broadcast to the product's {result}. "
+            "Reshape it, or add batch axes with `jax.vmap`."
+        )
+
+
+@functools.partial(inlined_jit, static_argnums=range(3, 9))
+def _gemm(
+    a: Factor,
+    b: Factor,
+    terms: dict[str, jax.Array],
+    idle: tuple[str, ...],
+    activation: str | None,
+    axes: Axes,
+    precision: Precision,
+    preferred: DTypeLike | None,
+    kernel: str | None,
+) -> jax.Array:
+    terms = {name: jnp.asarray(term) for name, term in terms.items()}
+    result = result_type((a, b), preferred, jnp_rule)
+    if preferred is None:
+        sums = np.zeros((), result.dtype).item() if result.weak else result.dtype
+        fraction = [1.0] if activation in ("gelu", "silu") else []
+        result = jnp_rule([sums, *terms.values(), *fraction], None)
+    dtype = result.dtype
+    fuses = jnp.issubdtype(dtype, jnp.floating)
+    wide = sums_dtype(dtype) if fuses else jnp.result_type(dtype, *terms.values())
+
+    def fitted(name: str, term: jax.Array) -> jax.Array:
+        term = term.astype(wide) if name in ("alpha", "beta") else term
+        return jnp.expand_dims(term, range(len(axes.out) - term.ndim))
+
+    fields = {name: fitted(name, term) for name, term in terms.items() if name not in idle}
+    epilogue = Epilogue(**fields, activation=activation)
+    product = functools.partial(
+        multiply, a, b, axes, precision, dtype, ANY_SHARDING, kernel, jnp_rule
+    )
+    out = product(epilogue) if fuses else epilogue.apply(product().astype(wide)).astype(dtype)
+    return result.mark(out)

@@ -1,0 +1,84 @@
+"""The step from a public product to the primitive: promotion, and what one operand does alone."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxgemm._api.blocked_axis import in_stored_order, warn_of_wrong_axis
+from jaxgemm._api.inlined import inlined_jit
+from jaxgemm._api.promotion import Factor, ResultRule, promote, result_type
+from jaxgemm._api.quantize import dequantize
+from jaxgemm._arrays.blocks import Operand
+from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._primitives.product import product
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import Axes, Labels, oriented
+from jaxgemm._spec.precision import Precision
+
+
+def as_factor(x: Any) -> Factor:
+    if isinstance(x, ScaledArray):
+        x._checked_blocks()
+        return x
+    if x is None or isinstance(x, list | tuple | str):
+        raise TypeError(
+            f"An operand must be an array or a ScaledArray, not {type(x).__name__}. "
+            "Convert it with `jnp.asarray`."
+        )
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
+@functools.partial(inlined_jit, static_argnums=range(2, 8))
+def multiply(
+    a: Factor,
+    b: Factor,
+    axes: Axes,
+    precision: Precision,
+    preferred: DTypeLike | None,
+    out_sharding: Any,
+    kernel: str | None,
+    result_rule: ResultRule,
+    epilogue: Epilogue | None = None,
+) -> jax.Array:
+    result = result_type((a, b), preferred, result_rule)
+    dtype = result.dtype
+    a, b = promote(a, b, dtype)
+    a, lhs = _without_private_axes(a, axes.lhs, axes.rhs + axes.out, dtype)
+    b, rhs = _without_private_axes(b, axes.rhs, axes.lhs + axes.out, dtype)
+    axes = Axes(lhs, rhs, axes.out)
+    warn_of_wrong_axis(a, b, axes)
+    a, b, axes = in_stored_order(a, b, axes, precision)
+    a, b = promote(a, b, dtype)
+    (a_stored, lhs), (b_stored, rhs) = _stored(a, axes.lhs), _stored(b, axes.rhs)
+    axes = Axes(lhs, rhs, axes.out)
+    options = {"epilogue": epilogue, "kernel": kernel, "out_sharding": out_sharding}
+    out = product(a_stored, b_stored, axes, dtype=dtype, precision=precision, **options)
+    return result.mark(out)
+
+
+def _without_private_axes(
+    x: Factor, labels: Labels, elsewhere: Labels, result: np.dtype
+) -> tuple[Factor, Labels]:
+    """Does what involves one operand alone: drops broadcast axes, takes diagonals, and sums."""
+    kept = tuple(label for label in dict.fromkeys(labels) if label in elsewhere)
+    if kept == labels:
+        return x, labels
+    private = [axis for axis, label in enumerate(labels) if label not in elsewhere]
+    if len(kept) + len(private) == len(labels) and all(x.shape[axis] == 1 for axis in private):
+        if not isinstance(x, ScaledArray):
+            return jnp.squeeze(x, private), kept
+        if max(private) < x.ndim - 2:
+            return x[tuple(0 if axis in private else slice(None) for axis in range(x.ndim))], kept
+    dense = dequantize(x) if isinstance(x, ScaledArray) else x
+    wide = result if result.itemsize > dense.dtype.itemsize else dense.dtype
+    return jnp.einsum(dense.astype(wide), labels, kept), kept
+
+
+def _stored(x: Factor, labels: Labels) -> tuple[Operand, Labels]:
+    if not isinstance(x, ScaledArray):
+        return x, labels
+    return x._blocks, oriented(labels, x._transposed)

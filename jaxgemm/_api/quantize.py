@@ -1,0 +1,118 @@
+"""The public conversions between dense and block-scaled arrays."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm._arrays.meshes import gathered
+from jaxgemm._arrays.nibbles import Layout
+from jaxgemm._primitives import conversions
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import as_axis
+from jaxgemm._spec.formats import BF16, F16, F32, Format, find_format
+
+
+def quantize(
+    x: ArrayLike,
+    format: str,
+    *,
+    axis: int = -1,
+    scale_rounding: str | None = None,
+    zero_points: bool = False,
+) -> ScaledArray:
+    """Converts an array to a block-scaled format.
+
+    Values saturate. A block of zeros stays zero, and one that holds NaN or Inf decodes to NaN.
+
+    Args:
+        x: A floating-point array. A 1-D array is one row; float64 is rounded to float32 first.
+        format: "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "fp8_1x128", "fp8_128x128", "fp8_row", or
+            "int4_" or "int8_" followed by "1x32", "1x64", "1x128" or "row".
+        axis: The axis the blocks lie along, one of the last two. Pick the one a product will sum.
+        scale_rounding: MX takes "up" (the default) or "down" (the OCP rule). Block FP8 takes
+            "nearest" (the default) or "up", which makes each scale a power of two.
+        zero_points: For integer formats: whether each block's codes span its own range, instead
+            of one that is symmetric about zero.
+    """
+    spec = find_format(format)
+    rounding = spec.roundings[0] if scale_rounding is None else scale_rounding
+    if rounding not in spec.roundings:
+        raise ValueError(
+            f"{format} takes a scale_rounding of {' or '.join(map(repr, spec.roundings))}, "
+            f"not {scale_rounding!r}."
+        )
+    if not isinstance(zero_points, bool | np.bool_):
+        raise TypeError(f"`zero_points` must be True or False, not {zero_points!r:.80}.")
+    if zero_points and not spec.is_integer:
+        raise ValueError(
+            f"{format} has no zero points; only integers have. Pass `zero_points=False`."
+        )
+    if isinstance(x, ScaledArray):
+        raise TypeError(f"{x} is already quantized. To change its format, `dequantize` it first.")
+    x, axis = jnp.asarray(x), as_axis(axis)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"`quantize` takes floats, not {x.dtype}. Use `x.astype(jnp.float32)`.")
+    if not -x.ndim <= axis < x.ndim or axis % x.ndim < x.ndim - 2:
+        raise ValueError(
+            f"Blocks lie along one of the last two axes, but axis={axis} and the shape is "
+            f"{x.shape}. Reshape the array, or move that axis with `jnp.moveaxis`."
+        )
+    return quantized(x, spec, rounding, axis % x.ndim != x.ndim - 1, bool(zero_points))
+
+
+def quantized(
+    x: jax.Array, format: Format, rounding: str, transposed: bool = False, zero_points: bool = False
+) -> ScaledArray:
+    x, options = conversions.quantizable(x), (format, rounding, transposed, zero_points)
+    if x.ndim > 1:
+        return ScaledArray._wrap(conversions.quantize(x, *options), transposed)
+    row = conversions.quantize(x[None], *options)
+    return ScaledArray._wrap(row.replace(values=row.values[0]).map_scales(lambda leaf: leaf[0]))
+
+
+def prepare(q: ScaledArray, *, layout: int | None = None) -> ScaledArray:
+    """Lays a weight out for the kernels that multiply it by bf16 or f16 activations.
+
+    The result has the same numbers and size, and works wherever `q` does. Its leaves are private:
+    read it through `.values` and `.scales`. Leaves on the host stay there.
+
+    Args:
+        layout: 2 has leaves of whole bytes, which `scan` slices without a copy. With None, a
+            prepared weight keeps its own, "fp8_row" and integers take 2, and the rest take 1.
+    """
+    if not isinstance(q, ScaledArray):
+        raise TypeError(
+            f"`prepare` takes a ScaledArray, not {type(q).__name__}. Call `quantize` first."
+        )
+    blocks = q._checked_blocks()
+    if layout is None and blocks.prepared:
+        return q
+    return q._with(blocks.with_layout(find_layout(blocks.format, layout)), q._transposed)
+
+
+def find_layout(format: Format, layout: int | None) -> Layout:
+    layouts = range(format.since, Layout.V2 + 1)
+    if layout is not None and (isinstance(layout, bool) or layout not in layouts):
+        raise ValueError(
+            f"{format} takes a layout of {' or '.join(map(str, layouts))}, not {layout!r}."
+        )
+    return Layout(format.since if layout is None else layout)
+
+
+def dequantize(q: ScaledArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """Decodes a ScaledArray: its values times their scales in float32, then rounded to `dtype`."""
+    if not isinstance(q, ScaledArray):
+        raise TypeError(f"`dequantize` takes a ScaledArray, not {type(q).__name__}.")
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"`dequantize` gives floats, not {dtype}. Convert its result instead.")
+    if q.ndim == 1:
+        return dequantize(q[None], dtype)[0]
+    decoded = dtype if dtype in (BF16, F16) else F32
+    blocks = q._checked_blocks()
+    dense = conversions.dequantize(blocks.replace(order=None), decoded, q._transposed)
+    if blocks.order is not None:
+        places = jnp.argsort(blocks.order)
+        dense = gathered(dense, *((places.mT, -2) if q._transposed else (places, -1)))
+    return dense.astype(dtype)

@@ -1,0 +1,115 @@
+"""A drop-in for `lax.ragged_dot`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm._api.blocked_axis import groups_in_stored_order, warn_of_wrong_axis
+from jaxgemm._api.inlined import inlined_jit
+from jaxgemm._api.multiply import as_factor
+from jaxgemm._api.promotion import Factor, lax_rule, promote, result_type
+from jaxgemm._api.recipes import activations_of, check_result
+from jaxgemm._api.signatures import ShapeError
+from jaxgemm._api.straight_through import straight_through
+from jaxgemm._primitives import grouped
+from jaxgemm._primitives.quantized_grouped import quantized_product
+from jaxgemm._primitives.quantized_product import Recipe
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import Axes, G, K, M, N
+from jaxgemm._spec.precision import Precision, resolve_precision
+
+
+def ragged_dot(
+    lhs: ArrayLike | ScaledArray,
+    rhs: ArrayLike | ScaledArray,
+    group_sizes: ArrayLike,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
+
+    Rows past the last group give zeros. See `matmul` for the options.
+
+    Args:
+        lhs: `[M, K]`. A ScaledArray has its blocks along K.
+        rhs: `[G, K, N]`. For scaled weights stored `[G, N, K]`, pass `w.mT`.
+        group_sizes: `[G]` integers. A negative count is 0, and no group reaches past row M.
+        group_offset: Must be None, as in JAX.
+    """
+    a, b = as_factor(lhs), as_factor(rhs)
+    sizes = checked_sizes(a, b, group_sizes, group_offset)
+    options = resolve_precision(precision), preferred_element_type, out_sharding
+    return ragged_product(a, b, sizes, *options, None)
+
+
+def checked_sizes(a: Factor, b: Factor, group_sizes: ArrayLike, group_offset: Any) -> jax.Array:
+    if group_offset is not None:
+        raise NotImplementedError(
+            "ragged_dot takes no group_offset, and neither does `lax.ragged_dot`. Pass the rows, "
+            "weights and group sizes of only the groups that you want."
+        )
+    sizes = jnp.asarray(group_sizes)
+    if (a.ndim, b.ndim) != (2, 3) or a.shape[1] != b.shape[1] or sizes.shape != b.shape[:1]:
+        raise ShapeError(
+            f"ragged_dot takes shapes [M, K], [G, K, N] and [G], not {a.shape}, {b.shape} and "
+            f"{sizes.shape}. For weights stored [G, N, K], pass `w.mT`; to batch, use `jax.vmap`."
+        )
+    if not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes must be integers, not {sizes.dtype}. Use `astype(int)`.")
+    if isinstance(a, ScaledArray) and a._transposed:
+        raise ValueError(
+            f"ragged_dot needs the blocks of lhs along K, but those of {a} lie along M. "
+            "Quantize it with `axis=-1`."
+        )
+    return sizes
+
+
+@functools.partial(inlined_jit, static_argnums=range(3, 7))
+def ragged_product(
+    a: Factor,
+    b: Factor,
+    sizes: jax.Array,
+    precision: Precision,
+    preferred: DTypeLike | None,
+    out_sharding: Any,
+    recipe: Recipe | None,
+) -> jax.Array:
+    """A recipe quantizes the operands that are dense."""
+    if recipe is not None and isinstance(b, ScaledArray):
+
+        def multiply(a: Factor, frozen: Any, _: None) -> jax.Array:
+            return ragged_product(a, *frozen, precision, preferred, out_sharding, None)
+
+        quantize = functools.partial(activations_of, recipe)
+        return straight_through(multiply, quantize, a, (b, sizes), None)
+    result = result_type((a, b), preferred, lax_rule)
+    result = result._replace(weak=result.weak and sizes.weak_type)  # As in JAX.
+    if jnp.iinfo(sizes.dtype).max > jnp.iinfo(jnp.int32).max:
+        sizes = jnp.clip(sizes, 0, jnp.iinfo(jnp.int32).max)
+    sizes = sizes.astype(jnp.int32)
+    options: dict[str, Any] = {"dtype": result.dtype, "precision": precision}
+    options["out_sharding"] = _with_batch_axis(out_sharding)
+    if recipe is None:
+        warn_of_wrong_axis(a, b, Axes((M, K), (G, K, N), (M, N)))
+        a, b = promote(*groups_in_stored_order(a, b, sizes, precision), result.dtype)
+        is_nk = isinstance(b, ScaledArray) and b._transposed
+        product = functools.partial(grouped.product, rhs_is_nk=is_nk)
+    else:
+        check_result(result.dtype)
+        product = functools.partial(quantized_product, recipe=recipe)
+    stored = [x._blocks if isinstance(x, ScaledArray) else x for x in (a, b)]
+    out = product(*jax.tree.map(lambda leaf: leaf[None], (*stored, sizes)), **options)
+    return result.mark(out.squeeze(0))
+
+
+def _with_batch_axis(sharding: Any) -> Any:
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=_with_batch_axis(sharding.spec))
+    is_spec = isinstance(sharding, PartitionSpec)
+    return sharding.update(partitions=(None, *sharding.partitions)) if is_spec else sharding

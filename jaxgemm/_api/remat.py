@@ -1,0 +1,62 @@
+"""Rematerialisation policies that know these products."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+
+from jaxgemm._api.blocked_axis import users_level
+from jaxgemm._primitives import grouped, local_product, product
+from jaxgemm._spec.axes import grouped_axes
+
+PRODUCTS = {
+    op.primitive
+    for op in (product._product, local_product.operation, grouped._product, grouped._outer_product)
+}
+
+
+def dots_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
+    """A policy for `jax.checkpoint`: saves the results of jaxgemm's products, and of JAX's own."""
+    is_jaxs_own = jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
+    return is_jaxs_own or primitive in PRODUCTS
+
+
+def remat_policy(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """A policy for `jax.checkpoint` that treats jaxgemm's products as `policy` does `dot_general`.
+
+    A grouped product counts as one with a batch axis.
+    """
+    if not callable(policy):
+        raise TypeError(f"`policy` must be one of `jax.checkpoint_policies`, not {policy!r}.")
+    if not getattr(jax.config, "jax_remat3", False):
+        return _SeeingProducts(policy)
+    if policy(lax.dot_general_p, dimension_numbers=(((1,), (0,)), ((), ()))) is True:
+        warnings.warn(
+            "Under `jax_remat3`, JAX asks no policy about jaxgemm's products, so they may be "
+            "recomputed. To save one, use `checkpoint_name` and a policy of names.",
+            stacklevel=users_level(),
+        )
+    return policy
+
+
+@dataclasses.dataclass(frozen=True)
+class _SeeingProducts:
+    policy: Callable[..., Any]
+
+    def __call__(self, primitive: Primitive, *avals: Any, **params: Any) -> Any:
+        if primitive not in PRODUCTS:
+            return self.policy(primitive, *avals, **params)
+        axes = params.get("axes") or grouped_axes(params.get("rhs_is_nk"))
+        operands = params["structure"].of(avals)[:2]
+        return self.policy(
+            lax.dot_general_p,
+            *(jax.tree.leaves(x)[0].update(shape=x.shape) for x in operands),
+            dimension_numbers=axes.dimension_numbers(),
+            precision=params["precision"],
+            preferred_element_type=params["dtype"],
+            out_sharding=params["out_sharding"],
+        )

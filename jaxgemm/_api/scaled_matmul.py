@@ -1,0 +1,79 @@
+"""A drop-in for `jax.nn.scaled_matmul`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm._api.products import einsum
+from jaxgemm._api.quantize import dequantize
+from jaxgemm._arrays.meshes import explicit_spec, not_reduced, rearranged
+from jaxgemm._portable.dequantize import scales_as_float32
+from jaxgemm._primitives.bilinear import ANY_SHARDING
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._scaled.swizzle import swizzled_shape, unswizzle_scales
+from jaxgemm._spec.formats import E8M0, E8M0_CODES, F32, FORMATS, FP8_ROWS, Format
+
+
+def scaled_matmul(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    lhs_scales: ArrayLike,
+    rhs_scales: ArrayLike,
+    preferred_element_type: DTypeLike = jnp.float32,
+    *,
+    precision: Any = None,
+) -> jax.Array:
+    """Multiplies `lhs[..., M, K]` by `rhs[..., N, K]`, each with scales for blocks along K.
+
+    Scales are plain, `[..., rows, blocks]`, or as `swizzle_scales` returns them. Where the dtypes
+    and `ceil(K / block)` match a float format, its block applies and its kernels run. Other
+    scales must divide K evenly, as in JAX, and such an operand is decoded to float32 first.
+    """
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    if min(lhs.ndim, rhs.ndim) < 2 or len({(x.shape[:-2], x.shape[-1]) for x in (lhs, rhs)}) > 1:
+        raise ValueError(
+            "scaled_matmul takes [..., M, K] and [..., N, K] with equal batch axes and equal K, "
+            f"but the shapes are {lhs.shape} and {rhs.shape}."
+        )
+    a, b = _operand("lhs", lhs, lhs_scales), _operand("rhs", rhs, rhs_scales)
+    if not all(isinstance(x, ScaledArray) and FP8_ROWS.refines(x._blocks.format) for x in (a, b)):
+        a, b = map(_without_row_format, (a, b))
+    options = {"precision": precision, "preferred_element_type": preferred_element_type}
+    return einsum("...mk,...nk->...mn", a, b, out_sharding=ANY_SHARDING, **options)
+
+
+def _without_row_format(x: jax.Array | ScaledArray) -> jax.Array | ScaledArray:
+    """Off the FP8 cores, the product would round it to bf16."""
+    return dequantize(x) if isinstance(x, ScaledArray) and x.format == "fp8_row" else x
+
+
+def _operand(name: str, values: jax.Array, scales: ArrayLike) -> jax.Array | ScaledArray:
+    scales = jnp.asarray(scales)
+    formats = [x for x in FORMATS.values() if not x.is_integer and _has_dtypes(x, values, scales)]
+    for format in formats:
+        plain = format.scales_shape(values.shape)
+        if scales.shape == plain:
+            return ScaledArray(values, scales, format.name)
+        if scales.shape == swizzled_shape(plain):
+            return ScaledArray(values, unswizzle_scales(scales, plain), format.name)
+
+    depth = values.shape[-1]
+    if scales.shape[:-1] != values.shape[:-1] or not scales.shape[-1] or depth % scales.shape[-1]:
+        known = "".join(f", or {f.scales_shape(values.shape)} for {f}" for f in formats)
+        raise ValueError(
+            f"{name}_scales {scales.dtype}{scales.shape} do not fit {name} {values.dtype}"
+            f"{values.shape}. They need the shape {values.shape[:-1]} + (a divisor of {depth},)"
+            f"{known}. Only a format's scales may be swizzled."
+        )
+    values, scales = not_reduced((values, scales))
+    factors = scales_as_float32(scales.view(E8M0_CODES)) if scales.dtype == E8M0 else scales
+    repeat = functools.partial(jnp.repeat, repeats=depth // scales.shape[-1], axis=-1)
+    return values.astype(F32) * rearranged(repeat, factors.astype(F32), explicit_spec(values))
+
+
+def _has_dtypes(format: Format, values: jax.Array, scales: jax.Array) -> bool:
+    stored = E8M0_CODES if scales.dtype == E8M0 else scales.dtype
+    return values.dtype == format.element and stored in format.scale_dtypes

@@ -1,0 +1,126 @@
+"""Turns each way of writing a product into labelled axes, checking the shapes on the way."""
+
+import functools
+import itertools
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jaxgemm._spec.axes import Axes, DimensionNumbers, Labels, dot_general_order
+
+Shape = tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def matmul_axes(a: Shape, b: Shape) -> Axes:
+    if not a or not b:
+        raise ValueError(
+            f"matmul needs operands with at least one axis, but the shapes are {a} and {b}. "
+            "Multiply by a scalar with `*`."
+        )
+    summed_in_b = b[max(len(b) - 2, 0)]
+    if a[-1] != summed_in_b:
+        raise ShapeError(
+            f"matmul cannot multiply shapes {a} and {b}: it sums over {a[-1]} elements of the "
+            f"first and {summed_in_b} of the second. For a weight stored [N, K], pass `w.mT`."
+        )
+    row, col = "m" * (len(a) > 1), "n" * (len(b) > 1)
+    return einsum_axes(f"...{row}k,...k{col}->...{row}{col}", a, b, name="matmul")
+
+
+class ShapeError(TypeError, ValueError):
+    """JAX raises both types for shapes that do not fit, so callers may catch either."""
+
+
+def dot_general_axes(numbers: DimensionNumbers, a: Shape, b: Shape) -> Axes:
+    try:
+        (a_summed, b_summed), (a_batch, b_batch) = ([_indices(x) for x in pair] for pair in numbers)
+    except (TypeError, ValueError):
+        raise TypeError(
+            "dimension_numbers must be ((lhs_contracting, rhs_contracting), (lhs_batch, "
+            f"rhs_batch)), not {numbers!r}."
+        ) from None
+    problem = f"dot_general with dimension_numbers {numbers} cannot take shapes {a} and {b}"
+    for paired, shape in ((a_summed + a_batch, a), (b_summed + b_batch, b)):
+        if len(set(paired)) < len(paired) or not all(0 <= axis < len(shape) for axis in paired):
+            raise ShapeError(f"{problem}: axes {paired} must be distinct and in [0, {len(shape)}).")
+    for kind, in_a, in_b in (("contracting", a_summed, b_summed), ("batch", a_batch, b_batch)):
+        a_sizes, b_sizes = [a[axis] for axis in in_a], [b[axis] for axis in in_b]
+        if a_sizes != b_sizes:
+            raise ShapeError(f"{problem}: the {kind} sizes {a_sizes} and {b_sizes} must be equal.")
+
+    partner = dict(zip(b_summed + b_batch, a_summed + a_batch, strict=True))
+    lhs = tuple(range(len(a)))
+    rhs = tuple(partner.get(axis, len(a) + axis) for axis in range(len(b)))
+    return Axes(lhs, rhs, dot_general_order(lhs, rhs, a_batch))
+
+
+def _indices(axes: Any) -> Labels:
+    return (
+        tuple(map(operator.index, axes)) if hasattr(axes, "__iter__") else (operator.index(axes),)
+    )
+
+
+_TERM = r"[^-,.>]*(?:\.\.\.[^-,.>]*)?"
+_SUBSCRIPTS = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
+
+
+def einsum_axes(subscripts: str, a: Shape, b: Shape, name: str = "einsum") -> Axes:
+    (lhs, rhs), out = einsum_labels(subscripts, (a, b), name)
+    return Axes(lhs, rhs, out)
+
+
+def einsum_labels(
+    subscripts: str, shapes: Sequence[Shape], name: str = "einsum"
+) -> tuple[tuple[Labels, ...], Labels]:
+    """Each operand's labels as written, where one may repeat or be alone, and the result's.
+
+    An axis of size 1 that broadcasts gets a label of its own, as if it were summed away.
+    """
+    match = _SUBSCRIPTS.fullmatch(subscripts.replace(" ", ""))
+    if match is None or match[1].count(",") + 1 != len(shapes):
+        raise ValueError(
+            f"einsum needs subscripts for {len(shapes)} operand(s), not {subscripts!r}. Those for "
+            "two operands look like 'bij,jk->bik'."
+        )
+    written = [x for term in map(_operand_labels, match[1].split(","), shapes) for x in term]
+    ellipsis = tuple(sorted({label for label in written if label < 0}))
+    if match[2] is None:
+        out = ellipsis + tuple(sorted(x for x in written if x >= 0 and written.count(x) == 1))
+    else:
+        out = _labels(match[2], ellipsis)
+    if len(set(out)) < len(out) or not set(out) <= set(written):
+        raise ValueError(
+            f"Each output subscript of {subscripts!r} must be unique and appear in an operand."
+        )
+
+    sized = list(zip(written, itertools.chain(*shapes), strict=True))
+    sizes: dict[int, int] = {}
+    for label, size in sized:
+        if size != 1 and sizes.setdefault(label, size) != size:
+            what = "their batch axes" if label < 0 else f"the axes {chr(label)!r}"
+            raise ShapeError(
+                f"{name} cannot take shapes {' and '.join(map(str, shapes))}: {what} have sizes "
+                f"{sizes[label]} and {size}, which must be equal or 1."
+            )
+    fresh = itertools.count(max((0, *written)) + 1)
+    labels = [next(fresh) if size == 1 and label in sizes else label for label, size in sized]
+    # Small numbers read better in a jaxpr.
+    number = {label: position for position, label in enumerate(dict.fromkeys(labels))}
+    numbers = map(number.__getitem__, labels)
+    terms = tuple(tuple(itertools.islice(numbers, len(shape))) for shape in shapes)
+    return terms, tuple(number[label] for label in out)
+
+
+def _operand_labels(term: str, shape: Shape) -> Labels:
+    unnamed = len(shape) - len(term.replace("...", ""))
+    if unnamed < 0 or (unnamed > 0 and "..." not in term):
+        raise ValueError(f"The subscripts {term!r} do not fit an operand of shape {shape}.")
+    return _labels(term, tuple(range(-unnamed, 0)))
+
+
+def _labels(term: str, ellipsis: Labels) -> Labels:
+    """A letter's label is its code. An ellipsis's are negative, and line up from the right."""
+    before, dots, after = term.partition("...")
+    return (*map(ord, before), *(ellipsis if dots else ()), *map(ord, after))

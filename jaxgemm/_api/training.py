@@ -1,0 +1,143 @@
+"""The public products for training in FP8."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm._api.folding import Folding
+from jaxgemm._api.inlined import inlined_jit
+from jaxgemm._api.multiply import as_factor
+from jaxgemm._api.promotion import lax_rule, result_type
+from jaxgemm._api.ragged_dot import checked_sizes, ragged_product
+from jaxgemm._api.recipes import RECIPES, check_result, find_recipe
+from jaxgemm._api.signatures import dot_general_axes
+from jaxgemm._arrays.meshes import not_reduced
+from jaxgemm._primitives.bilinear import result_sharding
+from jaxgemm._primitives.quantized_product import M, N, Recipe, quantized_product
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import Axes, DimensionNumbers
+from jaxgemm._spec.precision import Precision, resolve_precision
+
+
+def quantized_dot_general(recipe: str) -> Callable[..., jax.Array]:
+    """Returns a `lax.dot_general` whose product and gradients run on FP8 tensor cores.
+
+    It takes dense floating-point arrays, with the weight as `rhs`, and saves only their 8-bit
+    forms for the backward pass. It keeps no state, and differentiates once, in reverse mode.
+
+    Args:
+        recipe: "fp8_block" (1x128 blocks, and 128x128 for weights) or "mxfp8".
+    """
+    return _FUNCTIONS[_QuantizedDotGeneral, find_recipe(recipe).name]
+
+
+def quantized_ragged_dot(recipe: str) -> Callable[..., jax.Array]:
+    """Returns a `lax.ragged_dot` that is quantized as `quantized_dot_general(recipe)` is.
+
+    The weights' gradient is summed in 16 bits, from the 8-bit rows that the forward pass keeps.
+    """
+    return _FUNCTIONS[_QuantizedRaggedDot, find_recipe(recipe).name]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _WithRecipe:
+    """Not a closure, so that a model that holds one still pickles."""
+
+    recipe: str
+    _maker: ClassVar[Any]
+
+    def __repr__(self) -> str:
+        return f"jaxgemm.{self._maker.__name__}({self.recipe!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._maker, (self.recipe,)
+
+    def _floats(self, lhs: ArrayLike, rhs: ArrayLike) -> list[jax.Array]:
+        operands: list[Any] = [as_factor(lhs), as_factor(rhs)]
+        for name, operand in zip(("lhs", "rhs"), operands, strict=True):
+            if isinstance(operand, ScaledArray) or not jnp.issubdtype(operand.dtype, jnp.floating):
+                plain = self._maker.__name__.removeprefix("quantized_")
+                raise TypeError(
+                    f"{self} quantizes dense floats, but {name} is "
+                    f"{getattr(operand, 'dtype', operand)}. Use `jaxgemm.{plain}`."
+                )
+        return operands
+
+
+class _QuantizedRaggedDot(_WithRecipe):
+    _maker = staticmethod(quantized_ragged_dot)
+
+    def __call__(
+        self,
+        lhs: ArrayLike,
+        rhs: ArrayLike,
+        group_sizes: ArrayLike,
+        precision: Any = None,
+        preferred_element_type: DTypeLike | None = None,
+        group_offset: ArrayLike | None = None,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        x, w = self._floats(lhs, rhs)
+        sizes = checked_sizes(x, w, group_sizes, group_offset)
+        options = resolve_precision(precision), preferred_element_type, out_sharding
+        return ragged_product(x, w, sizes, *options, find_recipe(self.recipe))
+
+
+class _QuantizedDotGeneral(_WithRecipe):
+    _maker = staticmethod(quantized_dot_general)
+
+    def __call__(
+        self,
+        lhs: ArrayLike,
+        rhs: ArrayLike,
+        dimension_numbers: DimensionNumbers,
+        precision: Any = None,
+        preferred_element_type: DTypeLike | None = None,
+        *,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        x, w = self._floats(lhs, rhs)
+        axes = dot_general_axes(dimension_numbers, x.shape, w.shape)
+        options = resolve_precision(precision), preferred_element_type, out_sharding
+        return recipe_product(x, w, axes, find_recipe(self.recipe), *options)
+
+
+_FUNCTIONS: dict[tuple[type, str], Any] = {
+    (kind, name): kind(name)
+    for kind in (_QuantizedDotGeneral, _QuantizedRaggedDot)
+    for name in RECIPES
+}
+
+
+@functools.partial(inlined_jit, static_argnums=range(2, 7))
+def recipe_product(
+    x: jax.Array,
+    w: jax.Array,
+    axes: Axes,
+    recipe: Recipe,
+    precision: Precision,
+    preferred: DTypeLike | None,
+    out_sharding: Any,
+) -> jax.Array:
+    """Folds the axes into M, K and N, so that blocks run across them, and multiplies."""
+    result = result_type((x, w), preferred, lax_rule)
+    dtype = result.dtype
+    check_result(dtype)
+    sharding = result_sharding([(x, axes.lhs), (w, axes.rhs)], axes.out, out_sharding)
+    if sharding is None:
+        x, w = not_reduced((x, w))
+    folding = Folding(x, w, axes, sharding, recipe.activations.block_cols or 1)
+    (x, lhs), (w, rhs) = folding.folded(x, axes.lhs, M), folding.folded(w, axes.rhs, N)
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "precision": precision,
+        "out_sharding": folding.out_sharding,
+        "starts_afresh": folding.may_cut_blocks((x, lhs), (w, rhs)),
+    }
+    out = quantized_product(x, w, Axes(lhs, rhs, folding.out), recipe, **options)
+    return result.mark(folding.unfolded(out))

@@ -1,0 +1,1 @@
+"""The arrays that primitives and lowerings work on, and helpers for them."""

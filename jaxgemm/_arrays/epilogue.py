@@ -1,0 +1,67 @@
+"""What `gemm` does to a product's sums before they are rounded."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgemm._arrays.blocks import Leaf
+from jaxgemm._spec.formats import F32
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+
+
+def sums_dtype(result: np.dtype) -> np.dtype:
+    """The dtype of the arithmetic that is rounded to `result`."""
+    return result if result == np.float64 else F32
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """`activation(alpha * sums + beta * c + bias)`, without the parts that are None.
+
+    Each array has the result's rank, and each of its axes the result's size or 1. `alpha` and
+    `beta` have the result's `sums_dtype`; `c` and `bias` have any. There is no `beta` without `c`.
+    """
+
+    alpha: Leaf | None = None
+    beta: Leaf | None = None
+    c: Leaf | None = None
+    bias: Leaf | None = None
+    activation: str | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def terms(self) -> dict[str, Leaf]:
+        named = {"alpha": self.alpha, "beta": self.beta, "c": self.c, "bias": self.bias}
+        return {name: term for name, term in named.items() if term is not None}
+
+    def replace(self, **changes: Any) -> "Epilogue":
+        return dataclasses.replace(self, **changes)
+
+    def apply(self, sums: jax.Array) -> jax.Array:
+        """The result, still in the dtype of `sums`."""
+        out = sums if self.alpha is None else self.alpha * sums
+        if self.c is not None:
+            c = self.c_as_read(sums.dtype)
+            out += c if self.beta is None else self.beta * c
+        if self.bias is not None:
+            out += self.bias.astype(sums.dtype)
+        return out if self.activation is None else ACTIVATIONS[self.activation](out)
+
+    def after(self, multiply: Callable[..., jax.Array], dtype: np.dtype) -> jax.Array:
+        """The result in `dtype`, from a product that cannot fuse it: `multiply(dtype=...)`."""
+        return self.apply(multiply(dtype=sums_dtype(dtype))).astype(dtype)
+
+    def c_as_read(self, dtype: np.dtype) -> jax.Array:
+        """Where `beta` is 0, NaN and Inf are 0. Finite values stay: they are its derivative."""
+        assert self.c is not None
+        c = self.c.astype(dtype)
+        return c if self.beta is None else jnp.where((self.beta != 0) | jnp.isfinite(c), c, 0)

@@ -1,0 +1,22 @@
+"""All that exists only for what users stored with earlier releases.
+
+Pickles name the module that a function or a class was defined in. Exports need nothing here: every
+released target and kernel still exists.
+"""
+
+import sys
+
+# Modules of 0.1.0, and where the names that a pickle can hold are now.
+_MOVED = {
+    **dict.fromkeys(("_axpy", "_concatenate", "_cuda.kernel_table", "_gemm", "_products"), ""),
+    **dict.fromkeys(("_quantize", "_ragged_dot", "_remat", "_scaled_array", "_swizzle"), ""),
+    **dict.fromkeys(("_scaled_matmul", "_training"), ""),
+    "_explain": "._api.explain",
+    "_signatures": "._api.signatures",
+    "_cuda.launch": "._cuda.planner",
+}
+
+
+def alias_moved_modules() -> None:
+    for old, new in _MOVED.items():
+        sys.modules[f"jaxgemm.{old}"] = sys.modules[f"jaxgemm{new}"]

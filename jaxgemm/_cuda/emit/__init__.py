@@ -1,0 +1,1 @@
+"""Plans and conversions as custom calls. Nothing here knows a cost."""

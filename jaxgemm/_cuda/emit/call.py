@@ -1,0 +1,52 @@
+"""Custom calls, in the convention that csrc/ffi/call.h describes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+ROW_MAJOR = "ijrc"
+COLUMN_MAJOR = "ijcr"
+
+
+class Buffer(NamedTuple):
+    """Four axes: i and j are batch levels, r the rows and c the columns, in `layout`'s order."""
+
+    array: Any  # For a result, a ShapeDtypeStruct.
+    layout: str = ROW_MAJOR
+
+    def size(self, axis: str) -> int:
+        return self.array.shape[self.layout.index(axis)]
+
+    def like(self, dtype: np.dtype) -> "Buffer":
+        return Buffer(jax.ShapeDtypeStruct(self.array.shape, dtype), self.layout)
+
+
+def call(
+    target: str,
+    arguments: Mapping[str, Buffer],
+    results: Mapping[str, Buffer],
+    attributes: Mapping[str, int | str],
+    overwrites: str | None = None,
+) -> dict[str, jax.Array]:
+    """The first result takes the memory of the argument `overwrites`, where XLA can spare it."""
+    buffers = ",".join(f"{name}:{x.layout}" for name, x in {**arguments, **results}.items())
+    typed: Any = {name: x if isinstance(x, str) else np.int32(x) for name, x in attributes.items()}
+    types = [result.array for result in results.values()]
+    aliases = {list(arguments).index(overwrites): 0} if overwrites else None
+    function = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)
+    arrays = function(*(x.array for x in arguments.values()), buffers=buffers, **typed)
+    return dict(zip(results, arrays, strict=True))
+
+
+def pad_to_multiples(x: jax.Array, *multiples: int) -> jax.Array:
+    """Pads the last axes of `x` with zeros, each to a multiple of its entry."""
+    pairs = zip(x.shape, (1,) * (x.ndim - len(multiples)) + multiples, strict=True)
+    return padded(x, [size + -size % multiple for size, multiple in pairs])
+
+
+def padded(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    growth = [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)]
+    return x if tuple(shape) == x.shape else lax.pad(x, np.zeros((), x.dtype), growth)

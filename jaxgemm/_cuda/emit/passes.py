@@ -1,0 +1,98 @@
+"""Brings an operand into the form that its plan describes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgemm._arrays.blocks import Blocks, Operand
+from jaxgemm._arrays.nibbles import Layout
+from jaxgemm._arrays.resize import cropped
+from jaxgemm._cuda import library
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.emit.call import Buffer, call, pad_to_multiples, padded
+from jaxgemm._cuda.emit.conversions import dequantize
+from jaxgemm._cuda.plan.product import Pass, Tensor
+from jaxgemm._spec.formats import BF16, F32
+
+_BLOCK = 128
+_SCALE_OF_ZEROS = 2.0**-126
+
+
+class Leaves(NamedTuple):
+    values: jax.Array
+    scales: Any = None
+    factors: Any = None
+
+
+def made(x: Tensor, given: Operand, gpu: Gpu) -> Leaves:
+    if x.made_by is None:
+        if not isinstance(given, Blocks):
+            return Leaves(given)
+        # The kernels read both prepared layouts as int4, which for bytes moves nothing.
+        values = (given.with_layout(Layout.V1) if given.has_bytes else given).values
+        return Leaves(values, given.scales, x.factors and given.broadcastable_tensor_scale())
+    step, source = x.made_by
+    values, scales, factors = leaves = made(source, given, gpu)
+    match step:
+        case Pass.CAST:
+            return leaves._replace(values=values.astype(x.dtype))
+        case Pass.DECODE | Pass.DECODE_INTEGERS:
+            assert isinstance(given, Blocks)
+            blocks = given.replace(tensor_scale=None) if x.factors else given
+            values = dequantize(blocks, gpu=gpu, dtype=x.dtype, transposed=False)
+            return Leaves(values, factors=factors if x.factors else None)
+        case Pass.PLAIN:
+            assert isinstance(given, Blocks)
+            return leaves._replace(values=given.plain().values)
+        case Pass.TURN:
+            return Leaves(values.mT, scales.mT)
+        case Pass.ROW_SCALES:
+            return leaves._replace(scales=_for_each_row(scales, values.shape))
+        case Pass.BLOCK_SCALES:
+            assert isinstance(given, Blocks) and x.format
+            return leaves._replace(scales=given.with_format(x.format).scales)
+        case Pass.SQUARE_SCALES:
+            return _with_square_blocks(padded(values, x.shape), scales)
+        case Pass.TWO_PARTS:
+            (label,) = set(x.labels) - set(source.labels)
+            return Leaves(jnp.stack(_bf16_parts(values), x.labels.index(label)).astype(BF16))
+        case Pass.PAD:
+            return Leaves(padded(values, x.shape))
+        case Pass.SLICE:
+            return Leaves(values.reshape(x.shape))
+
+
+def _for_each_row(squares: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return cropped(squares.repeat(_BLOCK, axis=-2), (*shape[:-1], squares.shape[-1]))
+
+
+def _bf16_parts(x: jax.Array) -> list[jax.Array]:
+    x = x.astype(F32)
+    # Cut, not rounded: rounding up could overflow.
+    high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint32) >> 16 << 16, F32)
+    finite = jnp.isfinite(x)
+    return [jnp.where(finite, high, x), jnp.where(finite, x - high, 0)]
+
+
+def _with_square_blocks(values: jax.Array, scales: jax.Array) -> Leaves:
+    """A scale that is a power of two can move into its elements' exponents.
+
+    So each scale of a row becomes the row's largest, times one for its square block, times a rest
+    that goes into the elements. They lose bits only if that rest takes them below E4M3's range.
+    """
+    # Zeros and NaN stay out of the larger scales. NaN goes into its own elements.
+    counted = jnp.where(scales > _SCALE_OF_ZEROS, scales, 0)
+    factors = jnp.maximum(counted.max(-1, keepdims=True), _SCALE_OF_ZEROS)
+    relative = jnp.maximum(counted / factors, _SCALE_OF_ZEROS)
+    whole = pad_to_multiples(relative, _BLOCK, 1)
+    squares = whole.reshape(*whole.shape[:-2], -1, _BLOCK, whole.shape[-1]).max(-2)
+    rest = relative / _for_each_row(squares, values.shape)
+    rest = jnp.where(scales > _SCALE_OF_ZEROS, rest, jnp.where(jnp.isnan(scales), scales, 0))
+
+    tall = (Buffer(x.reshape(1, 1, -1, x.shape[-1])) for x in (values, rest))
+    arguments = dict(zip(("values", "factors"), tall, strict=True))
+    results = {"out": arguments["values"].like(values.dtype)}
+    out = call(library.RESCALE, arguments, results, {}, overwrites="values")["out"]
+    return Leaves(out.reshape(values.shape), squares, factors)

@@ -1,0 +1,129 @@
+"""The one emitter of products: a plan and its arrays in, the result out."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgemm._arrays.blocks import Operand
+from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
+from jaxgemm._cuda import library
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.emit import route_log, xla
+from jaxgemm._cuda.emit.call import Buffer, call, padded
+from jaxgemm._cuda.emit.passes import made
+from jaxgemm._cuda.plan import launch as planned
+from jaxgemm._cuda.plan.layout import View
+from jaxgemm._portable.grouped import group_ends
+from jaxgemm._spec.axes import M, positions
+from jaxgemm._spec.formats import BF16, F16, F32
+
+
+class Arrays(NamedTuple):
+    lhs: Operand
+    rhs: Operand
+    epilogue: Epilogue | None = None
+    group_sizes: Any = None
+
+
+class _Call(NamedTuple):
+    arguments: dict[str, Buffer]
+    results: dict[str, Buffer]
+    attributes: dict[str, int | str]
+
+
+def emit(plan: planned.Plan, arrays: Arrays, gpu: Gpu) -> jax.Array:
+    product, launch = plan.product, plan.launch
+    dtype = product.out.dtype
+    unfused = None if launch and launch.product.epilogue else arrays.epilogue
+    if launch is None:
+        wide = dtype if unfused is None else sums_dtype(dtype)
+        out = xla.multiply(product, arrays.lhs, arrays.rhs, arrays.group_sizes, wide, gpu)
+    else:
+        out = _launched(plan, launch, arrays, gpu)
+        for label in set(launch.out.tensor.labels) - set(product.out.labels):
+            out = out.sum(launch.out.tensor.labels.index(label))
+    if unfused is not None:
+        out = unfused.apply(out.astype(sums_dtype(dtype)))
+        if product.row_groups:  # As in the kernels, rows past the last group stay zero.
+            ends = group_ends(arrays.group_sizes, out.shape[1])[:, -1:, None]
+            out = jnp.where(jnp.arange(out.shape[1])[None, :, None] < ends, out, 0)
+    return out.astype(dtype)
+
+
+def _launched(plan: planned.Plan, launch: planned.Launch, arrays: Arrays, gpu: Gpu) -> jax.Array:
+    assert plan.choice
+    out, view = launch.out, launch.out.view
+    results = {"out": (out.shape, out.dtype, view.layout), **launch.workspace}
+    typed = {name: Buffer(jax.ShapeDtypeStruct(*x[:2]), x[2]) for name, x in results.items()}
+    it = _Call({}, typed, {**dataclasses.asdict(plan.choice), **launch.attributes})
+    for name, x in (("a", launch.a), ("b", launch.b)):
+        _add_operand(it, name, x, arrays[x.tensor.position], launch.target, gpu)
+    if launch.product.epilogue and arrays.epilogue:
+        sums = sums_dtype(out.dtype)
+        for name, term in arrays.epilogue.terms.items():
+            term = term if sums == F32 and term.dtype in (BF16, F16) else term.astype(sums)
+            it.arguments[name] = _broadcast(term, view, out.tensor.sizes)
+        it.attributes["activation"] = arrays.epilogue.activation or "none"
+    if plan.product.is_grouped:
+        sizes, rows = arrays.group_sizes, plan.product.sizes[M]
+        if plan.product.row_groups and out.size("r") != rows:  # Each row is in several parts.
+            sizes = jnp.clip(sizes, 0, rows) * (out.size("r") // rows)
+        it.arguments["group_sizes"] = Buffer(sizes[:, None, None])
+        it.attributes["grouped_axis"] = "rows" if plan.product.row_groups else "depth"
+
+    outputs = call(launch.target, *it, "c" if launch.overwrites_c else None)
+    route_log.log(plan.product, out, outputs.get("redone"))
+    order = view.order if view.transposes(out.tensor.sizes) else view.labels
+    result = outputs["out"].reshape([out.tensor.sizes[label] for label in order])
+    return lax.transpose(result, positions(view.labels, order))
+
+
+def _add_operand(
+    it: _Call, name: str, x: planned.Buffer, given: Any, target: str, gpu: Gpu
+) -> None:
+    values, scales, factors = made(x.tensor, given, gpu)
+    view, format, interleaved = x.view, x.tensor.format, int(x.tensor.interleaved)
+    if x.repacked:
+        source = values if x.is_decoded else _viewed(values, view).array
+        it.arguments[f"{name}_source"] = _as_matrices(source)
+        it.results[f"{name}_repacked"] = Buffer(jax.ShapeDtypeStruct(x.shape, x.dtype), view.layout)
+    else:
+        it.arguments[name] = Buffer(padded(_viewed(values, view).array, x.shape), view.layout)
+    if format and x.is_decoded:
+        it.arguments[f"{name}_source_scales"] = _as_matrices(scales)
+        it.attributes[f"{name}_source_block_rows"] = format.block_rows
+        it.attributes[f"{name}_source_block_cols"] = format.block_length(values.shape[-1])
+        it.attributes[f"{name}_source_interleaved"] = interleaved
+    elif format:
+        it.arguments[f"{name}_scales"] = _viewed(scales, view)
+        if target == library.GEMM:  # The other takes one kind of block.
+            it.attributes[f"{name}_scale_cols"] = format.block_length(values.shape[-1])
+            if name == "b":
+                it.attributes.update(b_scale_rows=format.block_rows, b_interleaved=interleaved)
+    if factors is not None:
+        it.arguments[f"{name}_factors"] = _broadcast(factors, view, x.tensor.sizes)
+
+
+def _viewed(x: jax.Array, view: View) -> Buffer:
+    """Also takes the tensor's scales, whose axes are the same but shorter."""
+    sizes = dict(zip(view.labels, x.shape, strict=True))
+    if view.transposes(sizes):
+        x = lax.transpose(x, positions(view.order, view.labels))
+    return Buffer(x.reshape(view.shape(sizes)), view.layout)
+
+
+def _broadcast(x: jax.Array, view: View, sizes: Mapping[int, int]) -> Buffer:
+    """For an array whose axes have the tensor's sizes or 1. Merged axes must agree in that."""
+    shape = dict(zip(view.labels, x.shape, strict=True))
+    for group in view.groups:
+        if any(shape[label] != 1 for label in group):
+            shape |= {label: sizes[label] for label in group}
+    return _viewed(jnp.broadcast_to(x, tuple(shape.values())), view)
+
+
+def _as_matrices(x: jax.Array) -> Buffer:
+    return Buffer(x.reshape(1, -1, *(1, *x.shape)[-2:]))

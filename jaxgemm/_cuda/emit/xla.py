@@ -1,0 +1,64 @@
+"""What XLA computes on a GPU instead of the kernels."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxgemm._arrays.blocks import Blocks
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.emit.conversions import dequantize
+from jaxgemm._cuda.plan.product import Product
+from jaxgemm._portable import grouped
+from jaxgemm._portable import product as portable
+from jaxgemm._spec.axes import Axes, dot_general_order, positions
+from jaxgemm._spec.formats import E8M0, F32
+from jaxgemm._spec.precision import Precision, is_highest
+
+
+def multiply(
+    product: Product, lhs: Any, rhs: Any, group_sizes: Any, dtype: np.dtype, gpu: Gpu
+) -> jax.Array:
+    axes, precision = product.axes, product.precision
+    if product.is_grouped:
+        params: dict[str, Any] = {"dtype": dtype, "precision": precision}
+        if product.sums_groups:
+            return grouped.outer_product(lhs, rhs, group_sizes, **params)
+        return grouped.product(
+            lhs, rhs, group_sizes, rhs_is_nk=axes.rhs[-1:] == axes.summed, **params
+        )
+    both = len(product.formats) == 2
+    if both and gpu.has_scaled_tensor_cores and _is_native(lhs, rhs, axes, precision):
+        return _scaled_dot(lhs, rhs, axes).astype(dtype)
+    if not gpu.has_kernels or not product.formats:
+        return portable.product(lhs, rhs, axes=axes, dtype=dtype, precision=precision)
+    decode = functools.partial(dequantize, gpu=gpu, dtype=F32, transposed=False)
+    a, b = (decode(x) if isinstance(x, Blocks) else x for x in (lhs, rhs))
+    return portable.dense_product(a, b, axes, dtype, lax.Precision.HIGHEST)
+
+
+def _is_native(lhs: Any, rhs: Any, axes: Axes, precision: Precision) -> bool:
+    """Whether `lax.scaled_dot` takes the pair as it lies."""
+    return (
+        not is_highest(precision)
+        and lhs.format.rule is rhs.format.rule
+        and lhs.format.is_exact_in_bf16
+        and axes.summed == axes.lhs[-1:] == axes.rhs[-1:]
+        and axes.shared == axes.lhs[:-2] == axes.rhs[:-2]
+        and min(lhs.ndim, rhs.ndim) >= 2
+        and lhs.shape[-1] % lhs.format.block_cols == 0
+    )
+
+
+def _scaled_dot(lhs: Any, rhs: Any, axes: Axes) -> jax.Array:
+    lhs, rhs = lhs.plain(), rhs.plain()
+    lhs_scale, rhs_scale = (x.scales.view(E8M0) if x.format.is_mx else x.scales for x in (lhs, rhs))
+    scales = {"lhs_scale": lhs_scale, "rhs_scale": rhs_scale}
+    options: dict[str, Any] = {"dimension_numbers": axes.dimension_numbers(), **scales}
+    out = lax.scaled_dot(lhs.values, rhs.values, preferred_element_type=F32, **options)
+    if lhs.tensor_scale is not None:
+        out *= lhs.broadcastable_tensor_scale() * rhs.broadcastable_tensor_scale().mT
+    order = dot_general_order(axes.lhs, axes.rhs, axes.shared)
+    return lax.transpose(out, positions(axes.out, order))

@@ -1,0 +1,95 @@
+"""Operands whose scales meet the sums at each 128 of K: see csrc/sm90/mainloop/promoted.cuh."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.families.persistent import Persistent, Tile
+from jaxgemm._cuda.plan import forms
+from jaxgemm._cuda.plan.costs import Costs
+from jaxgemm._cuda.plan.forms import Arithmetic
+from jaxgemm._cuda.plan.launch import Launch, arrange
+from jaxgemm._cuda.plan.problem import Choice, Problem
+from jaxgemm._cuda.plan.product import Pass, Product
+from jaxgemm._cuda.plan.table import Kernel, kernel_table
+from jaxgemm._spec.formats import BF16, FP8_SQUARES
+
+
+class Promoted(Persistent):
+    """Partial sums pass through the CUDA cores at every step."""
+
+    bits, step, rate = (8, 8), 128, 4096
+    rounds_to_bf16 = False
+
+    def tile(self, kernel: Kernel) -> Tile:
+        return super().tile(kernel)._replace(col_passes=2 if kernel.tile_n > 208 else 1)
+
+    def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+        """A second pass down the tile reads B again, and other scales."""
+        is_tall = kernel_table()[choice.kernel].tile_m == 256
+        return super().time(problem, gpu, choice, costs) * (1 + costs["tall_promotion"] * is_tall)
+
+
+class _WithScales(Promoted):
+    def tile(self, kernel: Kernel) -> Tile:
+        scale_bytes = (128 if kernel.tile_n >= 192 else 64) * kernel.tile_m
+        return super().tile(kernel)._replace(scale_bytes=scale_bytes)
+
+    def on_fp8_cores(self, product: Product) -> Iterator[Product]:
+        both = sum(format.is_block_fp8 for format in product.formats) == 2
+        is_enough = forms.arithmetic(product) is Arithmetic.HALF
+        if both and is_enough and forms.can_both_stay_narrow(product):
+            a, b = (forms.narrow(x, product) for x in (product.a, product.b))
+            yield forms.oriented(product.replace(a=a, b=b))
+
+
+class Fp8Block(_WithScales):
+    """Needs square blocks in its second operand."""
+
+    name = "fp8_block"
+
+    def tile(self, kernel: Kernel) -> Tile:
+        groups = kernel.tile_n // math.gcd(kernel.tile_n, 128)
+        pairs_steps = kernel.tile_m == 128 >= kernel.tile_n
+        return super().tile(kernel)._replace(scale_groups=groups, runs_ahead=pairs_steps)
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        for form in self.on_fp8_cores(product):
+            b = form.b
+            if form.coarse_scales and b.position == 1 and not b.is_square:
+                shape = (*b.shape[:-1], b.shape[-1] + -b.shape[-1] % 128)
+                factors = (*b.shape[:-1], 1)
+                b = b.after(Pass.SQUARE_SCALES, shape=shape, format=FP8_SQUARES, factors=factors)
+            if (launch := arrange(form.replace(b=b), k_major="ab")).product.b.is_square:
+                yield launch
+
+
+class Fp8Rows(_WithScales):
+    name = "fp8_rows"
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        for form in self.on_fp8_cores(product):
+            launch = arrange(form, k_major="ab")
+            # The family above does less work for the same result.
+            yield dataclasses.replace(launch, is_reserve=launch.product.b.is_square)
+
+
+class Bf16Rows(_WithScales):
+    """Decoding would round. The codes alone are exact in bf16, and the scales meet the sums."""
+
+    name = "bf16_rows"
+    bits, step, rate = (16, 16), 64, 2048
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        operands = product.a, product.b
+        inexact = [x for x in operands if x.format and not x.format.is_exact_in_bf16]
+        if (
+            forms.arithmetic(product) is Arithmetic.FLOAT32
+            and all(x.format or x.dtype == BF16 for x in operands)
+            and not any(forms.has_summed_factors(x, product) for x in operands)
+            and all(forms.can_stay_narrow(x, product) for x in inexact)
+        ):
+            codes = {x: forms.cast(forms.narrow(x, product), BF16) for x in inexact}
+            a, b = (codes.get(x) or forms.decoded(x, BF16) for x in operands)
+            yield arrange(forms.oriented(product.replace(a=a, b=b)), k_major="ab")

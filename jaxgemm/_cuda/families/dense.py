@@ -1,0 +1,96 @@
+"""Dense operands on Hopper's persistent kernel: see csrc/sm90/mainloop."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.families.persistent import Persistent, Tile
+from jaxgemm._cuda.plan import forms
+from jaxgemm._cuda.plan.forms import Arithmetic
+from jaxgemm._cuda.plan.launch import Launch, Padding, arrange, needs_no_padding
+from jaxgemm._cuda.plan.problem import Problem
+from jaxgemm._cuda.plan.product import Product
+from jaxgemm._cuda.plan.table import Kernel
+from jaxgemm._spec.formats import ceil_div
+
+
+class Half(Persistent):
+    name = "half"
+    bits, step, rate = (16, 16), 64, 2048
+    skips_idle_rows = True
+
+    def tile(self, kernel: Kernel) -> Tile:
+        tile = super().tile(kernel)
+        runs_ahead = (tile.consumers - 1) * tile.row_passes * tile.across <= 128
+        return tile._replace(stage_cols=ceil_div(tile.n, 64) * 64, runs_ahead=runs_ahead)
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        return map(arrange, forms.dense(product, Arithmetic.HALF))
+
+
+class HalfSwapped(Half):
+    """Its tiles come in many heights, so that a few hundred tokens can fill whole waves."""
+
+    name, swapped = "half_swapped", True
+
+    def tile(self, kernel: Kernel) -> Tile:
+        return super().tile(kernel)._replace(slot_bytes=2 * kernel.tile_m * kernel.tile_n)
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        for form in () if product.sums_groups else forms.dense(product, Arithmetic.HALF):
+            # It would read `c` across its rows, an element at a time.
+            yield arrange(form, k_major="a", is_reserve=product.c_bytes > 0)
+
+
+class PingPong(Half):
+    """Hides the end of each tile, however heavy, under the next one's mainloop."""
+
+    name, skips_idle_rows = "pingpong", False
+
+    def suits(self, product: Product) -> bool:
+        """With a tile or less for each SM, one consumer would idle."""
+        return product.members * product.rows * product.cols > 132 * 128 * 128
+
+    def tile(self, kernel: Kernel) -> Tile:
+        tile = super().tile(kernel)._replace(consumers=1, row_passes=kernel.tile_m // 64, teams=2)
+        return tile._replace(runs_ahead=False, slot_bytes=2 * tile.slot_bytes // tile.row_passes)
+
+    def most_splits(self, problem: Problem, squad: int) -> int:
+        return 1
+
+
+class Tf32(Persistent):
+    name = "tf32"
+    bits, step, rate = (32, 32), 32, 1024
+    swapped = True
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        if not product.sums_groups:
+            yield from (arrange(x, k_major="a") for x in forms.dense(product, Arithmetic.TF32))
+
+
+class _Skewed(Persistent):
+    """Takes its second operand unpadded."""
+
+    arithmetic: ClassVar[Arithmetic]
+    swapped, loads_b = True, False
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        if product.sums_groups:
+            return
+        paddings = Padding.LINES, Padding.NONE
+        for form in forms.dense(product, self.arithmetic):
+            skewed = (form.b,) if form.is_grouped else (form.a, form.b)
+            is_idle = all(map(needs_no_padding, skewed))
+            for order in forms.orders(form):
+                yield arrange(order, paddings, k_major="a", free_result=True, is_reserve=is_idle)
+
+
+class HalfSkewed(_Skewed):
+    name, arithmetic = "half_skewed", Arithmetic.HALF
+    bits, step, rate = (16, 16), 64, 2048
+
+
+class Tf32Skewed(_Skewed):
+    name, arithmetic = "tf32_skewed", Arithmetic.TF32
+    bits, step, rate = (32, 32), 32, 1024

@@ -1,0 +1,78 @@
+"""The portable kernel, on mma.sync: see csrc/sm80/families.cuh."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.plan import forms
+from jaxgemm._cuda.plan.costs import CYCLES_PER_MICROSECOND, Costs, slowest
+from jaxgemm._cuda.plan.family import BAND_ROWS, Family
+from jaxgemm._cuda.plan.forms import Arithmetic
+from jaxgemm._cuda.plan.launch import Launch, Padding, arrange, needs_no_padding
+from jaxgemm._cuda.plan.problem import Choice, Problem
+from jaxgemm._cuda.plan.product import Product
+from jaxgemm._cuda.plan.table import Kernel, kernel_table
+from jaxgemm._spec.formats import ceil_div
+
+_LATENCY = 400  # Of a step, in cycles.
+
+
+class _Portable(Family):
+    folder = "sm80"
+    arithmetic: ClassVar[Arithmetic]
+    step: ClassVar[int] = 16  # Elements of K that one stage holds.
+    padding: ClassVar[Padding] = Padding.PORTABLE
+    yields_on_hopper: ClassVar[bool] = True
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return gpu.has_kernels
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        for form in () if product.is_grouped else forms.dense(product, self.arithmetic):
+            is_reserve = self.yields_on_hopper and gpu.is_hopper
+            if self.padding is Padding.NONE:
+                is_reserve |= needs_no_padding(form.a) and needs_no_padding(form.b)
+            yield arrange(form, (self.padding, self.padding), is_reserve=is_reserve)
+
+    def schedules(self, problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
+        yield Choice(kernel.name, band=BAND_ROWS // kernel.tile_m // 2)
+
+    def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+        _, _, _, rows, cols = kernel_table()[choice.kernel]
+        rate = self.own(costs)("mma_rate")  # Multiply-adds in one cycle of a Hopper SM.
+        # Small tiles load more for each multiplication, and a lone block cannot hide its waits.
+        step = rows * cols * self.step / rate * (1 + 16 / rows + 16 / cols)
+        step = slowest(8, ceil_div(choice.blocks(problem), gpu.sm_count) * step + 100, _LATENCY)
+        cycles = (ceil_div(problem.k, self.step) + 8) * step
+        memory = (problem.operands_size + problem.result_size) / gpu.memory_bandwidth * 1e6
+        return costs["portable_launch"] + slowest(3, cycles / CYCLES_PER_MICROSECOND, memory)
+
+
+class Half(_Portable):
+    name, arithmetic, step = "half", Arithmetic.HALF, 32
+
+
+class Tf32(_Portable):
+    name, arithmetic = "tf32", Arithmetic.TF32
+
+
+class Tf32Unaligned(_Portable):
+    name, arithmetic = "tf32_unaligned", Arithmetic.TF32
+    padding = Padding.NONE
+
+
+class Float32(_Portable):
+    name, arithmetic = "f32", Arithmetic.FLOAT32
+    yields_on_hopper = False
+
+
+class Float64(_Portable):
+    name, arithmetic = "f64", Arithmetic.FLOAT64
+
+
+class Float64Tall(_Portable):
+    name, arithmetic = "f64_tall", Arithmetic.FLOAT64
+    yields_on_hopper = False
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return gpu.is_hopper

@@ -1,0 +1,108 @@
+"""A product on a GPU: describe it, plan it, emit the plan."""
+
+import contextvars
+import os
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgemm._arrays.blocks import Blocks, Operand
+from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._cuda import planner
+from jaxgemm._cuda.device import H100, Gpu
+from jaxgemm._cuda.emit.product import Arrays, emit
+from jaxgemm._cuda.plan.launch import Plan
+from jaxgemm._cuda.plan.product import Product, Tensor
+from jaxgemm._cuda.plan.table import kernel_table
+from jaxgemm._cuda.tuning import search, timing
+from jaxgemm._cuda.tuning.cache import Winner
+from jaxgemm._cuda.tuning.jobs import Job
+from jaxgemm._spec.axes import Axes, Labels, grouped_axes, grouped_shape
+from jaxgemm._spec.precision import Precision
+
+# While this holds a list, each product that is lowered adds itself, and none is tuned.
+lowered = contextvars.ContextVar[list[tuple[Job, Plan, Winner | None]] | None]("jobs", default=None)
+
+_INTEGERS_ARE_SLOW = (
+    "No kernel reads int4 or int8 values, so each product decodes them whole. They save memory, "
+    "but are slower than bf16. For speed, use 'mxfp4', 'nvfp4' or an FP8 format."
+)
+
+
+def product(
+    lhs: Operand,
+    rhs: Operand,
+    epilogue: Epilogue | None = None,
+    *,
+    gpu: Gpu,
+    kernel: str | None,
+    rounded_to: np.dtype | None = None,  # It matters only between devices.
+    **params: Any,
+) -> jax.Array:
+    arrays = Arrays(lhs, rhs, epilogue)
+    return _lower(describe(arrays, **params), arrays, gpu, kernel)
+
+
+def grouped_product(
+    lhs: Operand,
+    rhs: Operand,
+    group_sizes: jax.Array,
+    epilogue: Epilogue | None = None,
+    *,
+    gpu: Gpu,
+    rhs_is_nk: bool | None = None,
+    **params: Any,
+) -> jax.Array:
+    """Without `rhs_is_nk`, the outer product."""
+    arrays = Arrays(lhs, rhs, epilogue, group_sizes)
+    return _lower(describe(arrays, axes=grouped_axes(rhs_is_nk), **params), arrays, gpu, None)
+
+
+def check_kernel(lhs: Operand, rhs: Operand, *, kernel: str, **params: Any) -> None:
+    """Raises at trace time, and on every device alike, if the kernel cannot run the product."""
+    if kernel not in kernel_table():
+        raise ValueError(f"Unknown kernel {kernel!r}. `jaxgemm.kernels()` lists them.")
+    planner.plan(describe(Arrays(lhs, rhs), **params), H100, kernel)
+
+
+def describe(
+    arrays: Arrays, *, axes: Axes, dtype: np.dtype, precision: Precision, **hints: bool
+) -> Product:
+    lhs, rhs, epilogue, sizes = _types(arrays)
+    if sizes is None:
+        shape, groups = axes.out_shape(lhs.shape, rhs.shape), None
+    else:
+        shape = grouped_shape(axes, lhs.shape, rhs.shape, sizes.shape)
+        groups = sizes.shape[1]
+    a, b, out = _tensor(lhs, axes.lhs, 0), _tensor(rhs, axes.rhs, 1), Tensor(axes.out, shape, dtype)
+    return Product(a, b, out, precision, epilogue, groups, **hints)
+
+
+def _tensor(x: Operand, labels: Labels, position: int) -> Tensor:
+    if not isinstance(x, Blocks):
+        return Tensor(labels, x.shape, x.dtype, position=position)
+    factors = None if x.tensor_scale is None else (*x.tensor_scale.shape, *[1] * x.ndim)[: x.ndim]
+    return Tensor(labels, x.shape, x.format.element, x.format, x.prepared, factors, position)
+
+
+def _types(arrays: Arrays) -> Arrays:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+
+
+def _lower(product: Product, arrays: Arrays, gpu: Gpu, kernel: str | None) -> jax.Array:
+    job, listener = Job(product, _types(arrays), gpu, kernel), lowered.get()
+    winner = search.known_winner(job)
+    tunes = os.environ.get("JAXGEMM_AUTOTUNE", "0") not in ("", "0") and listener is None
+    if tunes and winner is None and job.is_tunable and search.can_measure(gpu):
+        try:
+            winner = search.tune(job).winner
+        except timing.ProfilerBusy as error:
+            warnings.warn(f"{error} Until then, the cost model chooses.", stacklevel=1)
+    plan = planner.plan(product, gpu, winner.pick if winner else kernel)
+    if listener is not None:
+        listener.append((job, plan, winner))
+    elif any(format.is_integer for format in product.formats):
+        warnings.warn(_INTEGERS_ARE_SLOW, stacklevel=1)
+    return emit(plan, arrays, gpu)

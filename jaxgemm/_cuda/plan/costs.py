@@ -1,0 +1,75 @@
+"""What the families' cost models share, and the price of all that surrounds a kernel."""
+
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from importlib import resources
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.plan.launch import Launch, Step
+from jaxgemm._cuda.plan.product import Pass, Product, Tensor
+
+Costs = Mapping[str, float]
+COSTS = resources.files("jaxgemm._cuda") / "costs.json"
+CYCLES_PER_MICROSECOND = 1700
+_LAUNCH_MICROSECONDS = 2
+
+
+@functools.cache
+def fitted_costs() -> Costs:
+    """The models' constants, which `python -m benchmarks.calibrate` fits to measurements."""
+    return json.loads(COSTS.read_text())
+
+
+def slowest(sharpness: float, *times: float) -> float:
+    """A soft maximum: two limits that are close get in each other's way."""
+    return sum(time**sharpness for time in times) ** (1 / sharpness)
+
+
+def streaming_time(gpu: Gpu, size: float) -> float:
+    """Microseconds for a kernel that only moves `size` bytes."""
+    return _LAUNCH_MICROSECONDS + size / (0.85 * gpu.memory_bandwidth / 1e6)
+
+
+def steps_before(launch: Launch, gpu: Gpu) -> Iterator[Step]:
+    shared_launch = 0
+    for x in (launch.a, launch.b):
+        yield from _passes(x.tensor, gpu)
+        time = streaming_time(gpu, x.tensor.bytes + x.bytes)
+        if x.repacked:  # One launch repacks both operands.
+            time, shared_launch = time - shared_launch, _LAUNCH_MICROSECONDS
+        if x.is_decoded:
+            yield Step(Pass.DECODE.value.format(x.tensor, x), time)
+            continue
+        if x.view.transposes(x.tensor.sizes):
+            yield Step(f"copy: {x.tensor} is transposed", time)
+            time = 0
+        if x.shape != x.unpadded:
+            yield Step(Pass.PAD.value.format(f"{x.dtype} {list(x.unpadded)}", list(x.shape)), time)
+
+
+def steps_after(product: Product, launch: Launch, gpu: Gpu) -> Iterator[Step]:
+    """XLA does all of these in one pass."""
+    out = launch.out
+    texts = {
+        "copy: the result is transposed": out.view.transposes(out.tensor.sizes),
+        "XLA: sums the parts, which the kernel multiplies as a batch": (
+            out.tensor.labels != product.out.labels
+        ),
+        "XLA: applies the epilogue, whose types or shapes the kernels cannot fuse": (
+            product.epilogue is not None and launch.product.epilogue is None
+        ),
+        f"copy: the result is converted to {product.out.dtype}": out.dtype != out.tensor.dtype,
+    }
+    time = streaming_time(gpu, out.bytes + product.out.bytes)
+    for index, text in enumerate(text for text, holds in texts.items() if holds):
+        yield Step(text, 0 if index else time)
+
+
+def _passes(x: Tensor, gpu: Gpu) -> Iterator[Step]:
+    if x.made_by:
+        step, source = x.made_by
+        yield from _passes(source, gpu)
+        moved = 0 if step in (Pass.ROW_SCALES, Pass.BLOCK_SCALES) else source.bytes + x.bytes
+        if step.value:
+            yield Step(step.value.format(source, x), streaming_time(gpu, moved))

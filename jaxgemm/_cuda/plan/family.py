@@ -1,0 +1,59 @@
+"""What the planner asks of a family of kernels. Each file of `families/` has its own answers."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterator
+from typing import ClassVar
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.plan.costs import Costs, fitted_costs
+from jaxgemm._cuda.plan.launch import Launch
+from jaxgemm._cuda.plan.problem import Choice, Problem
+from jaxgemm._cuda.plan.product import Product
+from jaxgemm._cuda.plan.table import Kernel, kernel_table
+
+BAND_ROWS = 2048  # Of the result, that tiles walk down before they move right.
+
+
+class Family(abc.ABC):
+    folder: ClassVar[str]  # These two are its columns of the kernel table.
+    name: ClassVar[str]
+    rounds_to_bf16: ClassVar[bool] = True  # Whether it does that to any scaled operand.
+
+    @functools.cached_property
+    def kernels(self) -> list[Kernel]:
+        own = self.folder, self.name
+        return [x for x in kernel_table().values() if (x.folder, x.family) == own]
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return gpu.is_hopper
+
+    def suits(self, product: Product) -> bool:
+        """Whether it could win, and so is worth predicting or timing. It may run far more."""
+        return True
+
+    @abc.abstractmethod
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        """Each way in which it can run the product."""
+
+    def schedules(self, problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
+        yield Choice(kernel.name)
+
+    def takes(self, problem: Problem, choice: Choice) -> bool:
+        """Whether the library does. That is more than `schedules` offers, or once offered."""
+        return choice == Choice(choice.kernel, band=choice.band)
+
+    @abc.abstractmethod
+    def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+        """Microseconds. The fit passes arrays as constants, so a model may not compare them."""
+
+    def own(self, costs: Costs) -> Callable[[str], float]:
+        return lambda name: costs[f"{self.name}.{name}"]
+
+
+@functools.lru_cache(maxsize=4096)
+def ranked(family: Family, problem: Problem, gpu: Gpu) -> list[tuple[float, Choice]]:
+    """Every schedule of every kernel, with its time, the quickest first. Ties keep their order."""
+    choices = (x for kernel in family.kernels for x in family.schedules(problem, gpu, kernel))
+    timed = ((family.time(problem, gpu, x, fitted_costs()), x) for x in choices)
+    return sorted(timed, key=lambda pair: pair[0])

@@ -1,0 +1,207 @@
+"""Fits a product with any axes to the kernels' five: two batch levels, M, N and K.
+
+Neighbouring axes merge for free, and the kernels take any strides as long as a matrix axis is the
+contiguous one. Where that is not enough, the plan transposes the fewest bytes it can.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxgemm._cuda.plan.product import Product, nominal
+from jaxgemm._spec.axes import B, G, Labels
+
+# The roles of each tensor's axes: batch levels i and j, then its rows and its columns.
+_ROLES = {"lhs": "ijmk", "rhs": "ijnk", "out": "ijmn"}
+
+
+class _TooManyAxes(Exception):
+    pass
+
+
+class View(NamedTuple):
+    """How one tensor's axes become a buffer's four."""
+
+    labels: Labels
+    groups: tuple[Labels, ...]  # The labels that merge into each of the four.
+    layout: str  # Orders i and j, the batch levels; r, the rows; and c, the columns.
+
+    @property
+    def order(self) -> Labels:
+        merged = tuple(itertools.chain(*self.groups))
+        return tuple(label for label in self.labels if label not in merged) + merged
+
+    def shape(self, sizes: Mapping[int, int]) -> tuple[int, ...]:
+        return tuple(math.prod(sizes[label] for label in group) for group in self.groups)
+
+    def transposes(self, sizes: Mapping[int, int]) -> bool:
+        return _long(self.order, sizes) != _long(self.labels, sizes)
+
+
+class Layout(NamedTuple):
+    a: View
+    b: View
+    out: View
+    copied: int = 0  # Elements.
+
+
+def wants_swap(product: Product) -> bool:
+    """The result's contiguous axis must be N, and so belong to the second operand."""
+    out = _long(product.out.labels, product.sizes)
+    return bool(out) and out[-1] not in product.b.labels
+
+
+def lay_out(product: Product, k_major: str, free_result: bool, column: int | None) -> Layout:
+    """Plans the buffers of a product with no empty axis.
+
+    Args:
+        k_major: The operands, of "a" and "b", that must have K contiguous.
+        free_result: The result's contiguous axis may also be M.
+        column: N must be exactly this label of the second operand.
+    """
+    contiguous = {"lhs": "k" if "a" in k_major else "mk", "rhs": "k" if "b" in k_major else "nk"}
+    contiguous["out"] = "mn" if free_result else "n"
+    if product.is_grouped:
+        return _among_groups(product, contiguous)
+    merged = _least_copying(product, contiguous, column, [])
+    # The axes that a broadcast array tells apart stay apart, unless that costs a copy.
+    broadcast = [(term.shape, product.out.labels) for term in jax.tree.leaves(product.epilogue)]
+    broadcast += [(x.factors, x.labels) for x in (product.a, product.b) if x.factors]
+    apart = [_long(labels, dict(zip(labels, shape, strict=True))) for shape, labels in broadcast]
+    with contextlib.suppress(_TooManyAxes):
+        separate = _least_copying(product, contiguous, column, apart) if apart else merged
+        return min(separate, merged, key=lambda layout: layout.copied)
+    return merged
+
+
+def _among_groups(product: Product, contiguous: Mapping[str, str]) -> Layout:
+    """Every axis has its role already, with the groups as the inner batch level."""
+    axes = product.axes
+    roles = {
+        "i": (B,),
+        "j": (G,),
+        "m": tuple(x for x in axes.lhs if x not in axes.rhs),
+        "n": tuple(x for x in axes.rhs if x not in (*axes.lhs, G)),
+        "k": axes.summed,
+    }
+
+    def view(name: str, labels: Labels) -> View:
+        order = _ROLES[name]
+        if labels[-1] in roles[order[2]] and order[2] in contiguous[name]:
+            order = "ij" + order[:1:-1]
+        return _view(name, labels, order, roles)
+
+    lhs, rhs, out = itertools.starmap(view, axes._asdict().items())
+    return Layout(lhs, rhs, out)
+
+
+def _least_copying(
+    product: Product, contiguous: Mapping[str, str], column: int | None, apart: Sequence[Labels]
+) -> Layout:
+    """Two labels merge only if each entry of `apart` has both or neither."""
+    axes = product.axes._asdict()
+    sizes = {label: nominal(size) for label, size in product.sizes.items()}
+    apart = [*apart, *([(column,)] if column is not None else [])]
+    tensors = {name: _long(labels, sizes) for name, labels in axes.items()}
+
+    def copied_elements(kept: Sequence[str]) -> int:
+        copied = (labels for name, labels in tensors.items() if name not in kept)
+        return sum(math.prod(sizes[label] for label in labels) for labels in copied)
+
+    subsets = (kept for count in (3, 2, 1, 0) for kept in itertools.combinations(tensors, count))
+    for kept in sorted(subsets, key=copied_elements):
+        roles = _assign_roles(tensors, kept, sizes, column, apart)
+        if roles is None:
+            continue
+        orders = {
+            name: _order_of_roles(name, tensors[name], roles, name in kept) for name in tensors
+        }
+        if all(orders[name][-1] in contiguous[name] for name in tensors):
+            lhs, rhs, out = (_view(name, axes[name], orders[name], roles) for name in axes)
+            return Layout(lhs, rhs, out, copied_elements(kept))
+    raise _TooManyAxes("copying all three tensors works unless axes are kept apart")
+
+
+def _long(labels: Sequence[int], sizes: Mapping[int, int]) -> Labels:
+    """Axes of size 1 can go anywhere, so plans leave them out."""
+    return tuple(label for label in labels if sizes[label] != 1)
+
+
+def _merge(
+    tensors: Mapping[str, Labels], kept: Sequence[str], apart: Sequence[Labels]
+) -> list[Labels]:
+    """Groups the labels that act alike, and follow each other in every tensor that stays put."""
+
+    def follows(first: int, second: int) -> bool:
+        return all(
+            (first in labels) == (second in labels) for labels in (*tensors.values(), *apart)
+        ) and all(
+            tensors[name].index(second) == tensors[name].index(first) + 1
+            for name in kept
+            if first in tensors[name]
+        )
+
+    groups: list[Labels] = []
+    for label in dict.fromkeys(itertools.chain(*(tensors[name] for name in (*kept, *tensors)))):
+        at = next((i for i, group in enumerate(groups) if follows(group[-1], label)), None)
+        if at is None:
+            groups.append((label,))
+        else:
+            groups[at] += (label,)
+    return groups
+
+
+def _assign_roles(
+    tensors: Mapping[str, Labels],
+    kept: Sequence[str],
+    sizes: Mapping[int, int],
+    column: int | None,
+    apart: Sequence[Labels],
+) -> dict[str, Labels] | None:
+    groups = _merge(tensors, kept, apart)
+
+    def missing_from(name: str) -> list[Labels]:
+        return [group for group in groups if group[0] not in tensors[name]]
+
+    def best(candidates: list[Labels]) -> Labels:
+        # One that is contiguous somewhere cannot be a batch level. Failing that, the longest.
+        ends = [tensors[name][-1] for name in kept if tensors[name]]
+        return max(
+            candidates,
+            key=lambda group: (group[-1] in ends, math.prod(sizes[label] for label in group)),
+            default=(),
+        )
+
+    summed = missing_from("out")
+    roles = {
+        "m": best(missing_from("rhs")),
+        "n": best(missing_from("lhs")) if column is None else _long([column], sizes),
+        "k": best(summed),
+    }
+    batch = [group for group in groups if group not in roles.values()]
+    if len(summed) > 1 or len(batch) > 2:
+        return None
+    roles["i"], roles["j"] = [(), (), *batch][-2:]
+    return roles
+
+
+def _order_of_roles(name: str, labels: Labels, roles: Mapping[str, Labels], kept: bool) -> str:
+    if not kept:
+        return _ROLES[name]
+
+    def position(role: str) -> int:
+        if roles[role] and roles[role][0] in labels:
+            return labels.index(roles[role][0])
+        # A result with one column has that axis last, as the kernels want.
+        return len(labels) if (name, role) == ("out", "n") else -1
+
+    return "".join(sorted(_ROLES[name], key=position))
+
+
+def _view(name: str, labels: Labels, order: str, roles: Mapping[str, Labels]) -> View:
+    groups = tuple(tuple(label for label in roles[role] if label in labels) for role in order)
+    return View(labels, groups, order.translate(str.maketrans(_ROLES[name], "ijrc")))

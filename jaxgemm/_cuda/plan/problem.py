@@ -1,0 +1,77 @@
+"""A launch in the sizes that set its speed, and a kernel's schedule for it."""
+
+import dataclasses
+import math
+
+from jaxgemm._cuda.plan.table import kernel_table
+from jaxgemm._spec.formats import ceil_div
+
+# Only the device knows the groups' sizes. These are typical ones, as multiples of the mean.
+_GROUP_SIZES = (0.32, 0.48, 0.59, 0.69, 0.78, 0.88, 0.98, 1.09, 1.22, 1.37, 1.6, 2.03)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    batch: int
+    m: int
+    n: int
+    k: int
+    a_batch: int  # Distinct matrices: fewer than `batch` if the operand is shared.
+    b_batch: int
+    result_bytes: int
+    alignments: tuple[int, ...] = (128, 128, 128)  # In bytes, of the lines of A, B and the result.
+    element_bits: tuple[int, ...] = (16, 16)  # Of A and B.
+    b_is_k_major: bool = True
+    result_is_m_major: bool = False
+    row_groups: int = 0  # Of M, each with its own B.
+    may_split: bool = True  # False if only the device knows K.
+    gates: bool = False  # With GELU or SiLU.
+    c_bytes: int = 0
+    accumulates: bool = False  # The result's memory holds `c`, and nothing follows the addition.
+
+    def rows_of_tiles(self, height: int) -> int:
+        if not self.row_groups or height == 1:
+            return ceil_div(self.m, height)
+        groups = min(self.row_groups, self.m)
+        spread = math.sqrt(1 - 1 / groups)  # The sizes add up to M, so few of them vary less.
+        sizes = (round((1 + spread * (size - 1)) * self.m / groups) for size in _GROUP_SIZES)
+        each = [ceil_div(size, height) for size in sizes]
+        return max(ceil_div(sum(each) * groups, len(each)), ceil_div(self.m, height))
+
+    @property
+    def operands_size(self) -> int:
+        """In bytes, as is the next."""
+        b_batch = min(self.b_batch, self.batch * self.m)  # An empty group reads nothing.
+        a_bits, b_bits = self.element_bits
+        size = (self.a_batch * self.m * a_bits + b_batch * self.n * b_bits) * self.k // 8
+        return size + self.batch * self.m * self.n * self.c_bytes
+
+    @property
+    def result_size(self) -> int:
+        return self.batch * self.m * self.n * self.result_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A kernel and its schedule: see `Schedule` in csrc/product/gemm.h."""
+
+    kernel: str
+    cluster_m: int = 1
+    cluster_n: int = 1
+    splits: int = 1
+    band: int = 1
+    blocks_per_sm: int = 1
+
+    def __str__(self) -> str:
+        parts = {
+            f"{self.cluster_m}x{self.cluster_n} clusters": self.cluster_m * self.cluster_n > 1,
+            f"K split {self.splits} ways": self.splits > 1,
+            f"{self.blocks_per_sm} blocks an SM": self.blocks_per_sm > 1,
+        }
+        return ", ".join([self.kernel, *(text for text, holds in parts.items() if holds)])
+
+    def blocks(self, problem: Problem) -> int:
+        kernel = kernel_table()[self.kernel]
+        down = problem.rows_of_tiles(kernel.tile_m * self.cluster_m) * self.cluster_m
+        across = ceil_div(problem.n, kernel.tile_n * self.cluster_n) * self.cluster_n
+        return problem.batch * down * across * self.splits

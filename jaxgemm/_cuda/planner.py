@@ -1,0 +1,104 @@
+"""A pure function from a product and a GPU to a plan. Every family offers, and the least wins."""
+
+from collections.abc import Iterator
+
+from jax import lax
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.families import all_families, family_of
+from jaxgemm._cuda.plan import forms
+from jaxgemm._cuda.plan.costs import fitted_costs, steps_after, steps_before
+from jaxgemm._cuda.plan.family import BAND_ROWS, Family, ranked
+from jaxgemm._cuda.plan.launch import Launch, Plan, Step
+from jaxgemm._cuda.plan.problem import Choice
+from jaxgemm._cuda.plan.product import Product
+from jaxgemm._spec.formats import BF16, F16, F32, F64
+
+XLA = "xla"
+# What replaces the cost model's choice: a kernel's name, a kernel with its schedule, or XLA.
+Pick = str | Choice | None
+
+
+class CannotRun(ValueError):
+    pass
+
+
+def plan(product: Product, gpu: Gpu, pick: Pick = None) -> Plan:
+    if pick == XLA:
+        return _by_xla(product, "it was measured to be quicker")
+    if 0 in (*product.a.shape, *product.b.shape, *product.out.shape):
+        return Plan(product, ())
+    reason = _why_no_kernel(product, gpu)
+    if best := not reason and min(offers(product, gpu, pick), key=_time, default=None):
+        return best
+    if pick is None:
+        return _by_xla(product, reason or f"no kernel for an {gpu.name} has such groups")
+    able = dict.fromkeys(family for family, _ in launches(product, gpu) if not reason)
+    names = [kernel.name for family in able for kernel in family.kernels]
+    raise CannotRun(
+        f"Kernel {str(pick)!r} cannot run this product"
+        + (f": {reason}. Pass `kernel=None`." if reason else "")
+        + ("" if reason else f" on an {gpu.name}. Pass `kernel=None`, or one of {names}.")
+    )
+
+
+def offers(product: Product, gpu: Gpu, pick: Pick = None) -> Iterator[Plan]:
+    """For each way to launch the product, its quickest schedule among those that `pick` allows."""
+    name = pick.kernel if isinstance(pick, Choice) else pick
+    families = [family_of(name)] if name else [x for x in all_families() if x.suits(product)]
+    found = list(launches(product, gpu, families))
+    for family, launch in [x for x in found if not _is_reserve(product, *x)] or found:
+        problem = launch.problem
+        if not isinstance(pick, Choice):
+            choices = (x for _, x in ranked(family, problem, gpu) if name in (None, x.kernel))
+            yield offer(product, gpu, launch, next(choices))
+        elif 1 <= pick.band <= BAND_ROWS and family.takes(problem, pick):
+            yield offer(product, gpu, launch, pick)
+
+
+def launches(
+    product: Product, gpu: Gpu, families: list[Family] | None = None
+) -> Iterator[tuple[Family, Launch]]:
+    if _why_no_kernel(product, gpu):
+        return
+    for form in forms.as_sums(product, gpu):
+        for family in all_families() if families is None else families:
+            if family.runs_on(gpu):
+                yield from ((family, launch) for launch in family.launches(form, gpu))
+
+
+def offer(product: Product, gpu: Gpu, launch: Launch, choice: Choice) -> Plan:
+    x = launch.problem
+    text = f"kernel: {choice}, on {x.batch} x {x.m} x {x.n} x {x.k} (batch, M, N, K)"
+    kernel = Step(text, family_of(choice.kernel).time(x, gpu, choice, fitted_costs()))
+    steps = *steps_before(launch, gpu), *launch.steps, kernel, *steps_after(product, launch, gpu)
+    return Plan(product, steps, launch, choice)
+
+
+def _time(plan: Plan) -> float:
+    return plan.microseconds
+
+
+def _is_reserve(product: Product, family: Family, launch: Launch) -> bool:
+    """Rounding an operand to bf16 would miss the bound for two that are not exact in it."""
+    inexact = [format for format in product.formats if not format.is_exact_in_bf16]
+    is_narrow = not family.rounds_to_bf16 and len(launch.product.formats) == 2
+    rounds = forms.arithmetic(product) is forms.Arithmetic.HALF and not is_narrow
+    return launch.is_reserve or (
+        len(inexact) == 2 and rounds and forms.can_both_stay_narrow(product)
+    )
+
+
+def _why_no_kernel(product: Product, gpu: Gpu) -> str | None:
+    dense = [x.dtype for x in (product.a, product.b) if not x.format]
+    if not gpu.has_kernels:
+        return f"there are no kernels for an {gpu.name}"
+    if any(dtype not in (BF16, F16, F32, F64) for dtype in dense):
+        return f"no kernel takes {dense[0]}"
+    if not isinstance(product.precision, lax.Precision) and any(x.itemsize > 2 for x in dense):
+        return f"`precision` names the algorithm {product.precision}"
+    return None
+
+
+def _by_xla(product: Product, reason: str) -> Plan:
+    return Plan(product, (Step(f"XLA: computes the product, since {reason}"),))

@@ -1,0 +1,1 @@
+"""ScaledArray, and what rearranges one without arithmetic."""

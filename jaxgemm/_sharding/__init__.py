@@ -1,0 +1,1 @@
+"""Gives each device of a mesh its share of an operation."""

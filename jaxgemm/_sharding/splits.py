@@ -1,0 +1,181 @@
+"""Which mesh axes split each labelled axis of an operation, so that each device can work alone."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jaxgemm._arrays.blocks import Blocks
+from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._sharding.scaled import indivisible_unit
+from jaxgemm._sharding.share import MeshAxes, Share
+from jaxgemm._spec.axes import Labels
+
+Spec = tuple[MeshAxes, ...]  # An entry for each axis of an array.
+
+
+class Signature(NamedTuple):
+    """The labels of each operand and result. Those in no result are summed.
+
+    A leaf takes as many of its labels as it has axes. An axis without one is never split.
+    """
+
+    operands: Sequence[Labels]
+    results: Sequence[Labels]
+
+
+class LabelledLeaf(NamedTuple):
+    shape: tuple[int, ...]
+    labels: tuple[int | None, ...]
+    leads: bool  # Scales and an epilogue's terms are small or cheap, so they follow the rest.
+
+    def spec(self, splits: Mapping[int, MeshAxes]) -> PartitionSpec:
+        return PartitionSpec(*(None if x is None else splits.get(x) or None for x in self.labels))
+
+
+class Plan(NamedTuple):
+    share: Share
+    operand_specs: list[PartitionSpec]
+    result_specs: list[PartitionSpec]
+
+
+class Problem:
+    """An operation's leaves with their labels, and what no split may cut."""
+
+    def __init__(
+        self, operands: Sequence[Any], results: Sequence[Any], signature: Signature
+    ) -> None:
+        self.sizes: dict[int, int] = {}
+        self.units: dict[int, int] = {}
+        labelled = list(zip(operands, signature.operands, strict=True))
+        labelled_results = list(zip(results, signature.results, strict=True))
+        for x, labels in labelled + labelled_results:
+            if isinstance(x, Epilogue):
+                continue
+            for axis, (label, size) in enumerate(zip(labels, x.shape, strict=False)):
+                if self.sizes.get(label, 1) == 1:
+                    self.sizes[label] = size
+                unit = indivisible_unit(x, axis)[0] if isinstance(x, Blocks) else 1
+                self.units[label] = math.lcm(self.units.get(label, 1), unit)
+        self.operands = [leaf for pair in labelled for leaf in _leaves(*pair)]
+        self.results = [leaf for pair in labelled_results for leaf in _leaves(*pair)]
+        self.summed = [x for x in self.sizes if not any(x in out for out in signature.results)]
+        self._is_term = [isinstance(x, Epilogue) for x in operands for _ in jax.tree.leaves(x)]
+
+    def plan(
+        self, mesh: Mapping[str, int], operand_specs: Sequence[Spec], result_specs: Sequence[Spec]
+    ) -> Plan:
+        """The splits that move least, given where the operands are and the results should be."""
+        held, wanted = _votes(self.operands, operand_specs), _votes(self.results, result_specs)
+        splits: dict[int, MeshAxes] = {}
+        refused: list[tuple[int, MeshAxes]] = []
+
+        def extend(label: int, names: MeshAxes) -> None:
+            names = tuple(name for name in names if mesh[name] > 1)
+            own = splits.get(label, ())
+            if names[: len(own)] != own:
+                return
+            for name in names[len(own) :]:
+                if name in jax.tree.leaves(splits):
+                    return
+                if not self._divides(label, (*own, name), mesh):
+                    refused.append((label, names))
+                    return
+                splits[label] = own = (*own, name)
+
+        # The order of XLA's own dot: what the operands agree on, then the result's, then the rest.
+        for label, votes in held.items():
+            if len(votes) > 1:
+                extend(label, _common_prefix([names for names, _ in votes]))
+        for label, votes in wanted.items():
+            extend(label, votes[0][0])
+        largest = max(_size(leaf) for leaf in self.operands + self.results)
+        for label, votes in held.items():
+            for names, size in votes:
+                # Gathering a small operand moves less than summing the result would.
+                if label not in self.summed or size == largest:
+                    extend(label, names)
+        for label, names in refused:
+            if not set(names) <= set(jax.tree.leaves(splits)):
+                self._warn_of_cut(label, math.prod(mesh[name] for name in names))
+        return self._with_sums(splits, wanted, mesh)
+
+    def _warn_of_cut(self, label: int, shards: int) -> None:
+        size, unit = self.sizes[label], self.units[label]
+        if unit == 1 or jax.export.is_symbolic_dim(size):
+            return
+        step = shards * unit
+        fitting = (x for x in (size // step * step, (size // step + 1) * step) if x)
+        fewer = max((x for x in range(2, shards) if size % (x * unit) == 0), default=None)
+        warnings.warn(
+            f"An axis of size {size} is split {shards} ways, which cuts its blocks of {unit}, so "
+            f"devices gather it and repeat each other's work. A size of "
+            f"{' or '.join(map(str, fitting))} would fit{f', or {fewer} shares' if fewer else ''}.",
+            stacklevel=1,
+        )
+
+    def _with_sums(
+        self, splits: dict[int, MeshAxes], wanted: Mapping[int, Any], mesh: Mapping[str, int]
+    ) -> Plan:
+        summed = tuple(name for label in self.summed for name in splits.get(label, ()))
+        after_sum, scattered = dict(splits), {}
+        for axis, label in enumerate(self.results[0].labels if summed else ()):
+            if label is None:
+                continue
+            own, names = splits.get(label, ()), wanted[label][0][0]
+            names = tuple(name for name in names if mesh[name] > 1)
+            more = names[len(own) :]
+            fits = names[: len(own)] == own and self._divides(label, names, mesh)
+            if more and fits and set(more) <= set(summed):
+                after_sum[label], scattered[axis] = names, more
+        return Plan(
+            Share(splits, summed, scattered),
+            [
+                leaf.spec(after_sum if is_term else splits)
+                for leaf, is_term in zip(self.operands, self._is_term, strict=True)
+            ],
+            [leaf.spec(after_sum) for leaf in self.results],
+        )
+
+    def _divides(self, label: int, names: MeshAxes, mesh: Mapping[str, int]) -> bool:
+        """XLA pads an uneven split with garbage, which a sum or a block's scale would take in."""
+        shards = math.prod(mesh[name] for name in names)
+        return self.sizes[label] % (shards * self.units[label]) == 0
+
+
+def _leaves(x: Any, labels: Labels) -> list[LabelledLeaf]:
+    def labelled(position: int, shape: tuple[int, ...]) -> LabelledLeaf:
+        padded = (*labels, *(None,) * len(shape))
+        # An axis of size 1 may broadcast.
+        own = tuple(None if n == 1 else label for n, label in zip(shape, padded, strict=False))
+        whole = len(labels) >= len(shape)
+        return LabelledLeaf(shape, own, whole and position == 0 and not isinstance(x, Epilogue))
+
+    return [labelled(position, leaf.shape) for position, leaf in enumerate(jax.tree.leaves(x))]
+
+
+def _votes(
+    leaves: Sequence[LabelledLeaf], specs: Sequence[Spec]
+) -> dict[int, list[tuple[MeshAxes, int]]]:
+    """For each label, how each leading leaf splits it, and that leaf's size."""
+    votes: dict[int, list[tuple[MeshAxes, int]]] = {}
+    for leaf, spec in zip(leaves, specs, strict=True):
+        for label, names in zip(leaf.labels, spec, strict=True):
+            if leaf.leads and label is not None:
+                votes.setdefault(label, []).append((names, _size(leaf)))
+    return votes
+
+
+def _size(leaf: LabelledLeaf) -> int:
+    """Symbolic sizes do not compare, so they count as 1: they are batches, and often small."""
+    return math.prod(n for n in leaf.shape if not jax.export.is_symbolic_dim(n))
+
+
+def _common_prefix(entries: Sequence[MeshAxes]) -> MeshAxes:
+    prefix = min(entries, key=len)
+    while any(names[: len(prefix)] != prefix for names in entries):
+        prefix = prefix[:-1]
+    return prefix

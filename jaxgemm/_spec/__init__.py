@@ -1,0 +1,1 @@
+"""Axes, formats and precision, as plain data."""

@@ -1,0 +1,86 @@
+"""A product's axes, as einsum has them: each axis has a label, and equal labels line up."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+Labels = tuple[int, ...]
+DimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
+
+
+class Axes(NamedTuple):
+    """Each label is in two or three of the fields, once in each. Those not in `out` are summed."""
+
+    lhs: Labels
+    rhs: Labels
+    out: Labels
+
+    @property
+    def summed(self) -> Labels:
+        return tuple(label for label in self.lhs if label not in self.out)
+
+    @property
+    def shared(self) -> Labels:
+        return tuple(label for label in self.out if label in self.lhs and label in self.rhs)
+
+    def swapped(self) -> "Axes":
+        return Axes(self.rhs, self.lhs, self.out)
+
+    def unused_label(self) -> int:
+        return max(self.lhs + self.rhs, default=-1) + 1
+
+    def sizes(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> dict[int, int]:
+        return dict(zip(self.lhs + self.rhs, (*lhs_shape, *rhs_shape), strict=True))
+
+    def out_shape(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> tuple[int, ...]:
+        sizes = self.sizes(lhs_shape, rhs_shape)
+        return tuple(sizes[label] for label in self.out)
+
+    def dimension_numbers(self) -> DimensionNumbers:
+        summed = positions(self.summed, self.lhs), positions(self.summed, self.rhs)
+        return summed, (positions(self.shared, self.lhs), positions(self.shared, self.rhs))
+
+
+def as_axis(axis: Any) -> int:
+    try:
+        return operator.index(axis)
+    except TypeError:
+        raise TypeError(f"`axis` must be one integer, and not traced, but is {axis!r}.") from None
+
+
+def positions(labels: Sequence[int], within: Sequence[int]) -> tuple[int, ...]:
+    return tuple(within.index(label) for label in labels)
+
+
+def dot_general_order(lhs: Labels, rhs: Labels, shared: Labels) -> Labels:
+    """The labels of `lax.dot_general`'s result."""
+    return shared + tuple(label for label in lhs + rhs if (label in lhs) != (label in rhs))
+
+
+def swap_last_two(labels: Labels) -> Labels:
+    return labels[:-2] + labels[-2:][::-1]
+
+
+def oriented(per_axis: tuple[Any, ...], transposed: bool) -> tuple[Any, ...]:
+    return swap_last_two(per_axis) if transposed else per_axis
+
+
+# The labels of a grouped product. Its batch axis may have size 1 in any array, which broadcasts.
+B, G, M, K, N = range(5)
+
+
+def grouped_axes(rhs_is_nk: bool | None) -> Axes:
+    """None stands for the outer product."""
+    if rhs_is_nk is None:
+        return Axes((B, M, K), (B, M, N), (B, G, K, N))
+    return Axes((B, M, K), oriented((B, G, K, N), rhs_is_nk), (B, M, N))
+
+
+def grouped_shape(axes: Axes, *shapes: Sequence[int]) -> tuple[int, ...]:
+    """Of the result, from those of the two operands and of the groups' sizes."""
+    sizes = axes.sizes(*shapes[:2]) | {B: broadcast_size(x[0] for x in shapes), G: shapes[2][1]}
+    return tuple(sizes[label] for label in axes.out)
+
+
+def broadcast_size(sizes: Iterable[int]) -> int:
+    return next((size for size in sizes if size != 1), 1)
