@@ -14,8 +14,8 @@ from typing import Any, TypeGuard
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm._formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32
-from jaxgemm._nibbles import unpack
+from jaxgemm._arrays.nibbles import unpack
+from jaxgemm._spec.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32
 
 HEADER_LENGTH = struct.Struct("<Q")
 MAX_JSON_BYTES = 100_000_000  # The format's own limit on a header.
@@ -75,10 +75,10 @@ def is_sizes(value: Any) -> TypeGuard[list[int]]:
     return isinstance(value, list) and all(type(size) is int and size >= 0 for size in value)
 
 
-def parse_object(text: bytes | str, what: str) -> dict[str, Any]:
+def parse_object(text: bytes | str, what: str, *, unique_keys: bool = True) -> dict[str, Any]:
     """Parses a JSON object. `what` names it in errors."""
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
+        value = json.loads(text, object_pairs_hook=_without_repeats if unique_keys else None)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{what} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):

@@ -2,24 +2,32 @@
 
 import os
 import re
+import warnings
+from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from jaxgemm._checkpoint.file import MAX_JSON_BYTES, File, open_file, parse_object
+from jaxgemm._checkpoint.native import is_native
 
 _INDEX_SUFFIX = ".safetensors.index.json"
+_INDEX = re.compile(r".*index.*\.json")
+_MODEL_FILE = re.compile(r"model(-.*-of-.*)?\.safetensors")
 _ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
 
 
 def open_shards(path: Path) -> list[File]:
-    """Opens a file, or all the shards in a model folder. No tensor is in two of them."""
+    """Opens a file, or all the shards of an index or a folder. No tensor is in two of them."""
     if path.is_file():
-        return [open_file(path)]
+        is_index = _INDEX.fullmatch(path.name)
+        return _open_indexed(path, _weight_map(path)) if is_index else [open_file(path)]
     if not path.is_dir():
         raise FileNotFoundError(f"There is no file or model folder at {path}.")
     index = _choose(path, _INDEX_SUFFIX)
     if index is not None:
-        return _open_indexed(index)
+        shard_of = _weight_map(index)
+        _check_no_rival(index, shard_of)
+        return _open_indexed(index, shard_of)
     single = _choose(path, ".safetensors")
     if single is None:
         raise FileNotFoundError(f"{path} holds no .safetensors file.")
@@ -31,9 +39,11 @@ def open_shards(path: Path) -> list[File]:
     return [open_file(single)]
 
 
-def quantization_configs(path: Path) -> list[Any]:
+def quantization_configs(path: Path, tensors: Collection[str]) -> list[Any]:
     """What the folder says about quantization. A file has a config only if it is the model's."""
-    if not path.is_dir() and not re.fullmatch(r"model(-.*-of-.*)?\.safetensors", path.name):
+    has_qweight = any(name.endswith("qweight") for name in tensors)  # Such files have any name.
+    is_named_so = _MODEL_FILE.fullmatch(path.name) or _INDEX.fullmatch(path.name)
+    if not (path.is_dir() or is_named_so or has_qweight):
         return []
     folder = path if path.is_dir() else path.parent
     configs = []
@@ -48,11 +58,15 @@ def quantization_configs(path: Path) -> list[Any]:
         configs.append(
             {"quant_method": "modelopt"} | section if isinstance(section, dict) else section
         )
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if has_qweight and (folder / name).is_file():
+            configs.append({"quant_method": method} | _read_json(folder / name))
     return [config for config in configs if config]
 
 
 def _choose(folder: Path, suffix: str) -> Path | None:
-    found = sorted(path.name for path in folder.glob(f"*{suffix}") if path.is_file())
+    names = (path.name for path in folder.glob(f"*{suffix}") if path.is_file())
+    found = sorted(name for name in names if not name.startswith("._"))  # macOS's attributes.
     if f"model{suffix}" in found:
         return folder / f"model{suffix}"
     if len(found) > 1:
@@ -63,7 +77,22 @@ def _choose(folder: Path, suffix: str) -> Path | None:
     return folder / found[0] if found else None
 
 
-def _open_indexed(index: Path) -> list[File]:
+def _check_no_rival(index: Path, shard_of: dict[str, str]) -> None:
+    """A whole model beside the shards may be the newer or the older of the two."""
+    shards = {index.parent / shard for shard in shard_of.values()}
+    namesake = index.with_name(index.name.removesuffix(".index.json"))
+    for rival in filter(Path.is_file, {namesake, index.with_name("model.safetensors")} - shards):
+        message = (
+            f"{index.parent} holds two models: {rival.name}, and the shards that {index.name} "
+            "names. Pass the path of that file or of that index, or remove the outdated one."
+        )
+        if is_native(open_file(rival)):
+            raise ValueError(message)
+        if rival == namesake:  # Some models are published both ways.
+            warnings.warn(f"{message} The shards are read.", stacklevel=5)
+
+
+def _weight_map(index: Path) -> dict[str, str]:
     shard_of = _read_json(index).get("weight_map")
     if not (
         isinstance(shard_of, dict)
@@ -71,6 +100,10 @@ def _open_indexed(index: Path) -> list[File]:
         and all(isinstance(shard, str) for shard in shard_of.values())
     ):
         raise ValueError(f"{index.name} needs a weight_map from tensor names to shard files.")
+    return shard_of
+
+
+def _open_indexed(index: Path, shard_of: dict[str, str]) -> list[File]:
     paths = {shard: _shard_path(index, shard) for shard in sorted(set(shard_of.values()))}
     files = {shard: open_file(path) for shard, path in paths.items()}
     for name, shard in shard_of.items():
@@ -101,4 +134,4 @@ def _shard_path(index: Path, shard: str) -> Path:
 def _read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ValueError(f"{path.name} is oversized: the limit is {MAX_JSON_BYTES} bytes.")
-    return parse_object(path.read_bytes(), path.name)
+    return parse_object(path.read_bytes(), path.name, unique_keys=False)

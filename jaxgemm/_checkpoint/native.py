@@ -1,30 +1,28 @@
 """How `save_safetensors` stores a ScaledArray, and how it is read back.
 
 Version 1 keeps the plain stored order in `<key>.values`, `<key>.scales` and `<key>.tensor_scale`.
-E2M1 values are U8, two to a byte in each row, and E8M0 scales are U8. The header's metadata gives
-each array's format, orientation and row length, and whether it has a tensor scale.
-Files outlive releases, so a change adds a version and keeps reading this one.
+4-bit values are U8, two to a byte in each row, and E8M0 scales are U8. The header's metadata gives
+each array's format, orientation and row length, and whether it has a tensor scale. Version 2 adds
+formats, and with them `<key>.zero_points` and `<key>.order`.
+Files outlive releases, so a change adds a version, which only a file that needs it gets.
 """
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxgemm._block_checks import check_dtypes, check_shapes
-from jaxgemm._blocks import Blocks
-from jaxgemm._checkpoint.conventions import Entry
+from jaxgemm._arrays.nibbles import Layout
+from jaxgemm._checkpoint.entry import Deferred, Entry, packed_array
 from jaxgemm._checkpoint.file import DTYPES, File, Tensor, is_sizes, parse_object
-from jaxgemm._checkpoint.write import Pending
-from jaxgemm._formats import E2M1, ceil_div, find_format
-from jaxgemm._nibbles import pack, unpack
-from jaxgemm._scaled_array import ScaledArray
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.formats import find_format
 
-_VERSION = "1"
+_VERSIONS = "1", "2"
 _VERSION_KEY = "jaxgemm_format_version"
 _ARRAYS_KEY = "jaxgemm_scaled_arrays"
+_OPTIONAL_LEAVES = "tensor_scale", "zero_points", "order"
 
 
 def metadata(arrays: dict[str, ScaledArray]) -> dict[str, str]:
@@ -33,27 +31,32 @@ def metadata(arrays: dict[str, ScaledArray]) -> dict[str, str]:
             "format": q.format,
             "transposed": q._transposed,
             "columns": q._blocks.shape[-1],
-            "tensor_scale": q.tensor_scale is not None,
+            "tensor_scale": False,
+            **dict.fromkeys(_optional_leaves(q), True),
         }
         for key, q in arrays.items()
     }
-    return {_VERSION_KEY: _VERSION, _ARRAYS_KEY: json.dumps(described)}
+    version = max((q._blocks.format.since for q in arrays.values()), default=1)
+    return {_VERSION_KEY: str(version), _ARRAYS_KEY: json.dumps(described)}
 
 
-def parts_to_write(key: str, q: ScaledArray) -> Iterator[Pending]:
+def parts_to_write(key: str, q: ScaledArray) -> Iterator[tuple[str, Deferred]]:
     blocks = q._checked_blocks()
 
     def values() -> np.ndarray:
-        return blocks.replace(values=np.asarray(blocks.values)).plain().values
+        return blocks.replace(values=np.asarray(blocks.values)).with_layout(Layout.PACKED).values
 
-    if blocks.format.element == E2M1:
-        shape = (*blocks.shape[:-1], ceil_div(blocks.shape[-1], 2))
-        yield Pending(f"{key}.values", DTYPES["U8"], shape, lambda: pack(values()))
-    else:
-        yield Pending(f"{key}.values", blocks.format.element, blocks.shape, values)
-    yield Pending.of(f"{key}.scales", blocks.scales)
-    if blocks.tensor_scale is not None:
-        yield Pending.of(f"{key}.tensor_scale", blocks.tensor_scale)
+    scales = Deferred.of(blocks.scales)
+    yield (
+        f"{key}.values",
+        packed_array(blocks.format, blocks.shape, values, scales=scales)._blocks.values,
+    )
+    yield f"{key}.scales", scales
+    yield from ((f"{key}.{x}", Deferred.of(getattr(blocks, x))) for x in _optional_leaves(q))
+
+
+def _optional_leaves(q: ScaledArray) -> list[str]:
+    return [name for name in _OPTIONAL_LEAVES if getattr(q._blocks, name) is not None]
 
 
 def is_native(file: File) -> bool:
@@ -62,10 +65,10 @@ def is_native(file: File) -> bool:
 
 def scaled_arrays(file: File) -> Iterator[Entry]:
     version = file.metadata[_VERSION_KEY]
-    if version != _VERSION:
+    if version not in _VERSIONS:
         raise ValueError(
             f"The file has jaxgemm's format version {version!r:.40}, but this release reads "
-            f"version {_VERSION}. Upgrade jaxgemm."
+            f"versions up to {_VERSIONS[-1]}. Upgrade jaxgemm."
         )
     described = parse_object(file.metadata.get(_ARRAYS_KEY, ""), f"The metadata {_ARRAYS_KEY}")
     for key, description in described.items():
@@ -84,33 +87,19 @@ def _entry(key: str, description: Any, tensors: dict[str, Tensor]) -> Entry:
             format = find_format(name)
         case _:
             raise ValueError(f"Its description is {description!r:.200}.")
-    for leaf in (
-        "values",
-        "scales",
-        *(["tensor_scale"] if description.get("tensor_scale") else []),
-    ):
-        if f"{key}.{leaf}" not in tensors:
-            raise ValueError(f"The tensor '{key}.{leaf}' is missing.")
-    values, scales = tensors[f"{key}.values"], tensors[f"{key}.scales"]
-    tensor_scale = tensors[f"{key}.tensor_scale"] if description.get("tensor_scale") else None
-
-    packed = format.element == E2M1
-    stored = (DTYPES["U8"], (ceil_div(cols, 2),)) if packed else (format.element, (cols,))
-    if (DTYPES[values.dtype], values.shape[-1:]) != stored or (
-        transposed and len(values.shape) < 2
-    ):
-        raise ValueError(f"{values} does not fit its description, {description!r:.200}.")
-    blocks = Blocks(
-        jax.ShapeDtypeStruct((*values.shape[:-1], cols), format.element),
-        scales.array(),
-        None if tensor_scale is None else tensor_scale.array(),
-        format,
+    names = ["values", "scales", *filter(description.get, _OPTIONAL_LEAVES)]
+    for name in names:
+        if f"{key}.{name}" not in tensors:
+            raise ValueError(f"The tensor '{key}.{name}' is missing.")
+    values, *others = parts = tuple(tensors[f"{key}.{name}"] for name in names)
+    leaves: Any = dict(zip(names[1:], map(Deferred.of, others), strict=True))
+    q = packed_array(
+        format, (*values.shape[:-1], cols), values.array, transposed=transposed, **leaves
     )
-    check_dtypes(blocks)
-    check_shapes(blocks)
-
-    def build() -> ScaledArray:
-        elements = unpack(values.array())[..., :cols] if packed else values.array()
-        return ScaledArray._wrap(blocks.replace(values=elements), transposed)
-
-    return Entry(key, tuple(filter(None, (values, scales, tensor_scale))), build)
+    wanted = q._blocks.values
+    if (DTYPES[values.dtype], values.shape) != (wanted.dtype, wanted.shape) or q.ndim <= transposed:
+        raise ValueError(f"{values} does not fit its description, {description!r:.200}.")
+    q._checked_blocks()
+    if "order" in leaves and (np.sort(leaves["order"].read()) != np.arange(cols)).any():
+        raise ValueError(f"'{key}.order' does not name each column once.")
+    return Entry(key, parts, q, is_native=True)

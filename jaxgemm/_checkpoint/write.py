@@ -4,63 +4,50 @@ import contextlib
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from jaxgemm._arrays.nibbles import pack
+from jaxgemm._checkpoint.entry import Deferred
 from jaxgemm._checkpoint.file import DTYPES, HEADER_LENGTH, MAX_JSON_BYTES, METADATA, bit_count
 from jaxgemm._checkpoint.progress import progress_bar
-from jaxgemm._formats import E2M1
-from jaxgemm._nibbles import pack
+from jaxgemm._spec.formats import E2M1
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-class Pending(NamedTuple):
-    """A tensor that comes to the host only when its turn to be written does."""
-
-    name: str
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    fetch: Callable[[], np.ndarray]
-
-    @classmethod
-    def of(cls, name: str, array: Any) -> "Pending":
-        return cls(name, array.dtype, tuple(array.shape), lambda: np.asarray(array))
-
-
-def write_file(path: Path, tensors: list[Pending], metadata: dict[str, str]) -> None:
-    for tensor in tensors:
-        _check_storable(tensor)
+def write_file(path: Path, tensors: list[tuple[str, Deferred]], metadata: dict[str, str]) -> None:
+    for name, tensor in tensors:
+        _check_storable(name, tensor)
     # Widest first, so that every tensor is aligned when it is mapped.
-    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
+    tensors = sorted(tensors, key=lambda pair: -pair[1].dtype.itemsize)
     header, size = _header(tensors, metadata)
     with _replacing(path) as file, progress_bar(f"Saving {path.name}", size) as bar:
         file.write(HEADER_LENGTH.pack(len(header)) + header)
-        for tensor in tensors:
-            flat = tensor.fetch().ravel()
+        for _, tensor in tensors:
+            flat = tensor.read().ravel()
             bar.update(file.write((pack(flat) if flat.dtype == E2M1 else flat.view(np.uint8)).data))
 
 
-def _check_storable(tensor: Pending) -> None:
+def _check_storable(name: str, tensor: Deferred) -> None:
     if tensor.dtype not in _DTYPE_NAMES:
-        raise TypeError(
-            f"safetensors cannot hold {tensor.name!r}, a {tensor.dtype} array. Cast it."
-        )
+        raise TypeError(f"safetensors cannot hold {name!r}, a {tensor.dtype} array. Cast it.")
     if bit_count(tensor.dtype, tensor.shape) % 8:
         raise ValueError(
-            f"safetensors holds FP4 in whole bytes, but {tensor.name!r} has the odd shape "
+            f"safetensors holds FP4 in whole bytes, but {name!r} has the odd shape "
             f"{tensor.shape}. Pad or cast it."
         )
 
 
-def _header(tensors: list[Pending], metadata: dict[str, str]) -> tuple[bytes, int]:
+def _header(tensors: list[tuple[str, Deferred]], metadata: dict[str, str]) -> tuple[bytes, int]:
     """The header, and the size of the data that it describes."""
     entries: dict[str, Any] = {METADATA: metadata}
     end = 0
-    for name, dtype, shape, _ in tensors:
+    for name, tensor in tensors:
+        dtype, shape = tensor.dtype, tensor.shape
         if name in entries:
             raise ValueError(
                 f"The name {name!r} is taken, by the format or by part of a ScaledArray. Rename it."

@@ -1,0 +1,287 @@
+"""Reads the integer weights of GPTQ, AWQ and compressed-tensors, exactly.
+
+All three pack unsigned fields into 32-bit words, from the lowest bits up. A field is the signed
+code plus 2^(bits - 1), and so is a zero point's.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgemm._arrays.nibbles import pack, unpack
+from jaxgemm._checkpoint.conventions import find_part
+from jaxgemm._checkpoint.entry import Deferred, Entry, packed_array
+from jaxgemm._checkpoint.file import Tensor
+from jaxgemm._checkpoint.integer_configs import Grouping, Scheme
+from jaxgemm._checkpoint.scales import WIDE_SCALES, Shape
+from jaxgemm._checkpoint.schemes import refuse
+from jaxgemm._spec.formats import FORMATS, I8, Format, ceil_div
+
+_AWQ_FIELDS = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # Which one holds each of a word's outputs.
+_CHUNK = 2**22  # Codes that are unpacked at once.
+
+
+class _Layer(NamedTuple):
+    """A convention's tensors, turned to `[out, in]` and `[out, groups]`."""
+
+    parts: tuple[Tensor, ...]
+    shape: Shape
+    grouping: Grouping
+    codes: Callable[[slice], np.ndarray]  # Of some rows, from a multiple of 8 on.
+    scales: np.ndarray
+    zero_points: Callable[[], np.ndarray] | None
+    groups: Tensor | None = None  # Of each column.
+
+
+def integer_weights(tensors: dict[str, Tensor], scheme: Scheme) -> Iterator[Entry]:
+    readers = {
+        ("gptq", "qweight", "I32"): _gptq,
+        ("awq", "qweight", "I32"): _awq,
+        ("compressed-tensors", "weight_packed", "I32"): _compressed,
+        ("compressed-tensors", "weight", "I8"): _compressed,
+    }
+    for name, tensor in tensors.items():
+        ending = name.rpartition(".")[2]
+        prefix = name.removesuffix(ending)
+        if reader := readers.get((scheme.method, ending, tensor.dtype)):
+            if len(tensor.shape) != 2:
+                refuse("stacked integer weights", f"{tensor} does not have two axes")
+            yield _entry(f"{prefix}weight", reader(tensor, _Parts(tensors, prefix, tensor), scheme))
+        elif ending == "qweight" and scheme.method != "compressed-tensors":
+            refuse(f"{scheme.method.upper()} in words of {tensor.dtype}", f"there is {tensor}")
+
+
+class _Parts(NamedTuple):
+    tensors: dict[str, Tensor]
+    prefix: str
+    weight: Tensor
+
+    def needed(self, ending: str, what: str, *dtypes: str) -> Tensor:
+        part = find_part(self.tensors, [self.prefix + ending], what, self.weight)
+        if part.dtype not in dtypes:
+            raise ValueError(f"The {what} tensor {part} must be {' or '.join(dtypes)}.")
+        return part
+
+    def optional(self, ending: str, what: str, *dtypes: str) -> Tensor | None:
+        return self.needed(ending, what, *dtypes) if self.prefix + ending in self.tensors else None
+
+
+def _gptq(weight: Tensor, parts: _Parts, scheme: Scheme) -> _Layer:
+    scales, zeros = (
+        parts.needed("scales", "scale", *WIDE_SCALES),
+        parts.needed("qzeros", "zero point", "I32"),
+    )
+    groups, (words, rows) = parts.optional("g_idx", "group", "I32", "I64"), weight.shape
+
+    def shapes(x: Grouping) -> list[Shape]:
+        count = _group_count(x, cols := words * 32 // x.bits)
+        return [(count, rows), (count, ceil_div(rows * x.bits, 32)), (cols,)]
+
+    grouping = _fitting(scheme, weight, (scales, zeros, groups), shapes)
+    bits = grouping.bits
+
+    def zero_points() -> np.ndarray:
+        stored = zeros.array().view(np.uint32)
+        # The writer subtracts from whole words, so a zero point of 0 borrows from its neighbour.
+        ones = np.uint32(0xFFFFFFFF // (2**bits - 1) * scheme.stores_zeros_less_one)
+        return _signed(stored + ones, bits)[:, :rows].T
+
+    _check_gptq_zeros(zeros, zero_points(), grouping, scheme)
+    return _Layer(
+        tuple(filter(None, (weight, scales, zeros, groups))),
+        (rows, words * 32 // bits),
+        grouping,
+        lambda part: _signed(weight.array()[:, part].T, bits),
+        scales.array().T,
+        None if grouping.is_symmetric and not zero_points().any() else zero_points,
+        groups,
+    )
+
+
+def _check_gptq_zeros(
+    tensor: Tensor, zeros: np.ndarray, grouping: Grouping, scheme: Scheme
+) -> None:
+    is_v1, bits = scheme.stores_zeros_less_one, grouping.bits
+    if grouping.is_symmetric and zeros.size and (zeros == (1 if is_v1 else -1)).all():
+        right = "gptq_v2" if is_v1 else "gptq"
+        raise ValueError(
+            f"{tensor} holds the symmetric zero points of the format {right!r}, which the config "
+            f"does not name. Set its checkpoint_format to {right!r}."
+        )
+    if is_v1 and not scheme.keeps_every_zero:
+        fields = _signed(tensor.array(), bits).reshape(-1, 32 // bits)
+        if (fields[:, :-1] == 2 ** (bits - 1) - 1).any():
+            refuse(
+                "asymmetric GPTQ v1 with a zero point of 0",
+                f"AutoGPTQ overwrites its neighbours in {tensor}, and the config's meta.quantizer "
+                "does not name GPTQModel 0.9 or later, which keeps them",
+            )
+
+
+def _awq(weight: Tensor, parts: _Parts, scheme: Scheme) -> _Layer:
+    scales, zeros = (
+        parts.needed("scales", "scale", *WIDE_SCALES),
+        parts.needed("qzeros", "zero point", "I32"),
+    )
+    cols, words = weight.shape
+
+    def shapes(x: Grouping) -> list[Shape]:
+        return [(_group_count(x, cols), 8 * words), (_group_count(x, cols), words)]
+
+    def outputs(packed: np.ndarray) -> np.ndarray:
+        fields = _signed(packed, 4).reshape(*packed.shape, 8).transpose(1, 2, 0)
+        return fields[:, _AWQ_FIELDS].reshape(8 * packed.shape[1], packed.shape[0])
+
+    return _Layer(
+        (weight, scales, zeros),
+        (8 * words, cols),
+        _fitting(scheme, weight, (scales, zeros), shapes),
+        lambda part: outputs(weight.array()[:, part.start // 8 : part.stop // 8]),
+        scales.array().T,
+        lambda: outputs(zeros.array()),
+    )
+
+
+def _compressed(weight: Tensor, parts: _Parts, scheme: Scheme) -> _Layer:
+    scales = parts.needed("weight_scale", "scale", *WIDE_SCALES)
+    zeros = parts.optional("weight_zero_point", "zero point", "I32", "I8")
+    groups = parts.optional("weight_g_idx", "group", "I32", "I64")
+    is_packed, sizes, (rows, cols) = weight.dtype == "I32", None, weight.shape
+    if is_packed:
+        sizes = parts.needed("weight_shape", "shape", "I64", "I32")
+        if sizes.shape != (2,) or (sizes.array() < 0).any():
+            raise ValueError(f"The shape tensor {sizes} must hold the sizes [out, in].")
+        rows, cols = map(int, sizes.array())
+    # With one scale for the whole matrix, not even a packed layout packs the zero point.
+    is_single = math.prod(scales.shape) == 1
+    packs_zeros = (
+        zeros is not None and zeros.dtype == "I32" and (len(zeros.shape) > 1 or not is_single)
+    )
+
+    def shapes(x: Grouping) -> list[Shape]:
+        grid = scales.shape if is_single and x.size is None else (rows, _group_count(x, cols))
+        of_zeros = (ceil_div(rows * x.bits, 32), *grid[1:]) if packs_zeros else grid
+        return [grid, of_zeros, (cols,), (rows, ceil_div(cols * x.bits, 32) if is_packed else cols)]
+
+    grouping = _fitting(scheme, weight, (scales, zeros, groups, weight), shapes)
+    if not grouping.is_symmetric:
+        parts.needed("weight_zero_point", "zero point", "I32", "I8")
+
+    def codes(part: slice) -> np.ndarray:
+        stored = weight.array()[part]
+        return _signed(stored, grouping.bits)[:, :cols] if is_packed else stored
+
+    def zero_points() -> np.ndarray:
+        assert zeros
+        stored = np.atleast_2d(zeros.array())
+        return _signed(stored.T, grouping.bits)[:, :rows].T if packs_zeros else stored.astype(I8)
+
+    return _Layer(
+        tuple(filter(None, (weight, scales, zeros, groups, sizes))),
+        (rows, cols),
+        grouping,
+        codes,
+        scales.array().reshape(1, 1) if is_single else scales.array(),
+        zero_points if zeros else None,
+        groups,
+    )
+
+
+def _group_count(grouping: Grouping, cols: int) -> int:
+    return ceil_div(cols, grouping.size) if grouping.size else 1
+
+
+def _fitting(
+    scheme: Scheme,
+    weight: Tensor,
+    tensors: tuple[Tensor | None, ...],
+    shapes: Callable[[Grouping], list[Shape]],
+) -> Grouping:
+    """The grouping that gives the tensors their shapes. The scales are the first of them."""
+
+    def pairs(x: Grouping) -> list[tuple[Tensor, Shape]]:
+        return [(tensor, shape) for tensor, shape in zip(tensors, shapes(x), strict=True) if tensor]
+
+    known = sorted(
+        scheme.groupings, key=lambda x: (-x.bits, x.size or math.inf, not x.is_symmetric)
+    )
+    fitting = [x for x in known if all(tensor.shape == shape for tensor, shape in pairs(x))]
+    if not fitting:
+        needs = (
+            f"{x.bits} bits in groups of {x.size or 'a row'} need "
+            + ", ".join(f"{list(shape)} for {y}" for y, shape in pairs(x) if y.shape != shape)
+            for x in known[:4]
+        )
+        raise ValueError(f"The tensors of {weight} do not fit the config: {'; '.join(needs)}.")
+    sizes = {x.size for x in fitting}
+    if len(sizes) > 1 and min(shapes(fitting[0])[0], default=1) > 1:
+        raise ValueError(
+            f"The scales of {weight} fit groups of each of the config's sizes {sizes}."
+        )
+    return fitting[0]._replace(is_symmetric=any(x.is_symmetric for x in fitting))
+
+
+def _signed(words: np.ndarray, bits: int) -> np.ndarray:
+    """The fields of the words along the last axis."""
+    fields = np.ascontiguousarray(words).view(np.uint8)
+    fields = unpack(fields, np.uint8) if bits == 4 else fields
+    return (fields - np.uint8(2 ** (bits - 1))).view(I8)
+
+
+def _entry(key: str, layer: _Layer) -> Entry:
+    weight, (rows, cols), size = layer.parts[0], layer.shape, layer.grouping.size
+    format, order = _format(layer), _order(layer)
+    grid = format.scales_shape(layer.shape)
+
+    def values() -> np.ndarray:
+        if weight.dtype == "I8" and not format.has_nibbles and order is None:
+            return weight.array()
+        out = np.empty((rows, ceil_div(cols, 1 + format.has_nibbles)), np.uint8)
+        step = 8 * ceil_div(_CHUNK, 8 * max(cols, 1))
+        for part in (slice(start, start + step) for start in range(0, rows, step)):
+            codes = layer.codes(part) if order is None else layer.codes(part).take(order, axis=1)
+            if format.has_nibbles and weight.dtype == "I8" and ((codes < -8) | (codes > 7)).any():
+                raise ValueError(f"{weight} does not fit the 4 bits that the config gives it.")
+            out[part] = pack(codes) if format.has_nibbles else codes.view(np.uint8)
+        return out if format.has_nibbles else out.view(I8)
+
+    def for_each_block(of_groups: np.ndarray) -> np.ndarray:
+        if size and format.block_cols and size > format.block_cols:
+            of_groups = of_groups[:, np.arange(grid[1]) * format.block_cols // size]
+        return np.broadcast_to(of_groups, grid)
+
+    zeros = layer.zero_points
+    array = packed_array(
+        format,
+        layer.shape,
+        values,
+        scales=Deferred(grid, layer.scales.dtype, lambda: for_each_block(layer.scales)),
+        zero_points=zeros and Deferred(grid, I8, lambda: for_each_block(zeros())),
+        order=None if order is None else Deferred.of(order[None]),
+    )
+    return Entry(key, layer.parts, array)
+
+
+def _format(layer: _Layer) -> Format:
+    """Of the largest blocks that each lie within a group."""
+    bits, size, _ = layer.grouping
+    if size is None or (size >= layer.shape[1] and f"int{bits}_1x{size}" not in FORMATS):
+        return FORMATS[f"int{bits}_row"]
+    if (name := f"int{bits}_1x{math.gcd(size, 128)}") not in FORMATS:
+        refuse(f"integer weights in groups of {size}", "a group must be a multiple of 32, or a row")
+    return FORMATS[name]
+
+
+def _order(layer: _Layer) -> np.ndarray | None:
+    """The columns, sorted by group. Whatever the config says, they may be so already."""
+    if layer.groups is None or -1 in (groups := layer.groups.array()):  # -1 marks it as unused.
+        return None
+    consecutive = np.arange(groups.size) // min(layer.grouping.size or groups.size, groups.size)
+    if np.array_equal(groups, consecutive):
+        return None
+    order = np.argsort(groups, kind="stable").astype(np.int32)
+    if not np.array_equal(groups[order], consecutive):
+        refuse("groups of uneven size", f"{layer.groups} does not give each the config's size")
+    return order
