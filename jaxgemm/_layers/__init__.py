@@ -1,0 +1,1 @@
+"""Whole layers: `mlp` and `moe`."""

@@ -1,0 +1,122 @@
+"""A layer of experts on Explicit mesh axes, where each device routes only its own tokens."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxgemm._api.blocked_axis import users_level
+from jaxgemm._arrays.meshes import (
+    auto_devices,
+    explicit_axes_of,
+    explicit_spec,
+    mesh_of,
+    not_reduced,
+    placed_by_xla,
+    unmarked,
+)
+from jaxgemm._layers.layer import Options, Projection, Weights
+from jaxgemm._primitives.bilinear import result_sharding, travelling_dtype
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._sharding.share import MeshAxes
+from jaxgemm._spec.axes import oriented
+
+
+def on_mesh(layer: Callable[..., jax.Array], options: Options, *arguments: Any) -> jax.Array:
+    """`layer(x, experts, scores, weights)`. The result's tokens are split as those of `x` are."""
+    arguments = not_reduced(arguments)
+    x, leaves = arguments[0], jax.tree.leaves(arguments)
+    labels = tuple(range(x.ndim))
+    wanted = result_sharding([(x, labels)], (*labels[:-1], x.ndim), options.out_sharding)
+    mesh = mesh_of(list(map(jax.typeof, leaves)))
+    if not any(any(explicit_spec(leaf)) for leaf in leaves):
+        out = layer(*arguments)
+    else:
+        wanted = wanted or NamedSharding(mesh, PartitionSpec())
+        # The user's own activation may look along a whole row, or hold arrays of the mesh.
+        if options.activation.name is None or not _can_be_manual(mesh):
+            out = placed_by_xla(layer, mesh, unmarked(wanted))(*arguments)
+        else:
+            with jax.sharding.use_abstract_mesh(mesh):
+                out = _in_shares(layer, options, mesh, *arguments)
+    return out if wanted is None else jax.reshard(out, wanted)
+
+
+def _can_be_manual(mesh: Any) -> bool:
+    """In all its axes. `vmap` along one withholds it, and shows that only by this error."""
+    names = {*mesh.explicit_axes, *mesh.auto_axes}
+    try:
+        jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names=names)()
+    except ValueError:
+        return False
+    return auto_devices(mesh) == 1
+
+
+def _in_shares(
+    layer: Callable[..., jax.Array], options: Options, mesh: Any, x: jax.Array, *others: Any
+) -> jax.Array:
+    weights: Weights = others[-1]
+    tokens, experts, hidden = _splits(x, weights)
+    try:
+        weight_specs = _specs(weights, experts, hidden, mesh)
+    except ValueError as cut:
+        warnings.warn(f"Devices repeat moe's work, since {cut}", stacklevel=users_level())
+        hidden, weight_specs = (), _specs(weights, experts, (), mesh)
+
+    def on_each_device(x: jax.Array, chosen: jax.Array, scores: jax.Array, own: Weights) -> Any:
+        if experts:
+            count = own.up.weight.shape[0]
+            chosen = chosen - (lax.axis_index(experts) * count).astype(chosen.dtype)
+        if hidden and own.down.bias is not None:
+            bias = jnp.where(lax.axis_index(hidden) == 0, own.down.bias, 0)
+            own = own._replace(down=own.down._replace(bias=bias))
+        partial = layer(x, chosen, scores, own).astype(travelling_dtype(x.dtype, options.precision))
+        return lax.psum(partial, experts + hidden).astype(x.dtype)
+
+    rows = PartitionSpec(*(names or None for names in tokens), None)
+    specs, axes = (rows, rows, rows, weight_specs), {*mesh.explicit_axes, *mesh.auto_axes}
+    function = jax.shard_map(on_each_device, in_specs=specs, out_specs=rows, axis_names=axes)
+    return function(*jax.reshard((x, *others), specs))
+
+
+def _splits(x: jax.Array, weights: Weights) -> tuple[list[MeshAxes], MeshAxes, MeshAxes]:
+    """Of the tokens' axes, the experts and the hidden features. No mesh axis serves two."""
+    up = weights.up.weight
+    experts, _, hidden = _axes_of(up)
+    tokens = list(_axes_of(x)[:-1])
+
+    def without(names: MeshAxes, taken: Any) -> MeshAxes:
+        return tuple(name for name in names if name not in jax.tree.leaves(taken))
+
+    # Where both are split over one axis, the smaller travel: tokens go there and back.
+    weights_size = sum(each.weight.size for each in weights if each)
+    if not jax.export.is_symbolic_dim(x.size + weights_size) and 2 * x.size < weights_size:
+        return [without(names, (experts, hidden)) for names in tokens], experts, hidden
+    return tokens, without(experts, tokens), without(hidden, tokens)
+
+
+def _axes_of(x: jax.Array | ScaledArray) -> tuple[MeshAxes, ...]:
+    leaf, transposed = (
+        (x._blocks.values, x._transposed) if isinstance(x, ScaledArray) else (x, False)
+    )
+    return oriented(explicit_axes_of(jax.typeof(leaf).sharding.spec, leaf.ndim), transposed)
+
+
+def _specs(weights: Weights, experts: MeshAxes, hidden: MeshAxes, mesh: Any) -> Weights:
+    def of(projection: Projection | None, rows: MeshAxes, cols: MeshAxes) -> Any:
+        if projection is None:
+            return None
+        weight, bias = projection
+        spec: Any = PartitionSpec(experts or None, rows or None, cols or None)
+        return Projection(
+            weight.partition_specs(spec, mesh) if isinstance(weight, ScaledArray) else spec,
+            None if bias is None else PartitionSpec(spec[0], spec[2]),  # type: ignore[arg-type]
+        )
+
+    return Weights(
+        of(weights.gate, (), hidden), of(weights.up, (), hidden), of(weights.down, hidden, ())
+    )

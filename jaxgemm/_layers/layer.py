@@ -1,0 +1,129 @@
+"""The arguments that `mlp` and `moe` share, and their checks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgemm._api.inlined import inlined_jit
+from jaxgemm._api.multiply import as_factor
+from jaxgemm._api.notes import note
+from jaxgemm._api.promotion import Factor
+from jaxgemm._api.recipes import find_recipe
+from jaxgemm._api.signatures import ShapeError
+from jaxgemm._layers.activation import Activation
+from jaxgemm._primitives.quantized_product import Recipe
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.precision import Precision, resolve_precision
+
+
+class Projection(NamedTuple):
+    weight: Factor
+    bias: jax.Array | None
+
+    def cast(self, dtype: Any) -> "Projection":
+        w = self.weight
+        return self if isinstance(w, ScaledArray) else self._replace(weight=w.astype(dtype))
+
+
+class Weights(NamedTuple):
+    gate: Projection | None
+    up: Projection
+    down: Projection
+
+
+class Options(NamedTuple):
+    activation: Activation
+    recipe: Recipe | None
+    precision: Precision
+    out_sharding: Any
+
+    @classmethod
+    def checked(
+        cls, gate: Any, activation: Any, limit: Any, recipe: Any, precision: Any, out_sharding: Any
+    ) -> "Options":
+        return cls(
+            Activation.checked(activation, limit, gate is not None),
+            None if recipe is None else find_recipe(recipe),
+            resolve_precision(precision),
+            out_sharding,
+        )
+
+
+def layer_jit(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """For `function(options, ...)`. The user's own activation may hold tracers, so is no key."""
+    jitted = inlined_jit(function, static_argnums=0)
+
+    @functools.wraps(function)
+    def layer(options: Options, *arrays: Any) -> jax.Array:
+        return (jitted if options.activation.name else function)(options, *arrays)
+
+    return layer
+
+
+def floats(name: str, x: Any) -> jax.Array:
+    array = None if x is None else as_factor(x)
+    if not isinstance(array, jax.Array):
+        fix = " Call `jaxgemm.dequantize`." * (x is not None)
+        raise TypeError(f"`{name}` must be a dense array, not {x}.{fix}")
+    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
+        raise TypeError(
+            f"`{name}` must hold floats of 16 bits or more, not {array.dtype}. Use `astype`, or "
+            "for a quantized weight a ScaledArray."
+        )
+    return array
+
+
+def checked_weights(x: jax.Array, given: tuple[Any, ...], biases: Any, stacked: bool) -> Weights:
+    """`given` is gate, up and down. If `stacked`, each has a leading axis of experts."""
+    biases = (None,) * 3 if biases is None else biases
+    if not isinstance(biases, tuple | list) or len(biases) != 3:
+        found = f"{len(biases)} of them" if isinstance(biases, tuple | list) else "one array"
+        raise TypeError(f"`biases` is (gate's, up's, down's), any of them None, not {found}.")
+    if given[0] is None and biases[0] is not None:
+        raise ValueError("`biases[0]` is the gate's, but `gate` is None. Pass None for it too.")
+    names = Weights._fields[given[0] is None :]
+    weights = {
+        name: as_factor(w) if isinstance(w, ScaledArray) else floats(name, w)
+        for name, w in zip(names, given[-len(names) :], strict=True)
+    }
+    _check_shapes(x.shape, {name: w.shape for name, w in weights.items()}, stacked)
+
+    def projection(name: str, bias: Any) -> Projection | None:
+        if name not in weights:
+            return None
+        shape, label = weights[name].shape, f"biases[{Weights._fields.index(name)}]"
+        bias = None if bias is None else floats(label, bias)
+        if bias is not None and bias.shape != (wanted := (*shape[:-2], shape[-1])):
+            raise ShapeError(
+                f"`{label}` has shape {bias.shape}, but `{name}` has {shape}, so it needs {wanted}."
+            )
+        return Projection(weights[name], bias)
+
+    return Weights._make(map(projection, Weights._fields, biases))
+
+
+def _check_shapes(x: tuple[int, ...], shapes: dict[str, tuple[int, ...]], stacked: bool) -> None:
+    up, down = shapes["up"], shapes["down"]
+    fits = len(x) > 0 and len(up) == len(down) == 2 + stacked and shapes.get("gate", up) == up
+    if not (fits and x[-1] == up[-2] and (*up[:-2], up[-1]) == down[:-1]):
+        e = "E, " * stacked
+        raise ShapeError(
+            f"The layer takes x[..., d], gate and up [{e}d, n], and down [{e}n, d_out], not x {x}, "
+            f"{', '.join(f'{name} {shape}' for name, shape in shapes.items())}. For a weight "
+            "stored [out, in], pass `w.mT`."
+        )
+
+
+def note_composed(name: str, x: jax.Array, weights: Weights, options: Options, *steps: str) -> None:
+    kinds = (f"{getattr(w, 'format', x.dtype)}{list(w.shape)}" for w, _ in filter(None, weights))
+    recipe = f", {options.recipe.name}" if options.recipe else ""
+    reason = "no kernel fuses it" if options.activation.name else "its activation is a function"
+    sizes = f"{x.dtype}{list(x.shape)} through {', '.join(kinds)}"
+    note(
+        f"{name}: {sizes}; {options.activation}{recipe}",
+        f"unfused: composed of separate products, since {reason}",
+        *steps,
+    )

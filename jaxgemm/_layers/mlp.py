@@ -1,0 +1,103 @@
+"""The gated MLP."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxgemm._api.gemm import check_term
+from jaxgemm._api.linear import linear
+from jaxgemm._api.signatures import matmul_axes
+from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._arrays.meshes import sharding_like
+from jaxgemm._layers.activation import Gating
+from jaxgemm._layers.layer import (
+    Options,
+    Projection,
+    Weights,
+    checked_weights,
+    floats,
+    layer_jit,
+    note_composed,
+)
+from jaxgemm._primitives.bilinear import ANY_SHARDING
+from jaxgemm._scaled.array import ScaledArray
+
+
+def mlp(
+    x: ArrayLike,
+    gate: ArrayLike | ScaledArray | None,
+    up: ArrayLike | ScaledArray,
+    down: ArrayLike | ScaledArray,
+    *,
+    activation: str | Gating = "silu",
+    limit: float | None = None,
+    biases: tuple[ArrayLike | None, ArrayLike | None, ArrayLike | None] | None = None,
+    residual: ArrayLike | None = None,
+    recipe: str | None = None,
+    precision: Any = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`(activation(x @ gate) * (x @ up)) @ down + residual`.
+
+    The hidden rows and the result have `x`'s dtype, to which dense weights are cast. A ScaledArray
+    is used as it is, and has no gradient. See `matmul` for `precision` and `out_sharding`.
+
+    Args:
+        x: `[..., d]`.
+        gate: `[d, n]`. With None, the layer is `activation(x @ up) @ down + residual`.
+        up: `[d, n]`.
+        down: `[n, d_out]`.
+        activation: "silu", "gelu" (the tanh form), "relu", "gpt_oss", which is
+            `g * sigmoid(1.702 * g) * (u + 1)`, or a function `(g, u) -> hidden`.
+        limit: First caps `g` from above, and `u` on both sides.
+        biases: The gate's, up's and down's, any of them None.
+        residual: Broadcasts to the result, and promotes it as `c` does in `gemm`.
+        recipe: Quantizes the activations and the dense weights, as `quantized_dot_general` does.
+    """
+    options = Options.checked(gate, activation, limit, recipe, precision, out_sharding)
+    x = floats("x", x)
+    weights = checked_weights(x, (gate, up, down), biases, stacked=False)
+    if residual is not None:
+        check_term("residual", residual, (*x.shape[:-1], weights.down.weight.shape[-1]))
+        if jnp.iscomplexobj(residual):
+            raise TypeError(f"`residual` must be real, not {jnp.result_type(residual)}.")
+        residual = jnp.asarray(residual, jnp.result_type(x.dtype, residual))
+    return composed(options, x, weights, residual)
+
+
+@layer_jit
+def composed(
+    options: Options, x: jax.Array, weights: Weights, residual: jax.Array | None
+) -> jax.Array:
+    activation, project = options.activation, functools.partial(_project, options)
+    if weights.gate is None and options.recipe is None:
+        note_composed("mlp", x, weights, options)
+        hidden = project(x, weights.up, x.dtype, activation=activation.name)
+    else:
+        note_composed("mlp", x, weights, options, "pass: the activation")
+        dtype = activation.input_dtype(x.dtype)
+        u = project(x, weights.up, dtype)
+        g = weights.gate and project(x, weights.gate, dtype, sharding_like(jax.typeof(u)))
+        hidden = activation.hidden(g, u, x.dtype)
+    dtype = x.dtype if residual is None else residual.dtype
+    return project(hidden, weights.down, dtype, options.out_sharding, c=residual)
+
+
+def _project(
+    options: Options,
+    x: jax.Array,
+    projection: Projection,
+    dtype: np.dtype,
+    out_sharding: Any = None,
+    **more: Any,
+) -> jax.Array:
+    weight, bias = projection.cast(x.dtype)
+    sharding = ANY_SHARDING if out_sharding is None else out_sharding
+    terms = Epilogue(bias=bias, **more)
+    epilogue = jax.tree.map(lambda term: jnp.expand_dims(term, range(x.ndim - term.ndim)), terms)
+    axes = matmul_axes(x.shape, weight.shape)
+    return linear(x, weight, axes, epilogue, options.recipe, options.precision, dtype, sharding)

@@ -1,0 +1,124 @@
+"""The mixture-of-experts layer."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxgemm._api.multiply import as_factor
+from jaxgemm._api.ragged_dot import ragged_product
+from jaxgemm._api.signatures import ShapeError
+from jaxgemm._layers.activation import Gating
+from jaxgemm._layers.experts_on_mesh import on_mesh
+from jaxgemm._layers.layer import (
+    Options,
+    Projection,
+    Weights,
+    checked_weights,
+    floats,
+    layer_jit,
+    note_composed,
+)
+from jaxgemm._layers.routing import Routing
+from jaxgemm._primitives.quantized_grouped import QUANTIZED_WEIGHTS
+from jaxgemm._scaled.array import ScaledArray
+
+
+def moe(
+    x: ArrayLike,
+    experts: ArrayLike,
+    scores: ArrayLike,
+    gate: ArrayLike | ScaledArray | None,
+    up: ArrayLike | ScaledArray,
+    down: ArrayLike | ScaledArray,
+    *,
+    activation: str | Gating = "silu",
+    limit: float | None = None,
+    biases: tuple[ArrayLike | None, ArrayLike | None, ArrayLike | None] | None = None,
+    recipe: str | None = None,
+    precision: Any = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """Sends each row of `x` to its experts, and sums their `mlp` results times its scores.
+
+    No token is dropped. Weights and biases have a leading axis of E experts. See `mlp` for those
+    and for the options.
+
+    Args:
+        x: `[..., d]`.
+        experts: `[..., k]` integers, which may repeat. One outside `[0, E)` adds nothing.
+        scores: `[..., k]`.
+    """
+    options = Options.checked(gate, activation, limit, recipe, precision, out_sharding)
+    x, chosen, scores = floats("x", x), as_factor(experts), floats("scores", scores)
+    weights = checked_weights(x, (gate, up, down), biases, stacked=True)
+    if weights.up.weight.shape[0] == 0:
+        raise ShapeError(
+            f"The layer needs an expert, but `up` has shape {weights.up.weight.shape}."
+        )
+    if isinstance(chosen, ScaledArray) or not jnp.issubdtype(chosen.dtype, jnp.integer):
+        raise TypeError(
+            f"`experts` must be integers, not {getattr(chosen, 'dtype', chosen)}. They come before "
+            "`scores`, though `lax.top_k` returns them second."
+        )
+    if chosen.shape != scores.shape or chosen.ndim != x.ndim or chosen.shape[:-1] != x.shape[:-1]:
+        raise ShapeError(
+            f"For x of shape {x.shape}, `experts` and `scores` must both be "
+            f"({''.join(f'{n}, ' for n in x.shape[:-1])}k), not {chosen.shape} and {scores.shape}."
+        )
+    chosen = chosen.astype(jnp.int32) if chosen.itemsize < 4 else chosen  # E may not fit in less.
+    return _moe(options, x, chosen, scores, weights)
+
+
+@layer_jit
+def _moe(
+    options: Options, x: jax.Array, experts: jax.Array, scores: jax.Array, weights: Weights
+) -> jax.Array:
+    passes = "pass: XLA sorts and gathers the rows, runs the activation, and sums the results"
+    note_composed("moe", x, weights, options, passes)
+    weights = Weights._make(each and each.cast(x.dtype) for each in weights)
+    return on_mesh(functools.partial(_on_device, options), options, x, experts, scores, weights)
+
+
+def _on_device(
+    options: Options, x: jax.Array, experts: jax.Array, scores: jax.Array, weights: Weights
+) -> jax.Array:
+    shape, tokens = (*x.shape[:-1], weights.down.weight.shape[-1]), math.prod(x.shape[:-1])
+    x, experts, scores = (each.reshape(tokens, each.shape[-1]) for each in (x, experts, scores))
+    routing = Routing.of(experts, weights.up.weight.shape[0])
+    project = functools.partial(_project, options, routing)
+
+    def first_products(x: jax.Array) -> list[Any]:
+        rows, dtype = routing.spread(x), options.activation.input_dtype(x.dtype)
+        return [each and project(rows, each, dtype) for each in (weights.gate, weights.up)]
+
+    # The weights' gradients gather the rows again, rather than keep k copies of each token.
+    if not all(isinstance(each.weight, ScaledArray) for each in weights[:2] if each):
+        policy = jax.checkpoint_policies.save_only_these_names(QUANTIZED_WEIGHTS)
+        first_products = jax.checkpoint(first_products, policy=policy)
+    # With the scores on the hidden rows, their gradient does not need the experts' results either.
+    (g, u), scale = first_products(x), routing.sorted(scores)
+    hidden = options.activation.hidden(g, u, x.dtype, scale)
+    return routing.collect(project(hidden, weights.down, x.dtype, scale)).reshape(shape)
+
+
+def _project(
+    options: Options,
+    routing: Routing,
+    rows: jax.Array,
+    projection: Projection,
+    dtype: np.dtype,
+    bias_scale: jax.Array | None = None,
+) -> jax.Array:
+    weight, biases = projection
+    out = ragged_product(
+        rows, weight, routing.sizes, options.precision, dtype, None, options.recipe
+    )
+    if biases is None:
+        return out
+    added = routing.bias(biases.astype(rows.dtype), bias_scale)
+    return (out.astype(added.dtype) + added).astype(dtype)

@@ -1,0 +1,237 @@
+"""`mlp` against float64, under transformations and on meshes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export, lax
+from jax.sharding import PartitionSpec as P
+
+import jaxgemm
+from tests.layers import reference
+from tests.layers.reference import arguments, assert_matches, expected, with_gradients
+from tests.meshes import Explicit, cpu_mesh, on_host, typed_modes
+from tests.reference import (
+    BF16,
+    F16,
+    F32,
+    assert_close,
+    cuda_text,
+    custom_calls,
+    data_movement,
+    normal,
+    same_bits,
+    to_float64,
+)
+
+SMALL = (3, 8), 64, 96, 40
+
+
+def check(rng, given, **options):
+    return reference.check(rng, jaxgemm.mlp, reference.mlp, given, **options)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kinds", "options"),
+    [
+        (SMALL, {}, {}),
+        (((70,), 33, 130, 17), {"kind": F32}, {"activation": "gelu"}),
+        (((), 64, 96, 40), {"kind": F16, "dtype": F16}, {"activation": "relu"}),
+        (SMALL, {"kind": F32, "dtype": F32, "biased": False}, {"activation": "gpt_oss"}),
+        (((200,), 64, 96, 40), {}, {"activation": "gpt_oss", "limit": 1}),
+        (SMALL, {}, {"activation": lambda g, u: jnp.tanh(g) * u, "limit": 1.5}),
+        (SMALL, {"gated": False}, {"activation": "gelu"}),
+        (SMALL, {"kind": "mxfp4"}, {}),
+        (SMALL, {"kind": "int4_1x32", "gated": False}, {"activation": "relu"}),
+        (((2, 40), 160, 136, 72), {"kind": F32}, {"recipe": "fp8_block"}),
+        (SMALL, {"gated": False}, {"recipe": "mxfp8"}),
+        (SMALL, {"kind": "fp8_128x128"}, {"recipe": "fp8_block"}),
+        (((), 64, 96, 40), {"kind": "nvfp4"}, {"recipe": "mxfp8"}),
+    ],
+)
+def test_result_and_gradients(backend, rng, sizes, kinds, options):
+    given = arguments(rng, *sizes, **kinds)
+    given["residual"] = normal(rng, (*sizes[0], sizes[-1]), given["x"].dtype)
+    if kinds.get("kind") == F32:  # Masters that round to themselves.
+        given |= {x: given[x].astype(BF16).astype(F32) for x in ("gate", "up", "down")}
+    out, gradients = check(rng, given, **options)
+    assert out.dtype == given["x"].dtype
+    assert all(x.dtype == given[name].dtype for name, x in gradients.items() if hasattr(x, "dtype"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_random_layers(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(40, 700, 4) if seed % 2 else 128 * rng.integers(1, 8, 4)
+    kind = [BF16, "mxfp4", "nvfp4", "fp8_128x128", "mxfp8", "int4_1x128"][seed // 2]
+    given = arguments(rng, (int(sizes[0]),), *map(int, sizes[1:]), kind, gated=seed % 5 > 0)
+    recipe = [None, "fp8_block", "mxfp8"][seed % 3]
+    check(rng, given, recipe=recipe, activation=str(rng.choice(["silu", "gelu"])))
+
+
+def test_a_recipe_quantizes_as_quantized_dot_general_does(rng):
+    x, gate, up, down, _ = arguments(rng, *SMALL, biased=False).values()
+    dot = functools.partial(
+        jaxgemm.quantized_dot_general("fp8_block"), dimension_numbers=(((2,), (0,)), ((), ()))
+    )
+    hidden = jax.nn.relu(dot(x, gate)) * dot(x, up)
+    ours = jaxgemm.mlp(x, gate, up, down, activation="relu", recipe="fp8_block")
+    assert_close(ours, to_float64(dot(hidden, down)))
+
+
+@pytest.mark.parametrize(
+    ("residual", "dtype"),
+    [(1.5, BF16), (np.ones(40, np.float32), F32), (np.ones((8, 1), np.int32), BF16)],
+)
+def test_only_the_residual_promotes(rng, residual, dtype):
+    given = arguments(rng, *SMALL, F32, F32) | {"x": normal(rng, (8, 64))}
+    for recipe in (None, "mxfp8"):
+        layer = functools.partial(jaxgemm.mlp, residual=residual, recipe=recipe)
+        assert jax.eval_shape(layer, **given).dtype == dtype
+
+
+def test_no_tokens(rng):
+    out, gradients = check(rng, arguments(rng, (0,), 8, 8, 4))
+    assert out.shape == (0, 4) and not gradients["up"].any()
+
+
+def test_an_activation_may_hold_a_parameter(rng):
+    given = arguments(rng, *SMALL, F32, F32)
+
+    def slope(layer):
+        return jax.grad(lambda a: layer(**given, activation=lambda g, u: jnp.sin(a * g) * u).sum())
+
+    with jax.checking_leaks(), jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(
+            *(jax.jit(slope(x))(0.5) for x in (jaxgemm.mlp, reference.mlp)), 1e-3
+        )
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [(BF16, None), (BF16, "mxfp8"), ("mxfp4", "mxfp8")])
+def test_vmap_scan_and_remat(rng, kind, recipe):
+    stack = arguments(rng, (8,), 32, 64, 32, kind, experts=(2,))
+
+    def model(layer, x, **weights):
+        block = jax.checkpoint(lambda x, w: (layer(x, **w, residual=x), None))
+        return jax.vmap(lambda x: lax.scan(block, x, weights)[0])(x.reshape(2, 4, 32)).reshape(
+            8, 32
+        )
+
+    dy, ours = normal(rng, (8, 32)), functools.partial(jaxgemm.mlp, recipe=recipe)
+    actual = jax.jit(functools.partial(with_gradients, functools.partial(model, ours)))(stack, dy)
+    wanted = expected(functools.partial(model, reference.mlp), stack, dy)
+    assert_matches(actual, wanted, (0.15, 0.15) if recipe else (2e-2, 4e-2))  # Two layers.
+
+
+def test_other_derivatives_are_right_or_raise(rng):
+    x, *weights, _ = arguments(rng, (2,), 8, 8, 4, F32, F32).values()
+
+    def curvature(layer):
+        return jax.jit(jax.hessian(lambda x: layer(x, *weights).sum()))(x)
+
+    with jax.default_matmul_precision("highest"):
+        assert_close(curvature(jaxgemm.mlp), to_float64(curvature(reference.mlp)))
+    with pytest.raises(TypeError):
+        curvature(functools.partial(jaxgemm.mlp, recipe="mxfp8"))
+
+
+def test_export_with_any_count_of_tokens(rng):
+    x, *weights, _ = arguments(rng, (5,), 64, 96, 40, "mxfp4").values()
+    layer = jax.jit(functools.partial(jaxgemm.mlp, recipe="fp8_block"))
+    tokens = jax.ShapeDtypeStruct(export.symbolic_shape("t, 64"), BF16)
+    checks = [export.DisabledSafetyCheck.custom_call("ALL")]
+    exported = export.export(layer, disabled_checks=checks)(tokens, *weights)
+    assert_close(exported.call(x, *weights), to_float64(layer(x, *weights)), 1e-2)
+
+
+@typed_modes
+@pytest.mark.parametrize(
+    ("kind", "recipe", "tokens", "features", "hidden"),
+    [
+        (BF16, None, "x", None, "y"),
+        (BF16, "mxfp8", ("x", "y"), ("x", "y"), None),
+        ("mxfp8", "mxfp8", "x", None, "y"),
+    ],
+)
+def test_meshes(rng, mode, kind, recipe, tokens, features, hidden):
+    given = on_host(arguments(rng, (128,), 128, 64, 128, kind))
+    given["residual"], dy = given["x"], on_host(normal(rng, (128, 128)))
+    function = jax.jit(
+        functools.partial(with_gradients, functools.partial(jaxgemm.mlp, recipe=recipe))
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        wanted = jax.tree.map(to_float64, function(given, dy))
+    specs = {"x": P(tokens), "residual": P(tokens), "biases": (P(hidden), P(hidden), P())}
+    specs |= {"gate": P(features, hidden), "up": P(features, hidden), "down": P(hidden, features)}
+    with jax.set_mesh(mesh := cpu_mesh(mode)):
+        scaled = [name for name in specs if reference.is_scaled(given[name])]
+        specs |= {name: given[name].partition_specs(specs[name], mesh) for name in scaled}
+        actual = function(*jax.device_put((given, dy), (specs, P(tokens))))
+    assert_matches(actual, wanted)
+    assert mode != Explicit or actual[0].sharding.spec == P(tokens, None)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_keeps_little_between_the_passes(rng, recipe):
+    given = arguments(rng, (256,), 128, 384, 128)
+    kept = reference.kept_between_passes(functools.partial(jaxgemm.mlp, recipe=recipe), given)
+    hidden = sorted(x.dtype.itemsize for x in kept if x.size == 256 * 384)
+    assert hidden == [1 if recipe else 2, 2, 2]
+
+
+def test_weights_are_read_as_they_lie_and_the_rest_is_fused(rng):
+    x, gate, up, down, biases = arguments(rng, (256,), 256, 256, 256).values()
+
+    def layer(x, gate, up, down):
+        return jaxgemm.mlp(x, gate.mT, up.mT, down.mT, residual=x)
+
+    text = cuda_text(layer, x, gate, up, down)
+    assert custom_calls(text) == ["gemm"] * 3 and "concatenate" not in text
+    compiled = cuda_text(
+        functools.partial(jaxgemm.mlp, biases=(None, *biases[1:])), x, None, up, down
+    )
+    assert custom_calls(compiled) == ["gemm"] * 2 and "stablehlo.add" not in compiled
+    same_bits(*(jax.jit(layer)(x, gate, up, down) for _ in range(2)))
+    assert "pad" not in data_movement(text)
+
+
+def test_explain_says_that_it_is_composed(rng):
+    x, *weights, _ = arguments(rng, *SMALL).values()
+    for activation, reason in (("silu", "no kernel fuses it"), (jnp.multiply, "is a function")):
+        layer = jax.jit(functools.partial(jaxgemm.mlp, activation=activation))
+        layer.trace(x, *weights)
+        text = str(jaxgemm.explain(layer, x, *weights))
+        assert "mlp: bfloat16[3, 8, 64]" in text and reason in text and "kernel: " in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"up": np.ones((96, 64))}, ValueError, r"up \(96, 64\).*w\.mT"),
+        ({"gate": np.ones((64, 95))}, TypeError, r"gate \(64, 95\)"),
+        ({"x": 1.0}, ValueError, r"not x \(\)"),
+        ({"x": np.ones((8, 64), np.int32)}, TypeError, "`x` must hold floats.*int32"),
+        ({"down": np.ones((96, 40), np.int8)}, TypeError, "`down` must hold floats.*int8"),
+        ({"up": None}, TypeError, "`up` must be a dense array, not None"),
+        ({"biases": (None, np.ones(95), None)}, ValueError, r"biases\[1\].*needs \(96,\)"),
+        ({"biases": (None, None)}, TypeError, "not 2 of them"),
+        ({"residual": np.ones(64)}, ValueError, r"`residual` has shape \(64,\)"),
+        ({"residual": 1j}, TypeError, "must be real"),
+        ({"activation": "swish"}, ValueError, "'swish'. Use 'relu'"),
+        ({"activation": lambda g, u: g.sum(0)}, ValueError, r"\(3, 8, 96\), not \(8, 96\)"),
+        ({"limit": 0}, ValueError, "positive, not 0"),
+        ({"limit": "7"}, TypeError, "not '7'"),
+        ({"recipe": "fp8"}, ValueError, "Unknown recipe 'fp8'"),
+        ({"gate": None}, ValueError, r"biases\[0\].* is the gate's"),
+        ({"gate": None, "limit": 7}, ValueError, "limit=7 needs a gate"),
+        ({"gate": None, "activation": "gpt_oss"}, ValueError, "'gpt_oss' needs a gate"),
+        ({"gate": None, "activation": jnp.multiply}, ValueError, "needs a gate"),
+    ],
+)
+def test_errors(rng, changes, error, message):
+    given = arguments(rng, *SMALL) | changes
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: jaxgemm.mlp(**given))
