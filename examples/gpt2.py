@@ -20,22 +20,7 @@ REPOSITORY = "openai-community/gpt2"
 FORMATS = ("fp8_128x128", "fp8_1x128", "mxfp8", "mxfp8_e5m2", "nvfp4", "mxfp4")
 PROMPT = "The best way to learn a language is"
 # Abraham Lincoln's Gettysburg Address (1863), which is in the public domain.
-TEXT = """Four score and seven years ago our fathers brought forth on this continent, a new nation,
-conceived in Liberty, and dedicated to the proposition that all men are created equal. Now we are
-engaged in a great civil war, testing whether that nation, or any nation so conceived and so
-dedicated, can long endure. We are met on a great battle-field of that war. We have come to dedicate
-a portion of that field, as a final resting place for those who here gave their lives that that
-nation might live. It is altogether fitting and proper that we should do this. But, in a larger
-sense, we can not dedicate -- we can not consecrate -- we can not hallow -- this ground. The brave
-men, living and dead, who struggled here, have consecrated it, far above our poor power to add or
-detract. The world will little note, nor long remember what we say here, but it can never forget
-what they did here. It is for us the living, rather, to be dedicated here to the unfinished work
-which they who fought here have thus far so nobly advanced. It is rather for us to be here dedicated
-to the great task remaining before us -- that from these honored dead we take increased devotion to
-that cause for which they gave the last full measure of devotion -- that we here highly resolve that
-these dead shall not have died in vain -- that this nation, under God, shall have a new birth of
-freedom -- and that government of the people, by the people, for the people, shall not perish from
-the earth.""".replace("\n", " ")
+TEXT = Path(__file__).with_name("gettysburg_address.txt")
 
 
 class Block(nnx.Module):
@@ -143,13 +128,13 @@ def check_against_transformers(model, tokens):
     print(f"float32 logits match transformers to {np.abs(logits - expected).max():.1e}")
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--tokens", type=int, help="to generate (default: 8 on a CPU, or 64)")
     parser.add_argument("--text", type=Path, help="a file to score, up to GPT-2's 1024 tokens")
     parser.add_argument("--check", action="store_true", help="compare logits with transformers")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     from huggingface_hub import snapshot_download
     from tokenizers import Tokenizer
@@ -158,9 +143,11 @@ def main():
     folder = Path(snapshot_download(REPOSITORY, allow_patterns=files))
     config = json.loads((folder / "config.json").read_text())
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From 1.0 on. transformers, for --check, needs an older one.
+        tokenizer = tokenizer.compile()
     text, prompt = (
         jnp.array(tokenizer.encode(words).ids[: config["n_positions"]])
-        for words in (options.text.read_text() if options.text else TEXT, PROMPT)
+        for words in ((options.text or TEXT).read_text("utf-8-sig").strip(), PROMPT)
     )
     count = options.tokens or (8 if jax.default_backend() == "cpu" else 64)
     room = config["n_positions"] - len(prompt)
@@ -175,7 +162,7 @@ def main():
     print(f"The embeddings, {megabytes(dense['float32'].wte):.0f} MB, stay in float32.\n")
     print(f"{'weights':<13}{'perplexity':>10}{'blocks, MB':>12}{'tokens/s':>10}  sample")
     for name in (*dense, *options.formats):
-        model = dense.get(name) or jaxgemm.flax.quantize_weights(dense["bfloat16"], name)
+        model = dense.get(name) or jaxgemm.flax.quantize_weights(dense["bfloat16"], name, layout=2)
         tokens, speed = generate(model, prompt, count)
         figures = f"{perplexity(model, text):>10.2f}{megabytes(model.h):>12.1f}{speed:>10.1f}"
         print(f"{name:<13}{figures}  {tokenizer.decode(tokens)[:60]!r}", flush=True)

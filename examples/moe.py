@@ -1,78 +1,96 @@
-"""A top-k mixture-of-experts layer that trains in bf16, and then serves from MXFP4 weights."""
+"""A top-k mixture-of-experts layer: it trains in bf16 and in FP8, and serves from MXFP4 weights.
+
+It then splits the experts over all the devices. On a CPU, JAX_NUM_CPU_DEVICES=4 makes four.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
+from jax import lax
+from jax.sharding import PartitionSpec as P
 
 import jaxgemm
 
-
-class MixtureOfExperts(nnx.Module):
-    def __init__(self, width: int, hidden: int, experts: int, top_k: int, rngs: nnx.Rngs) -> None:
-        self.top_k = top_k
-        self.router = nnx.Linear(width, experts, use_bias=False, rngs=rngs)
-        self.up = nnx.Param(rngs.normal((experts, width, hidden)) / width**0.5)
-        self.down = nnx.Param(rngs.normal((experts, hidden, width)) / hidden**0.5)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Sends each row of `x[tokens, width]` to its `top_k` experts, and mixes their answers."""
-        logits, chosen = jax.lax.top_k(self.router(x), self.top_k)
-        # Sorted by expert, each expert's rows are one group. No token is dropped, and none padded.
-        order = jnp.argsort(chosen.ravel())
-        sizes = jnp.bincount(chosen.ravel(), length=self.router.out_features)
-        rows = x.astype(jnp.bfloat16)[order // self.top_k]
-        rows = jax.nn.gelu(jaxgemm.ragged_dot(rows, operand(self.up), sizes))
-        rows = jaxgemm.ragged_dot(rows, operand(self.down), sizes)
-        answers = rows[jnp.argsort(order)].reshape(*chosen.shape, -1)
-        return (jax.nn.softmax(logits)[..., None] * answers).sum(1)
-
-    def quantize_experts(self, format: str) -> None:
-        self.up, self.down = (
-            nnx.data(jaxgemm.quantize(w[...], format, axis=-2)) for w in (self.up, self.down)
-        )
+EXPERTS, TOP_K, WIDTH, HIDDEN = 8, 2, 32, 64
+Params = dict[str, Any]
 
 
-def operand(weight: nnx.Param | jaxgemm.ScaledArray) -> jax.Array | jaxgemm.ScaledArray:
-    return weight if isinstance(weight, jaxgemm.ScaledArray) else weight[...].astype(jnp.bfloat16)
+def initial_params() -> Params:
+    shapes = [(WIDTH, EXPERTS), (EXPERTS, WIDTH, HIDDEN), (EXPERTS, HIDDEN, WIDTH)]
+    keys = jax.random.split(jax.random.key(0), len(shapes))
+    router, *weights = (
+        jax.random.normal(key, shape) / shape[-2] ** 0.5
+        for key, shape in zip(keys, shapes, strict=True)
+    )
+    return {"router": router, "weights": weights}
 
 
-def batch(seed: int, tokens: int, width: int) -> tuple[jax.Array, jax.Array]:
+def model(params: Params, x: jax.Array, moe: Callable[..., jax.Array]) -> jax.Array:
+    logits, experts = lax.top_k(x @ params["router"], TOP_K)
+    (up, down), scores = params["weights"], jax.nn.softmax(logits)
+    return moe(x.astype(jnp.bfloat16), experts, scores, None, up, down)  # These have no gate.
+
+
+def expert_parallel(x: jax.Array, experts: jax.Array, scores: jax.Array, *weights: Any) -> Any:
+    """Each device holds some experts. Choices of the others' fall out of range, and add nothing."""
+
+    @jax.shard_map(in_specs=(P(), P(), P(), P("experts")), out_specs=P())
+    def on_each_device(x: jax.Array, experts: jax.Array, scores: jax.Array, own: Any) -> jax.Array:
+        first = lax.axis_index("experts") * own[-1].shape[0]
+        return lax.psum(jaxgemm.moe(x, experts - first, scores, *own), "experts")
+
+    return on_each_device(x, experts, scores, weights)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def loss(params: Params, moe: Callable[..., jax.Array], tokens: int, seed: int) -> jax.Array:
     """A task with regimes: the signs of two features decide how far the features rotate."""
-    x = jax.random.normal(jax.random.key(seed), (tokens, width))
+    x = jax.random.normal(jax.random.key(seed), (tokens, WIDTH))
     regime = 2 * (x[:, :1] > 0) + (x[:, 1:2] > 0)
-    return x, jnp.take_along_axis(x, (jnp.arange(width) + regime) % width, axis=1)
+    target = jnp.take_along_axis(x, (jnp.arange(WIDTH) + regime) % WIDTH, axis=1)
+    return jnp.square(model(params, x, moe) - target).mean()
 
 
-@nnx.jit
-def loss(model: MixtureOfExperts, x: jax.Array, target: jax.Array) -> jax.Array:
-    return jnp.square(model(x) - target).mean()
+def train(moe: Callable[..., jax.Array], steps: int, tokens: int) -> Params:
+    optimizer = optax.adam(optax.cosine_decay_schedule(2e-2, steps))
+
+    @jax.jit
+    def step(params: Params, moments: Any, seed: int) -> tuple[Params, Any]:
+        updates, moments = optimizer.update(jax.grad(loss)(params, moe, tokens, seed), moments)
+        return optax.apply_updates(params, updates), moments
+
+    params = initial_params()
+    moments = optimizer.init(params)
+    for seed in range(1, steps + 1):
+        params, moments = step(params, moments, seed)
+    return params
 
 
-@nnx.jit
-def train_step(
-    model: MixtureOfExperts, optimizer: nnx.Optimizer, x: jax.Array, target: jax.Array
-) -> None:
-    optimizer.update(model, nnx.grad(loss)(model, x, target))
-
-
-def main(steps: int = 150, tokens: int = 256, width: int = 32) -> dict[str, float]:
-    model = MixtureOfExperts(width, hidden=64, experts=8, top_k=2, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
-    held_out = batch(steps, 4 * tokens, width)
+def main(steps: int = 150, tokens: int = 256) -> dict[str, float]:
     losses = {}
 
-    def report(stage: str) -> None:
-        losses[stage] = float(loss(model, *held_out))
-        size = operand(model.up).nbytes + operand(model.down).nbytes
-        print(f"{stage:<10} held-out loss {losses[stage]:.3f}, experts {size / 1024:.0f} KiB")
+    def report(stage: str, params: Params, moe: Callable[..., jax.Array] = jaxgemm.moe) -> None:
+        losses[stage] = float(loss(params, moe, 4 * tokens, seed=0))
+        size = sum(weight.nbytes for weight in params["weights"])
+        print(f"{stage:<16} held-out loss {losses[stage]:.3f}, experts {size / 1024:.0f} KiB")
 
-    report("untrained")
-    for step in range(steps):
-        train_step(model, optimizer, *batch(step, tokens, width))
-    report("bf16")
-    model.quantize_experts("mxfp4")
-    report("mxfp4")
+    report("untrained", initial_params())
+    fp8 = functools.partial(jaxgemm.moe, recipe="fp8_block")
+    report("fp8_block", train(fp8, steps, tokens), fp8)
+    report("bf16", params := train(jaxgemm.moe, steps, tokens))
+
+    quantized = (jaxgemm.quantize(w, "mxfp4", axis=-2) for w in params["weights"])
+    params["weights"] = [jaxgemm.prepare(w, layout=2) for w in quantized]
+    report("mxfp4", params)
+
+    with jax.set_mesh(jax.make_mesh((math.gcd(jax.device_count(), EXPERTS),), ("experts",))):
+        placed = jax.device_put(params, {"router": P(), "weights": P("experts")})
+        report("expert-parallel", placed, expert_parallel)
     return losses
 
 

@@ -3,25 +3,32 @@
 import importlib
 from types import ModuleType
 
-from jaxgemm._axpy import axpy
+from jaxgemm import _compat
+from jaxgemm._api.axpy import axpy
+from jaxgemm._api.explain import autotune, explain
+from jaxgemm._api.gemm import gemm
+from jaxgemm._api.products import dot_general, einsum, matmul
+from jaxgemm._api.quantize import dequantize, prepare, quantize
+from jaxgemm._api.ragged_dot import ragged_dot
+from jaxgemm._api.remat import dots_saveable, remat_policy
+from jaxgemm._api.scaled_matmul import scaled_matmul
+from jaxgemm._api.training import quantized_dot_general, quantized_ragged_dot
 from jaxgemm._checkpoint.safetensors import load_safetensors, save_safetensors
-from jaxgemm._concatenate import concatenate
+from jaxgemm._checkpoint.weights import load_weights
 from jaxgemm._cuda import library as _library
-from jaxgemm._cuda.kernel_table import kernels
-from jaxgemm._explain import autotune, explain
-from jaxgemm._gemm import gemm
-from jaxgemm._products import dot_general, einsum, matmul
-from jaxgemm._quantize import dequantize, prepare, quantize
-from jaxgemm._ragged_dot import ragged_dot
-from jaxgemm._remat import dots_saveable
-from jaxgemm._scaled_array import ScaledArray
-from jaxgemm._scaled_matmul import scaled_matmul
-from jaxgemm._swizzle import swizzle_scales, unswizzle_scales
-from jaxgemm._training import quantized_dot_general
+from jaxgemm._cuda.plan.table import kernels
+from jaxgemm._layers.mlp import mlp
+from jaxgemm._layers.moe import moe
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._scaled.concatenate import concatenate
+from jaxgemm._scaled.swizzle import swizzle_scales, unswizzle_scales
+from jaxgemm._transform.accelerate import accelerate
+from jaxgemm._transform.quantize_weights import quantize_weights
 from jaxgemm._version import __version__ as __version__
 
 __all__ = [
     "ScaledArray",
+    "accelerate",
     "autotune",
     "axpy",
     "concatenate",
@@ -33,11 +40,17 @@ __all__ = [
     "gemm",
     "kernels",
     "load_safetensors",
+    "load_weights",
     "matmul",
+    "mlp",
+    "moe",
     "prepare",
     "quantize",
+    "quantize_weights",
     "quantized_dot_general",
+    "quantized_ragged_dot",
     "ragged_dot",
+    "remat_policy",
     "save_safetensors",
     "scaled_matmul",
     "swizzle_scales",
@@ -45,6 +58,9 @@ __all__ = [
 ]
 
 _library.register_if_present()
+_compat.alias_moved_modules()
+for _name in __all__:  # So that a pickle names no private module.
+    globals()[_name].__module__ = __name__
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxgemm._axes import Axes, dot_general_order, positions
-from jaxgemm._products import _without_private_axes, as_factor, dot_general, einsum
-from jaxgemm._signatures import einsum_axes
-from jaxgemm._training import quantized_dot_general
+from jaxgemm._api.multiply import _without_private_axes, as_factor
+from jaxgemm._api.products import dot_general, einsum
+from jaxgemm._api.signatures import einsum_axes
+from jaxgemm._api.training import quantized_dot_general
+from jaxgemm._spec.axes import Axes, dot_general_order, positions
 from jaxgemm.flax._sharding import regrouped
 
 

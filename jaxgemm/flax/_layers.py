@@ -8,12 +8,12 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxgemm._axes import Axes
-from jaxgemm._formats import find_format
-from jaxgemm._quantize import prepare
-from jaxgemm._scaled_array import ScaledArray
-from jaxgemm._signatures import einsum_axes, matmul_axes
-from jaxgemm.flax._packing import Packing
+from jaxgemm._api.quantize import prepare
+from jaxgemm._api.signatures import einsum_axes, matmul_axes
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import Axes
+from jaxgemm._spec.formats import find_format
+from jaxgemm._transform.packing import Packing
 from jaxgemm.flax._projection import Numerics, dense_axes, project
 
 
@@ -30,10 +30,16 @@ class QuantizedLinear(nnx.Module):
             axes are for `nnx.scan` and `nnx.vmap`; in a direct call they broadcast as in `matmul`.
         bias: `[out]`, after the weight's leading axes. It becomes an `nnx.Param`.
         activations: A format to quantize each input to. Gradients pass straight through that.
+        layout: As in `jaxgemm.prepare`.
     """
 
     def __init__(
-        self, weight: ScaledArray, bias: Any = None, *, activations: str | None = None
+        self,
+        weight: ScaledArray,
+        bias: Any = None,
+        *,
+        activations: str | None = None,
+        layout: int | None = None,
     ) -> None:
         _check_arguments(weight, bias, activations)
         weight, bias = jax.tree.map(_off_the_host, (weight, bias))
@@ -41,7 +47,9 @@ class QuantizedLinear(nnx.Module):
             bias = nnx.Param(bias)
         self.out_features, self.in_features = weight.shape[-2:]
         packing = Packing.of_dense((self.in_features, self.out_features), 1, 1)
-        self._hold(QuantizedWeight(prepare(weight)), bias, packing, Numerics(activations))
+        self._hold(
+            QuantizedWeight(prepare(weight, layout=layout)), bias, packing, Numerics(activations)
+        )
 
     def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
         x = jnp.asarray(inputs)

@@ -12,11 +12,12 @@ from flax import linen, serialization
 from flax.core import FrozenDict, freeze, unfreeze
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxgemm._axes import Axes
-from jaxgemm._scaled_array import ScaledArray
-from jaxgemm._signatures import einsum_axes
+from jaxgemm._api.signatures import einsum_axes
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import Axes
+from jaxgemm._transform.packing import Packing
 from jaxgemm.flax._linen_layers import Found, as_tuple, layers_with_kernels
-from jaxgemm.flax._packing import Packing
+from jaxgemm.flax._packing import pack
 from jaxgemm.flax._projection import Numerics, dense_axes, project
 from jaxgemm.flax._selection import Path, Selection, Unconvertible, describe, require_plain
 
@@ -70,6 +71,7 @@ def quantize_model(
     model: linen.Module,
     variables: Mapping[str, Any],
     format: str,
+    layout: int | None,
     activations: str | None,
     selection: Selection,
 ) -> tuple[QuantizedModule, Any]:
@@ -78,7 +80,7 @@ def quantize_model(
 
     def convert(found: Found) -> None:
         path, packing = (*found.path, "kernel"), found.packing()
-        weights[path] = packing.pack(found.kernel, format)
+        weights[path] = pack(found.kernel, packing, format, layout)
         plans[path] = _Plan(packing, found.kernel.dtype, activations)
         del params[path]
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import jax
 from flax import linen
 
-from jaxgemm.flax._packing import Packing
+from jaxgemm._transform.packing import Packing
+from jaxgemm.flax._packing import einsum_packing
 from jaxgemm.flax._selection import LINEN_TYPES, Path, Unconvertible, require_plain
 
 _ATTENTION = {"query": (1, 2), "key": (1, 2), "value": (1, 2), "out": (2, 1)}
@@ -33,7 +34,7 @@ class Found(NamedTuple):
         if isinstance(layer, linen.Einsum):
             if layer.einsum_str is None:
                 raise Unconvertible("its subscripts are known only when it is called")
-            return Packing.of_einsum(self.kernel.shape, layer.einsum_str)
+            return einsum_packing(self.kernel.shape, layer.einsum_str)
         in_count, out_count = map(len, map(as_tuple, (getattr(layer, "axis", -1), layer.features)))
         return Packing.of_dense(self.kernel.shape, in_count, out_count)
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from flax import nnx
 
+from jaxgemm._transform.packing import Packing
 from jaxgemm.flax._layers import (
     QuantizedEinsum,
     QuantizedLinear,
     QuantizedLinearGeneral,
     QuantizedWeight,
 )
-from jaxgemm.flax._packing import Packing
+from jaxgemm.flax._packing import einsum_packing, pack
 from jaxgemm.flax._projection import Numerics
 from jaxgemm.flax._selection import NNX_TYPES, Path, Selection, Unconvertible, require_plain
 
@@ -34,7 +35,11 @@ def layers_with_kernels(model: nnx.Module) -> list[tuple[Path, Any]]:
 
 
 def quantize_model(
-    model: nnx.Module, format: str, activations: str | None, selection: Selection
+    model: nnx.Module,
+    format: str,
+    layout: int | None,
+    activations: str | None,
+    selection: Selection,
 ) -> nnx.Module:
     model = nnx.clone(model, graph=True)
     weights: dict[tuple[int, Packing], QuantizedWeight] = {}  # So that tied kernels stay tied.
@@ -45,7 +50,7 @@ def quantize_model(
         packing = _packing(layer, kernel.shape)
         key = (id(layer.kernel), packing)
         if key not in weights:
-            weights[key] = QuantizedWeight(packing.pack(kernel, format))
+            weights[key] = QuantizedWeight(pack(kernel, packing, format, layout))
         numerics = Numerics.of(layer, kernel.dtype, activations)
         # In place, which reaches layers that are shared, held in tuples, or the model itself.
         for name in _REPLACED_ATTRIBUTES & vars(layer).keys():
@@ -61,7 +66,7 @@ def quantize_model(
 def _packing(layer: Any, shape: tuple[int, ...]) -> Packing:
     if isinstance(layer, nnx.Einsum):
         _require_stack_of(shape, tuple(layer.kernel_shape))
-        return Packing.of_einsum(shape, layer.einsum_str)
+        return einsum_packing(shape, layer.einsum_str)
     if isinstance(layer, nnx.Linear):
         _require_stack_of(shape, (layer.in_features, layer.out_features))
         return Packing.of_dense(shape, 1, 1)

@@ -10,16 +10,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
-from jaxgemm._axes import Axes, Labels, positions
-from jaxgemm._gemm import gemm
-from jaxgemm._primitives.define import NOT_DIFFERENTIABLE
-from jaxgemm._products import einsum
-from jaxgemm._quantize import quantize
-from jaxgemm._scaled_array import ScaledArray
-from jaxgemm._signatures import dot_general_axes
-from jaxgemm.flax._packing import Packing
+from jaxgemm._api.gemm import gemm
+from jaxgemm._api.products import einsum
+from jaxgemm._api.quantize import quantize
+from jaxgemm._api.signatures import dot_general_axes
+from jaxgemm._api.straight_through import straight_through
+from jaxgemm._arrays.meshes import explicit_spec
+from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import Axes, Labels, positions
+from jaxgemm._transform.packing import Packing
 from jaxgemm.flax._sharding import regrouped
 
 
@@ -96,7 +96,7 @@ def _fuses(weight: ScaledArray, bias: jax.Array, axes: Axes, dtype: Any) -> bool
         weight.ndim == 2
         and set(axes.lhs) <= set(axes.rhs + axes.out)
         and jnp.result_type(dtype, bias) == dtype
-        and not any(jax.typeof(bias).sharding.spec)
+        and not any(explicit_spec(bias))
     )
 
 
@@ -144,29 +144,13 @@ def _packed_product(
     if activations is None:
         y = multiply(x, weight, bias)
     else:
-        y = _quantizing(multiply, activations, x, weight, bias)
+        quantizer = functools.partial(quantize, format=activations)
+        y = straight_through(multiply, quantizer, x, weight, bias)
     y = y.reshape(
         y.shape[:-1] + packing.out_features,
         out_sharding=regrouped(out_sharding, axes.out, [*zip(kept + free)]),
     )
     return y.transpose(positions(axes.out, kept + free))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _quantizing(multiply: Any, format: str, x: jax.Array, weight: Any, bias: Any) -> jax.Array:
-    return multiply(quantize(x, format), weight, bias)
-
-
-@functools.partial(_quantizing.defjvp, symbolic_zeros=True)
-def _straight_through(multiply: Any, format: str, primals: Any, tangents: Any) -> Any:
-    (x, weight, bias), (dx, dweight, dbias) = primals, tangents
-    if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(dweight)):
-        raise TypeError(f"Cannot differentiate with respect to a ScaledArray. {NOT_DIFFERENTIABLE}")
-    dx = jnp.zeros_like(x) if isinstance(dx, SymbolicZero) else dx
-    dy = multiply(dx, weight, None)
-    if bias is not None and not isinstance(dbias, SymbolicZero):
-        dy += jnp.broadcast_to(dbias, dy.shape)
-    return _quantizing(multiply, format, x, weight, bias), dy
 
 
 def _without(labels: Labels, removed: Labels) -> Labels:

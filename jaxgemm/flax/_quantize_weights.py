@@ -5,7 +5,8 @@ from typing import Any
 
 from flax import linen, nnx
 
-from jaxgemm._formats import find_format
+from jaxgemm._api.quantize import find_layout
+from jaxgemm._spec.formats import find_format
 from jaxgemm.flax import _linen, _nnx
 from jaxgemm.flax._selection import Selection, Where
 
@@ -17,6 +18,7 @@ def quantize_weights(
     activations: str | None = None,
     where: Where | None = None,
     variables: Mapping[str, Any] | None = None,
+    layout: int | None = None,
 ) -> Any:
     """A copy of a model whose dense, einsum and attention projections hold quantized weights.
 
@@ -30,11 +32,12 @@ def quantize_weights(
             run on FP8 tensor cores. Gradients pass straight through that.
         where: `where(path, layer)` says whether to convert a layer. `path` is a tuple of keys.
         variables: A Linen model's variables.
+        layout: As in `jaxgemm.prepare`. Pass 2, unless the model must match a checkpoint in 1.
 
     Returns:
         The NNX model, or for Linen `(module, variables)`.
     """
-    find_format(format)
+    find_layout(find_format(format), layout)
     if activations is not None:
         find_format(activations)
     selection = Selection("quantize_weights", where)
@@ -44,11 +47,11 @@ def quantize_weights(
     if isinstance(model, linen.Module):
         if not isinstance(variables, Mapping) or "params" not in variables:
             raise TypeError("A Linen model needs `variables={'params': ...}`, as `init` returns.")
-        result = _linen.quantize_model(model, variables, format, activations, selection)
+        result = _linen.quantize_model(model, variables, format, layout, activations, selection)
     elif isinstance(model, nnx.Module):
         if variables is not None:
             raise TypeError("An NNX model holds its own variables. Pass `variables=None`.")
-        result = _nnx.quantize_model(model, format, activations, selection)
+        result = _nnx.quantize_model(model, format, layout, activations, selection)
     else:
         raise TypeError(f"The model must be an NNX or Linen module, not {type(model).__name__}.")
     selection.report()

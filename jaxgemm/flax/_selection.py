@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import linen, nnx
 from jax import lax
 
-from jaxgemm._products import dot_general, einsum
-from jaxgemm._training import _QuantizedDotGeneral
+from jaxgemm._api.products import dot_general, einsum
+from jaxgemm._api.training import _QuantizedDotGeneral
 from jaxgemm.flax._hooks import RecipeEinsum
 
 Path = tuple[Any, ...]

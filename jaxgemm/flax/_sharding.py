@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgemm._axes import Labels
+from jaxgemm._spec.axes import Labels
 
 
 def regrouped(sharding: Any, labels: Labels, groups: list[Labels]) -> Any:
@@ -19,6 +19,6 @@ def regrouped(sharding: Any, labels: Labels, groups: list[Labels]) -> Any:
             f"out_sharding must be a PartitionSpec or a NamedSharding for {len(labels)} axes, "
             f"not {sharding!r}."
         )
-    entries = dict(zip(labels, sharding, strict=False))
+    entries = dict(zip(labels, sharding.partitions, strict=False))
     names = (tuple(jax.tree.leaves([entries.get(x) for x in group])) for group in groups)
     return sharding.update(partitions=[group or None for group in names])

@@ -1,0 +1,225 @@
+"""A Llama or Qwen model in plain JAX, which `jaxgemm.accelerate` runs as it is.
+
+It loads a Hugging Face name or folder (bf16, FP8, AWQ or GPTQ), optionally quantizes it, generates
+text, and prints memory, speed and perplexity. Needs `pip install huggingface_hub tokenizers`.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxgemm
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
+# Abraham Lincoln's Gettysburg Address (1863), which is in the public domain.
+TEXT = Path(__file__).with_name("gettysburg_address.txt")
+MOST_SCORED = 2048  # Tokens of `--text`.
+
+# The model. Nothing here knows of jaxgemm, or that a weight may be quantized.
+
+
+def linear(p, name, x):
+    y = x @ p[f"{name}.weight"].T
+    return y + p[f"{name}.bias"] if f"{name}.bias" in p else y
+
+
+def normalize(config, gain, x):
+    wide = x.astype(F32)
+    wide *= lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + config["rms_norm_eps"])
+    return gain * wide.astype(x.dtype)
+
+
+def head_size(config):
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def rope_of(config):
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    return {"rope_theta": config.get("rope_theta", 10_000), **rope, "rope_type": kind}
+
+
+def rotate(config, x, positions):
+    rope = rope_of(config)
+    rates = float(rope["rope_theta"]) ** -np.linspace(0, 1, x.shape[-1] // 2, endpoint=False)
+    if rope["rope_type"] == "llama3":
+        turns = rope["original_max_position_embeddings"] * rates / (2 * np.pi)
+        kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+        rates *= kept + (1 - kept) / rope["factor"]
+    angles = positions[:, None, None] * rates.astype(np.float32)
+    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
+
+
+def block(config, start, state, p):
+    x, cache, layer = state
+    positions, normal = (
+        start + jnp.arange(len(x)),
+        normalize(config, p["input_layernorm.weight"], x),
+    )
+    q, k, v = (
+        linear(p, f"self_attn.{name}_proj", normal).reshape(len(x), -1, head_size(config))
+        for name in "qkv"
+    )
+    if "self_attn.q_norm.weight" in p:
+        q = normalize(config, p["self_attn.q_norm.weight"], q)
+        k = normalize(config, p["self_attn.k_norm.weight"], k)
+    q, k = rotate(config, q, positions), rotate(config, k, positions)
+    cache = lax.dynamic_update_slice(cache, jnp.stack([k, v])[None], (layer, 0, start, 0, 0))
+    visible = jnp.arange(cache.shape[2]) <= positions[:, None]
+    mixed = jax.nn.dot_product_attention(q, *cache[layer], mask=visible)
+    x += linear(p, "self_attn.o_proj", mixed.reshape(len(x), -1))
+
+    normal = normalize(config, p["post_attention_layernorm.weight"], x)
+    hidden = jax.nn.silu(linear(p, "mlp.gate_proj", normal)) * linear(p, "mlp.up_proj", normal)
+    return (x + linear(p, "mlp.down_proj", hidden), cache, layer + 1), None
+
+
+def forward(config, params, tokens, cache, start):
+    """The logits for `tokens`, which continue `cache` at position `start`, and the new cache."""
+    state = params["embedding"][tokens], cache, 0
+    for stack in params["stacks"]:
+        state, _ = lax.scan(functools.partial(block, config, start), state, stack)
+    x, head = normalize(config, params["norm"], state[0]), params.get("head", params["embedding"])
+    return jnp.dot(x, head.T, preferred_element_type=F32), state[1]
+
+
+def empty_cache(config, length):
+    heads = config.get("num_key_value_heads") or config["num_attention_heads"]
+    return jnp.zeros((config["num_hidden_layers"], 2, length, heads, head_size(config)), BF16)
+
+
+# Loading and running it.
+
+
+def read_config(folder):
+    config = json.loads((folder / "config.json").read_bytes())
+    needs = {
+        "model_type": (config.get("model_type"), MODEL_TYPES),
+        "rope_type": (rope_of(config)["rope_type"], ("default", "llama3")),
+        "hidden_act": (config.get("hidden_act", "silu"), ("silu",)),
+        "use_sliding_window": (bool(config.get("use_sliding_window")), (False,)),
+    }
+    for name, (found, known) in needs.items():
+        if found not in known:
+            raise SystemExit(f"{folder} has {name} {found!r}, but this example has only {known}.")
+    return config
+
+
+def load(folder, config):
+    """Layers in a row that are stored alike become one stack."""
+    tensors = jaxgemm.load_weights(folder)
+
+    def take(name):
+        x = tensors.pop(name)
+        return x if isinstance(x, jaxgemm.ScaledArray) else x.astype(BF16)
+
+    def layer(prefix):
+        own = [x for x in tensors if x.startswith(prefix) and x.endswith((".weight", ".bias"))]
+        return {name.removeprefix(prefix): take(name) for name in own}
+
+    def layout(p):
+        return jax.tree.structure(p), [(x.shape, x.dtype) for x in jax.tree.leaves(p)]
+
+    layers = (layer(f"model.layers.{i}.") for i in range(config["num_hidden_layers"]))
+    runs = itertools.groupby(layers, layout)
+    stacks = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *run) for _, run in runs]
+    params = {"embedding": take("model.embed_tokens.weight"), "norm": take("model.norm.weight")}
+    head = {} if config.get("tie_word_embeddings") else {"head": take("lm_head.weight")}
+    return params | head | {"stacks": stacks}
+
+
+def logits_of(config, model, params, tokens):
+    return jax.jit(model)(params, tokens, empty_cache(config, len(tokens)), 0)[0]
+
+
+def perplexity(logits, tokens):
+    log_probabilities = jax.nn.log_softmax(logits[:-1])
+    return float(jnp.exp(-log_probabilities[jnp.arange(len(tokens) - 1), tokens[1:]].mean()))
+
+
+def generate(config, model, params, prompt, count):
+    """Greedy decoding. Returns the new tokens, and how many the decoding steps made a second."""
+
+    def decode(params, token, cache):
+        def step(carry, position):
+            logits, cache = model(params, *carry, position)
+            return (logits.argmax(-1), cache), carry[0][0]
+
+        return lax.scan(step, (token, cache), len(prompt) + jnp.arange(count))[1]
+
+    logits, cache = jax.jit(model)(params, prompt, empty_cache(config, len(prompt) + count), 0)
+    arguments = jax.block_until_ready((params, logits[-1:].argmax(-1), cache))
+    compiled = jax.jit(decode).lower(*arguments).compile()
+    if jax.default_backend() != "cpu":
+        compiled(*arguments).block_until_ready()  # The first run loads the kernels.
+    started = time.perf_counter()
+    tokens = compiled(*arguments).tolist()
+    return tokens, count / (time.perf_counter() - started)
+
+
+def megabytes(params):
+    bits = (x.size * jax.dtypes.itemsize_bits(x.dtype) for x in jax.tree.leaves(params))
+    return sum(bits) / 8e6
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
+    )
+    add("--format", help="quantize the dense weights to this, such as mxfp4 or int4_1x64")
+    add("--zero-points", action="store_true", help="for an integer --format")
+    add("--recipe", choices=("fp8_block", "mxfp8"), help="quantize the activations too")
+    add("--prompt", default="The best way to learn a language is")
+    add("--tokens", type=int, default=32, help="to generate (default: 32)")
+    add("--text", type=Path, default=TEXT, help=f"a file to score, up to {MOST_SCORED} tokens")
+    options = parser.parse_args(arguments)
+    if options.tokens < 1 or not options.prompt or not options.text.is_file():
+        parser.error("--tokens must be positive, --prompt not empty, and --text a file")
+    return options
+
+
+def main(arguments=None):
+    options = parse(arguments)
+    from huggingface_hub import snapshot_download
+    from tokenizers import Tokenizer
+
+    folder = Path(options.model).expanduser()
+    if not folder.is_dir():
+        folder = Path(snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"]))
+    config, tokenizer = read_config(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
+    words = options.text.read_text("utf-8-sig").strip()
+    text, prompt = (jnp.array(tokenizer.encode(x).ids) for x in (words, options.prompt))
+    if len(text := text[:MOST_SCORED]) < 2:
+        raise SystemExit(f"{options.text} must hold two tokens or more.")
+
+    plain, params = functools.partial(forward, config), load(folder, config)
+    if options.format:
+        data = prompt, empty_cache(config, len(prompt)), 0
+        how = {"format": options.format, "zero_points": options.zero_points}
+        params = jaxgemm.quantize_weights(plain, params, *data, **how)
+    model = jaxgemm.accelerate(plain, options.recipe)
+
+    tokens, speed = generate(config, model, params, prompt, options.tokens)
+    score = perplexity(logits_of(config, model, params, text), text)
+    print(options.prompt + tokenizer.decode(tokens))
+    print(f"\nweights     {megabytes(params):.0f} MB")
+    print(f"speed       {speed:.1f} tokens/s on {jax.devices()[0].device_kind}")
+    print(f"perplexity  {score:.2f} on {len(text)} tokens of {options.text.name}")
+    return score
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Rewrites any JAX function so that its products with weights run on jaxgemm."""

@@ -1,0 +1,210 @@
+"""`accelerate` on NNX and Linen models."""
+
+import pickle
+
+import jax
+import pytest
+from flax import linen as nn
+from flax import nnx
+from jax.flatten_util import ravel_pytree
+from jax.sharding import PartitionSpec as P
+
+import jaxgemm
+from jaxgemm.flax import QuantizedLinear, accelerate, quantize_weights
+from tests.jaxprs import primitives
+from tests.reference import BF16, F32, assert_close, normal, relative_error, same_bits, to_float64
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+KEY = jax.random.key(0)
+
+
+def made(type, *args, **kwargs):
+    return type(*args, dtype=BF16, rngs=nnx.Rngs(0), **kwargs)
+
+
+def left_in_jax(function, *args):
+    return primitives(jax.make_jaxpr(function)(*args).jaxpr).count("dot_general")
+
+
+def assert_same_step(ours, theirs, parameters, recipe):
+    def step(apply, parameters):
+        out, pullback = jax.vjp(apply, parameters)
+        return out, ravel_pytree(pullback(out))[0]
+
+    steps = (jax.jit(step, static_argnums=0)(apply, parameters) for apply in (ours, theirs))
+    for actual, expected in zip(*steps, strict=True):
+        assert actual.dtype == expected.dtype
+        error = relative_error(actual, to_float64(expected))
+        assert 0.01 < error < 0.15 if recipe else error < 0.02
+
+
+class Stack(nnx.Module):
+    def __init__(self):
+        self.linear = made(nnx.Linear, 32, 32)
+        self.attention = made(nnx.MultiHeadAttention, 2, 32, decode=False)
+        self.einsum = made(nnx.Einsum, "bsd,skd->kbs", (6, 8, 32), (8, 6))
+
+    def __call__(self, x):
+        return self.einsum(self.attention(self.linear(x)))
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_nnx(rng, recipe):
+    model, x = Stack(), normal(rng, (2, 6, 32))
+    fast = accelerate(model, recipe)
+    assert (left_in_jax(model, x), left_in_jax(fast, x)) == (8, 2)  # Attention's own two stay.
+    jax.tree.map(same_bits, nnx.state(fast), nnx.state(model))
+    assert nnx.graphdef(fast) == nnx.graphdef(accelerate(model, recipe))
+    assert pickle.loads(pickle.dumps(fast.einsum.einsum_op)) == fast.einsum.einsum_op
+
+    def on_state(model):
+        return lambda state: nnx.merge(nnx.graphdef(model), state)(x)
+
+    assert_same_step(on_state(fast), on_state(model), nnx.state(model), recipe)
+
+
+@pytest.mark.parametrize("subscripts", ["md,dn->mn", "md,dn->nm", "...d,dn->n..."])
+def test_an_einsums_kernel_is_the_weight(rng, subscripts):
+    layer, x = made(nnx.Einsum, subscripts, (32, 8)), normal(rng, (4, 32))
+    w = layer.kernel[...].astype(BF16).at[:, 0].multiply(2**16)  # Coarsens a whole weight block.
+    layer.kernel[...] = w.astype(F32)
+    expected = jaxgemm.quantized_dot_general("fp8_block")(x, w, (((1,), (0,)), ((), ())))
+    actual = accelerate(layer, "fp8_block")(x)
+    same_bits(actual, expected if subscripts.endswith("mn") else expected.T)
+
+
+def test_einsum_with_broadcasting_and_out_sharding(rng):
+    layer, x = made(nnx.Einsum, "bmd,bdn->nbm", (1, 32, 8)), normal(rng, (2, 4, 32))
+    expected, fast = to_float64(layer(x)), accelerate(layer, "mxfp8")
+    devices = jax.devices()[:2]
+    with jax.set_mesh(jax.make_mesh((len(devices),), ("x",), devices=devices)):
+        out = fast(jax.device_put(x, P()), out_sharding=P("x", None, None))
+    assert out.sharding.spec == P("x", None, None)
+    assert_close(out, expected, 0.06)
+
+
+def test_nnx_selection_and_later_conversions(rng):
+    model = nnx.Sequential(
+        made(nnx.Linear, 32, 32),
+        made(nnx.Linear, 32, 32, promote_dtype=lambda arrays, dtype: arrays),
+        made(nnx.Linear, 32, 32),
+        made(nnx.LoRALinear, 32, 32, lora_rank=2),
+        made(nnx.Linear, 32, 32, dot_general=lambda *args, **kwargs: 0),
+    )
+    with pytest.warns(UserWarning, match="accelerate converted 2 layers") as caught:
+        fast = accelerate(model, "mxfp8", where=lambda path, layer: path[-1] != 2)
+    assert caught[0].filename == __file__
+    assert str(caught[0].message).splitlines()[1:] == [
+        "  layers/3: LoRALinear is a subclass of Linear",
+        "  layers/4: it has its own dot_general",
+    ]
+    assert fast.layers[1].dot_general is jaxgemm.quantized_dot_general("mxfp8")
+    assert fast.layers[2].dot_general is model.layers[0].dot_general is jax.lax.dot_general
+    assert accelerate(fast.layers[0]).dot_general is jaxgemm.dot_general
+    assert isinstance(quantize_weights(fast.layers[0], "mxfp4"), QuantizedLinear)
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + nn.MultiHeadAttention(2, dtype=BF16)(x), None
+
+
+class Model(nn.Module):
+    def setup(self):
+        lifted = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 2}
+        self.blocks = nn.scan(nn.remat(Block), **lifted)()
+        self.first = nn.remat(nn.Dense)(32, dtype=BF16)
+        self.mix = nn.Einsum((6, 8, 32), dtype=BF16, bias_init=nn.initializers.normal(1))
+
+    def encode(self, x):
+        return self.first(x)
+
+    def __call__(self, x):
+        return self.mix(self.blocks(self.encode(x), None)[0], "bsd,skd->kbs")
+
+
+@pytest.mark.parametrize("recipe", [None, "mxfp8"])
+def test_linen(rng, recipe):
+    model, x = Model(), normal(rng, (2, 6, 32))
+    fast, shapes = accelerate(model, recipe), jax.eval_shape(model.init, KEY, x)
+    assert isinstance(fast, Model) and fast == accelerate(model, recipe) != model
+    assert jax.eval_shape(fast.init, KEY, x) == shapes
+    variables = jax.tree.map(lambda leaf: normal(rng, leaf.shape, F32) / 8, shapes)
+    assert [left_in_jax(m.apply, variables, x) for m in (fast, model)] == [2, 8]
+    for encode in (
+        lambda x: fast.apply(variables, x, method="encode"),
+        lambda x: fast.apply(variables, x, method=Model.encode),
+        lambda x: fast.bind(variables).encode(x),
+    ):
+        assert left_in_jax(encode, x) == 0
+    assert_same_step(lambda v: fast.apply(v, x), lambda v: model.apply(v, x), variables, recipe)
+
+
+def test_linen_einsum_starts_from_the_same_parameters(rng):
+    uniform, x = nn.initializers.uniform(), normal(rng, (2, 4))
+    layer = nn.Einsum((4, 3), "bd,dk->kb", kernel_init=uniform, bias_init=uniform)
+    jax.tree.map(same_bits, accelerate(layer).init(KEY, x), layer.init(KEY, x))
+
+
+class Outer(nn.Module):
+    convert: object
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(8)(self.convert(Model())(x))
+
+
+def test_linen_submodule_and_where(rng):
+    x, seen = normal(rng, (2, 6, 32)), []
+
+    def where(path, layer):
+        seen.append(path)
+        return path != ("mix",)
+
+    fast, plain = Outer(lambda model: accelerate(model, where=where)), Outer(lambda model: model)
+    variables = jax.eval_shape(plain.init, KEY, x)
+    assert left_in_jax(fast.apply, variables, x) == 4
+    assert len(seen) == 6 and ("blocks", "MultiHeadAttention_0", "query") in seen
+    assert jax.eval_shape(fast.init, KEY, x) == variables
+
+
+def test_linen_jit_does_not_share_traces(rng):
+    model, x = nn.Sequential([nn.jit(nn.Dense)(8)]), normal(rng, (4, 32))
+    variables, fast = model.init(KEY, x), accelerate(model)
+    counts = [left_in_jax(m.apply, variables, x) for m in (model, fast, fast, model)]
+    assert counts == [1, 0, 0, 1]
+
+
+class Doubled(nn.Dense):
+    @nn.compact
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_linen_report_and_later_conversion(rng):
+    x = normal(rng, (2, 6, 32))
+    fast = accelerate(nn.Sequential([nn.Conv(8, 3), Doubled(8), nn.Dense(8)]))
+    with pytest.warns(UserWarning, match="converted 1 layers") as caught:
+        jax.eval_shape(fast.init, KEY, x)
+    assert str(caught[0].message).splitlines()[1:] == [
+        "  layers_0: Conv is not a dense or einsum layer",
+        "  layers_1: Doubled is a subclass of Dense",
+    ]
+    with pytest.warns(UserWarning, match="no layer"):
+        jax.eval_shape(accelerate(nn.RMSNorm()).init, KEY, x)
+
+    layer = accelerate(nn.Dense(8), "mxfp8")
+    variables = layer.init(KEY, x)
+    assert left_in_jax(layer.apply, variables, x) == 0
+    module, quantized = quantize_weights(layer, "mxfp8", variables=variables)
+    assert_close(module.apply(quantized, x), to_float64(nn.Dense(8).apply(variables, x)), 0.04)
+    for call, error, message in (
+        (lambda: accelerate(layer), TypeError, "already accelerated"),
+        (lambda: accelerate(module), TypeError, "before `quantize_weights`"),
+        (lambda: accelerate(nn.Dense(8), "fp8"), ValueError, "Unknown recipe"),
+        (lambda: accelerate(nn.Dense(8), where="head"), TypeError, "function"),
+        (lambda: accelerate({}), TypeError, "not dict"),
+    ):
+        with pytest.raises(error, match=message):
+            call()
