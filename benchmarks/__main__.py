@@ -21,6 +21,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
     add("--quick", action="store_true", help="leave out the contenders that are not peers")
+    add("--seed", type=int, default=0, help="of the suites that draw their cases (default: 0)")
+    add("--draws", type=int, default=60, help="cases in each of those (default: 60)")
     add("--kernels", action="store_true", help="list what each call launched")
     add("--check", action="store_true", help="check tiny cases and time nothing; needs no GPU")
     add("--write", type=Path, metavar="PAGE", help="replace this page's tables")
@@ -56,9 +58,13 @@ def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
     runner = Runner(options.quick, options.kernels)
     for name in options.suites:
-        print(f"\n## {SUITES[name].title}\n")
-        text = ""
-        for line in (runner.check if options.check else runner.table)(SUITES[name]):
+        suite, text = SUITES[name], ""
+        if suite.draw:
+            suite = suite._replace(cases=suite.draw(options.seed, options.draws))
+        print(f"\n## {suite.title}\n")
+        for line in (
+            runner.check if options.check else runner.summary if suite.draw else runner.table
+        )(suite):
             print(line, flush=True)
             text += line + "\n"
         if options.write:

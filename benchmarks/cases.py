@@ -10,6 +10,8 @@ class Case(NamedTuple):
     label: str = ""
     axis: int = -1  # For `quantize`.
     in_mean: bool = True
+    trains: bool = False  # For whole layers: with the gradients.
+    top_k: int = 1
 
     @property
     def name(self) -> str:
@@ -43,6 +45,11 @@ FLOAT64 = [Case("float64", (1, 4096, 4096, 4096), 0.85)]
 BIAS_AND_GELU = [
     Case("bfloat16", (1, 4096, 4096, 4096), 1.0),
     Case("bfloat16", (1, 16, 8192, 8192), 1.0),
+]
+
+ACCUMULATE = [
+    Case("bfloat16", (1, m, n, tokens), 1.0)
+    for m, n, tokens in ((4096, 4096, 256), (2048, 8192, 1024), (4096, 14336, 4096))
 ]
 
 # A matrix M x K.
@@ -134,3 +141,54 @@ TRAINING = [
 # Sequences, the tokens in each, the MLP's width and the model's, which are Llama-3-8B's.
 DECODING = [Case("mxfp4", (batch, 256, 14336, 4096), 2.2) for batch in (1, 16)]
 TRAINING_STEP = [Case(recipe, (4, 2048, 14336, 4096)) for recipe in ("fp8_block", "mxfp8")]
+
+# 1 x tokens x n x d.
+MLP = [
+    *(
+        Case(kind, (1, *sizes), goal, "training", trains=True)
+        for sizes, goals in (
+            ((8192, 14336, 4096), (1.06, 1.68)),
+            ((16384, 5632, 2048), (1.1, 1.55)),
+        )
+        for kind, goal in zip(("bfloat16", "bfloat16+fp8_block"), goals, strict=True)
+    ),
+    *(
+        Case(kind, (1, tokens, 14336, 4096), goal)
+        for kind, tokens, goal in (
+            ("mxfp4", 1, 3.1),
+            ("mxfp4", 16, 3.2),
+            ("fp8_128x128+fp8_block", 16, 1.95),
+            ("fp8_128x128+fp8_block", 2048, 1.7),
+            ("mxfp4+fp8_block", 2048, 1.35),
+        )
+    ),
+]
+
+# Experts x tokens x n x d.
+MOE = [
+    *(
+        Case(kind, sizes, goal, f"top {k}, training", trains=True, top_k=k)
+        for sizes, k, goals in (
+            ((128, 24576, 256, 1536), 8, (0.72, 0.72)),
+            ((128, 32768, 512, 4096), 8, (0.8, 0.98)),
+            ((64, 16384, 1280, 2560), 4, (0.82, 1.02)),
+        )
+        for kind, goal in zip(("bfloat16", "bfloat16+fp8_block"), goals, strict=True)
+    ),
+    *(
+        Case("mxfp4" + "+fp8_block" * (m > 64), (32, m, 2880, 2880), goal, "gpt-oss-20b", top_k=4)
+        for m, goal in ((1, 0.68), (16, 0.85), (64, 0.85), (4096, 1.05))
+    ),
+    *(
+        Case("fp8_128x128+fp8_block", (128, m, 768, 2048), goal, "Qwen3-30B-A3B", top_k=8)
+        for m, goal in ((1, 0.68), (16, 0.9), (64, 0.9), (4096, 1.05))
+    ),
+]
+
+ACCELERATE = [
+    *(case._replace(goal=2.3, label="decoding") for case in DECODING),
+    *(
+        Case(kind, TRAINING_STEP[0].sizes, goal, "training", trains=True)
+        for kind, goal in (("bfloat16+fp8_block", 1.48), ("bfloat16", 1.0))
+    ),
+]

@@ -21,16 +21,17 @@ def picks(size: int) -> np.ndarray:
     return np.linspace(0, size - 1, _SAMPLED).astype(np.int32)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _rows(x: Any, every_member: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _rows(x: Any, every_member: bool, transposed: bool) -> jax.Array:
     x = x if every_member or x.ndim == 2 else x[-1]
+    x = x.mT if transposed else x
     x = x[..., picks(x.shape[-2]), :]
     return jaxgemm.dequantize(x) if isinstance(x, jaxgemm.ScaledArray) else x
 
 
-def sampled_rows(x: Any, every_member: bool = False) -> np.ndarray:
+def sampled_rows(x: Any, every_member: bool = False, transposed: bool = False) -> np.ndarray:
     """Some rows of a matrix, or of a batch's last member, in float64."""
-    return np.asarray(_rows(x, every_member)).astype(np.float64)
+    return np.asarray(_rows(x, every_member, transposed)).astype(np.float64)
 
 
 def sample(x: Any) -> np.ndarray:

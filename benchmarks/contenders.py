@@ -30,6 +30,7 @@ class Suite(NamedTuple):
     peers: tuple[str, ...]  # The speed-up is over the fastest of these.
     others: tuple[str, ...] = ()  # Shown for comparison.
     axes: str = "B x M x N x K"
+    draw: Callable[[int, int], list[Case]] | None = None  # Other cases, from a seed and a count.
 
 
 def jitted(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:

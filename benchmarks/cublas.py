@@ -55,6 +55,19 @@ def bmm(a: jax.Array, b: jax.Array) -> Callable[[], Any]:
 
 
 @_peer
+def mm(a: jax.Array, b: jax.Array, flip_a: bool, flip_b: bool) -> Callable[[], Any]:
+    x, y = to_torch(a), to_torch(b)
+    return functools.partial(torch.mm, x.t() if flip_a else x, y.t() if flip_b else y)
+
+
+@_peer
+def add_product(c: jax.Array, a: jax.Array, b: jax.Array) -> Callable[[], Any]:
+    """`c += a.T @ b`."""
+    total, operands = to_torch(c).clone(), (to_torch(a).t(), to_torch(b))
+    return functools.partial(torch.addmm, total, *operands, out_dtype=torch.float32, out=total)
+
+
+@_peer
 def grouped_mm(a: jax.Array, b: jax.Array, sizes: jax.Array) -> Callable[[], Any]:
     ends = to_torch(sizes).cumsum(0, dtype=torch.int32)
     return functools.partial(torch._grouped_mm, to_torch(a), to_torch(b), offs=ends)
@@ -68,7 +81,9 @@ def block_fp8(a: jaxgemm.ScaledArray, b: jaxgemm.ScaledArray) -> Callable[[], An
     a_values = to_torch(jnp.pad(a.values, pad_rows))
     a_scales = to_torch(jnp.pad(a.scales, pad_rows).mT).mT
     b_values = to_torch(b.values)
-    b_scales = to_torch(jnp.pad(b.scales, ((0, 0), (0, 0), (0, -blocks % 4))))[..., :blocks]
+    # cuBLASLt reads rows of a multiple of 4 scales, and PyTorch wants to be shown unpadded ones.
+    padded = to_torch(jnp.pad(b.scales, ((0, 0), (0, 0), (0, -blocks % 4))))
+    b_scales = padded.as_strided(b.scales.shape, (padded.stride(0), blocks, 1))
 
     def multiply() -> list[Any]:
         return [

@@ -12,8 +12,8 @@ from benchmarks import checks, llama
 from benchmarks.cases import Case
 from benchmarks.contenders import BF16, F32, OURS, Contender, carrying, normal
 
-LAYERS = 4  # Unrolled: a scan would copy each weight out of its stack.
-_BOUND = 4e-2  # Every layer rounds to bf16 many times.
+LAYERS = 4
+BOUND = 4e-2  # Every layer rounds to bf16 many times.
 
 
 def _fused_linear(x: jax.Array, weight: Any, residual: jax.Array | None = None) -> jax.Array:
@@ -23,7 +23,7 @@ def _fused_linear(x: jax.Array, weight: Any, residual: jax.Array | None = None) 
 _plain_linear = llama.linear_with(lax.dot_general)
 
 
-def _attend(cache: Any, position: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
+def attend(cache: Any, position: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
     """Writes the new token into a cache `[batch, heads, time, HEAD_SIZE]`, and attends over it."""
     keys, values = (
         lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), position, axis=2)
@@ -40,8 +40,8 @@ def _attend(cache: Any, position: jax.Array, q: jax.Array, k: jax.Array, v: jax.
 def _step(caches: Any, linear: Any, layers: Any, x: jax.Array, position: jax.Array) -> Any:
     updated = []
     for weights, cache in zip(layers, caches, strict=True):
-        attend = functools.partial(_attend, cache, position)
-        x, cache = llama.block(weights, x, position[None], linear, attend)
+        attending = functools.partial(attend, cache, position)
+        x, cache = llama.block(weights, x, position[None], linear, attending)
         updated.append(cache)
     return updated, x
 
@@ -56,21 +56,26 @@ def _quantized_and_decoded(weights: llama.Weights, format: str) -> tuple[Any, An
     )
 
 
-def step(case: Case) -> dict[str, Contender]:
-    batch, cached, hidden, width = case.sizes
-    layers = (llama.random_weights(width, hidden, BF16, seed) for seed in range(LAYERS))
-    quantized, dense = zip(*(_quantized_and_decoded(w, case.kind) for w in layers), strict=True)
-    x, position = normal((batch, 1, width)), jnp.asarray(cached - 1, jnp.int32)
+def inputs(case: Case) -> tuple[jax.Array, jax.Array, Any]:
+    """A token, its position, and what makes the layers' caches."""
+    batch, cached, _, width = case.sizes
     shape = (batch, llama.head_counts(width)[1], cached, llama.HEAD_SIZE)
 
     def caches() -> Any:
         return [(normal(shape, seed=20 + i), normal(shape, seed=40 + i)) for i in range(LAYERS)]
 
+    return normal((batch, 1, width)), jnp.asarray(cached - 1, jnp.int32), caches
+
+
+def step(case: Case) -> dict[str, Contender]:
+    (*_, hidden, width), (x, position, caches) = case.sizes, inputs(case)
+    layers = (llama.random_weights(width, hidden, BF16, seed) for seed in range(LAYERS))
+    quantized, dense = zip(*(_quantized_and_decoded(w, case.kind) for w in layers), strict=True)
     expected = functools.cache(lambda: _step(caches(), _plain_linear, dense, x, position)[1])
 
     def contender(linear: Any, layers: Any) -> Contender:
         run = carrying(_step, caches, linear, layers, x, position)
-        return Contender(run, lambda result: checks.distance(result[1], expected()) / _BOUND)
+        return Contender(run, lambda result: checks.distance(result[1], expected()) / BOUND)
 
     return {
         OURS: contender(_fused_linear, quantized),

@@ -10,9 +10,10 @@ import numpy as np
 import jaxgemm
 from benchmarks import checks, cublas
 from benchmarks.cases import Case
-from benchmarks.contenders import OURS, Contender, carrying, jitted, normal
+from benchmarks.contenders import F32, OURS, Contender, carrying, jitted, normal
 
 _PRODUCT_BOUNDS = {"float32": 1e-3, "float64": 1e-13}  # float32 runs as TF32.
+LAYER_PRODUCTS = {"y": "tk,kn->tn", "dx": "tn,kn->tk", "dw": "tk,tn->kn"}
 
 
 def matmul(case: Case) -> dict[str, Contender]:
@@ -22,6 +23,49 @@ def matmul(case: Case) -> dict[str, Contender]:
     runs = {OURS: jitted(jaxgemm.matmul, a, b), "jnp.matmul": jitted(jnp.matmul, a, b)}
     runs["cuBLAS"] = cublas.bmm(a, b)
     return {name: Contender(run, error) for name, run in runs.items()}
+
+
+def layer(case: Case) -> dict[str, Contender]:
+    """One of the three products of training `y = x @ w`."""
+    sizes, subscripts = dict(zip("tnk", case.sizes[1:], strict=True)), LAYER_PRODUCTS[case.kind]
+    terms = subscripts.partition("->")[0].split(",")
+    a, b = (normal(tuple(map(sizes.get, term)), seed=seed) for seed, term in enumerate(terms))
+    flips = case.kind == "dw", case.kind == "dx"
+    error = checks.error_of_sample(
+        lambda: (
+            checks.sampled_rows(a, transposed=flips[0])
+            @ checks.sampled_rows(b, transposed=not flips[1]).T
+        )
+    )
+    runs = {
+        OURS: jitted(functools.partial(jaxgemm.einsum, subscripts), a, b),
+        "JAX": jitted(functools.partial(jnp.einsum, subscripts), a, b),
+        "cuBLAS": cublas.mm(a, b, *flips),
+    }
+    return {name: Contender(run, error) for name, run in runs.items()}
+
+
+def accumulate(case: Case) -> dict[str, Contender]:
+    """A weight's gradient, added to a float32 sum in place."""
+    _, m, n, k = case.sizes
+    x, dy = normal((k, m), case.kind), normal((k, n), case.kind, seed=1)
+    fresh_sum = functools.partial(normal, (m, n), F32, seed=2, scale=k**0.5)
+
+    def expected() -> np.ndarray:
+        rows, cols = (checks.sampled_rows(operand, transposed=True) for operand in (x, dy))
+        return rows @ cols.T + checks.sample(fresh_sum())
+
+    error = checks.error_of_sample(expected, 1e-4)
+
+    def in_place(function: Any) -> Contender:
+        step = jax.jit(lambda c, x, dy: (function(x.T, dy, c), None), donate_argnums=0)
+        return Contender(carrying(step, fresh_sum, x, dy), lambda result: error(result[0]))
+
+    return {
+        OURS: in_place(jaxgemm.gemm),
+        "JAX": in_place(lambda a, b, c: c + jnp.matmul(a, b, preferred_element_type=F32)),
+        "cuBLAS": Contender(cublas.add_product(fresh_sum(), x, dy), error),
+    }
 
 
 def bias_and_gelu(case: Case) -> dict[str, Contender]:

@@ -1,42 +1,26 @@
 """Finds the cost model's constants from measured times. Needs SciPy."""
 
 import collections
+import statistics
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxgemm._cuda import cost_model, device
-from jaxgemm._cuda.problem import Choice, Problem
+from benchmarks.samples import Sample, by_product
+from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.plan.costs import Costs
+from jaxgemm._cuda.plan.family import Family
 
 _CONTENDERS = 1.6  # Choices slower than this many times the best do not matter to the fit.
 _LONG_MICROSECONDS = 20  # Longer products are fewer, and count for more.
 _TIE = 0.01  # Predictions this close, in their logarithms, share the choice.
-_ERROR_WEIGHT = 0.4  # Right times matter too, since routes and families compete by them.
+_ERROR_WEIGHT = 2  # Right times matter too, since routes and families compete by them.
 _INERTIA = 0.002  # Holds the constants that the samples say little about.
 _REACH = 0.3  # Of a round's linear model, in the constants' logarithms.
 
 
-class Sample(NamedTuple):
-    product: str  # The samples of one product compete, whatever their families.
-    gpu: device.Gpu
-    problem: Problem
-    choice: Choice
-    microseconds: float  # Of the whole call.
-    others: float  # What it spent outside the kernel, as in padding.
-
-    def predicted(self, costs: cost_model.Costs) -> float:
-        return cost_model.predict(self.problem, self.gpu, self.choice, costs) + self.others
-
-
-def by_product(samples: list[Sample]) -> list[list[Sample]]:
-    groups = collections.defaultdict(list)
-    for sample in samples:
-        groups[sample.gpu, sample.product].append(sample)
-    return [sorted(group, key=lambda sample: sample.microseconds) for group in groups.values()]
-
-
-def fit(samples: list[Sample], start: cost_model.Costs, rounds: int = 4) -> dict[str, float]:
+def fit(samples: list[Sample], start: Costs, rounds: int = 4) -> dict[str, float]:
     """Minimises the time of the model's choices, over that of the best, and its errors a little."""
     from scipy import optimize
 
@@ -54,7 +38,7 @@ def fit(samples: list[Sample], start: cost_model.Costs, rounds: int = 4) -> dict
 
 
 def _linearised_loss(
-    groups: list[list[Sample]], costs: cost_model.Costs, step: float = 1e-4
+    groups: list[list[Sample]], costs: Costs, step: float = 1e-4
 ) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
     """A function from changes in the constants' logarithms to the loss and its gradient."""
     # The model takes arrays of constants, so one pass finds every slope.
@@ -92,15 +76,21 @@ def _linearised_loss(
     return loss
 
 
-def regrets(samples: list[Sample], costs: cost_model.Costs) -> list[float]:
+def regrets(samples: list[Sample], costs: Costs) -> list[float]:
     """For each product, the time of the model's choice over that of the best."""
 
-    def predicted(x: Sample) -> tuple[float, int]:
-        # Ties fall as they do in `choose`, not to the one that was measured to be quicker.
-        order = list(cost_model.candidates(x.problem, x.gpu, x.choice.kernel)).index(x.choice)
-        return x.predicted(costs), order
-
+    # Ties fall by the schedule, not to the one that was measured to be quicker.
     return [
-        min(group, key=predicted).microseconds / group[0].microseconds
+        min(group, key=lambda x: (x.predicted(costs), str(x.choice))).microseconds
+        / group[0].microseconds
         for group in by_product(samples)
     ]
+
+
+def prices(samples: list[Sample], costs: Costs) -> dict[Family, float]:
+    """For each family, the median of its kernels' predicted times over their measured ones."""
+    ratios = collections.defaultdict(list)
+    for x in samples:
+        ratio = (x.predicted(costs) - x.others) / (x.microseconds - x.others)
+        ratios[family_of(x.choice.kernel)].append(ratio)
+    return {family: statistics.median(own) for family, own in ratios.items()}

@@ -57,6 +57,29 @@ def block(
     return linear(jax.nn.silu(gate) * up, weights["down"], x), cache
 
 
+def separated(weights: Weights) -> Weights:
+    """Seven matrices `[in, out]`, for `plain_block`."""
+    joined, width = dict(weights), weights["out"].shape[0]
+    queries, keys = (count * HEAD_SIZE for count in head_counts(width))
+    parts = jnp.split(joined.pop("qkv"), [queries, queries + keys])
+    parts += jnp.split(joined.pop("gate_up"), 2)
+    joined.update(zip(("q", "k", "v", "gate", "up"), parts, strict=True))
+    return {name: weight.T for name, weight in joined.items()}
+
+
+def plain_block(
+    weights: Weights, x: jax.Array, positions: jax.Array, attend: Callable[..., Any]
+) -> tuple[jax.Array, Any]:
+    """`block`, as it is written with no thought of jaxgemm."""
+    w = {name: weight.astype(x.dtype) for name, weight in weights.items()}
+    normal = _normalize(x, w["attention_norm"])
+    q, k, v = ((normal @ w[name]).reshape(*x.shape[:2], -1, HEAD_SIZE) for name in "qkv")
+    mixed, cache = attend(_rotate(q, positions), _rotate(k, positions), v)
+    x += mixed.reshape(x.shape) @ w["out"]
+    normal = _normalize(x, w["mlp_norm"])
+    return x + (jax.nn.silu(normal @ w["gate"]) * (normal @ w["up"])) @ w["down"], cache
+
+
 def linear_with(dot_general: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     def linear(x: jax.Array, weight: jax.Array, residual: jax.Array | None = None) -> jax.Array:
         y = dot_general(x, weight.astype(x.dtype), (((2,), (1,)), ((), ())))

@@ -1,22 +1,24 @@
 """Random products, for the sweep and the calibration."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 import jaxgemm
-from jaxgemm._formats import FORMATS, ceil_div
+from jaxgemm._cuda import lower
+from jaxgemm._cuda.tuning.jobs import Job
+from jaxgemm._spec.formats import FORMATS, ceil_div
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 Sizes = tuple[int, int, int, int]  # Batch, M, N and K.
 
 
-def random_sizes(rng: random.Random) -> Sizes:
+def random_sizes(rng: random.Random, multiples: Sequence[int] = (1, 8, 64, 64, 64)) -> Sizes:
     """Spread evenly in their logarithms over products of 3 to 300 us. A fifth have odd sizes."""
-    multiple = rng.choice([1, 8, 64, 64, 64])
+    multiple = rng.choice(multiples)
     while True:
         batch, m = rng.choice([1, 1, 1, 1, 4, 16, 128]), int(2 ** rng.uniform(0, 13.5))
         n, k = (
@@ -50,6 +52,29 @@ def many_small_members(rng: random.Random) -> Sizes:
             return batch, m, n, k
 
 
+def like_a_layer(rng: random.Random) -> Sizes:
+    """Tokens times the weights of a model's layer, for up to three milliseconds."""
+    while True:
+        tokens, (n, k) = random_tokens(rng), (_width(rng) for _ in range(2))
+        if 4e8 < tokens * n * k < 1.2e12 and max(n * k, tokens * n, tokens * k) < 2.5e8:
+            return 1, tokens, n, k
+
+
+def like_a_weight_gradient(rng: random.Random) -> Sizes:
+    _, tokens, n, k = like_a_layer(rng)
+    return 1, k, n, tokens
+
+
+def random_tokens(rng: random.Random) -> int:
+    """From 32 to 16384 in multiples of 32, spread evenly in their logarithms."""
+    return round(2 ** rng.uniform(0, 9)) * 32
+
+
+def _width(rng: random.Random) -> int:
+    unit = rng.choice([256, 512, 1024])
+    return ceil_div(int(2 ** rng.triangular(9, 15, 12)), unit) * unit
+
+
 class Kind(NamedTuple):
     """Dense second operands are `[B, K, N]`, and scaled ones `[B, N, K]`."""
 
@@ -59,6 +84,8 @@ class Kind(NamedTuple):
     b_is_k_major: bool = False  # For a dense one: `[B, N, K]` too.
     is_prepared: bool = False
     precision: str | None = None
+    a_is_m_major: bool = False  # `[B, K, M]`.
+    epilogue: str | None = None  # "gelu" with a bias, a "residual", or a float32 "sum".
 
     @property
     def transposes(self) -> bool:
@@ -76,12 +103,27 @@ class Kind(NamedTuple):
         b = operand(self.b, *shape, prepare=jaxgemm.prepare if self.is_prepared else lambda x: x)
         if self.is_grouped:
             return operand(self.a, 1, batch * m, k), b, operand(jnp.int32, 1, batch)
-        return operand(self.a, batch, m, k), b
+        terms = {"gelu": (BF16, n), "residual": (BF16, batch, m, n), "sum": (F32, batch, m, n)}
+        a = operand(self.a, batch, *((k, m) if self.a_is_m_major else (m, k)))
+        return a, b, *([operand(*terms[self.epilogue])] if self.epilogue else [])
 
-    def ours(self, a: Any, b: Any, sizes: Any = None) -> jax.Array:
-        b = b.mT if self.transposes else b
+    def job(self, sizes: Sizes) -> Job:
+        """The product as the planner gets it."""
+        donated = [2] * (self.epilogue == "sum")
+        program = jax.jit(lambda *x: self.ours(*x), donate_argnums=donated)
+        token = lower.lowered.set(found := [])
+        program.trace(*self.types(sizes)).lower(lowering_platforms=("cuda",))
+        lower.lowered.reset(token)
+        return found[0][0]
+
+    def ours(self, a: Any, b: Any, third: Any = None) -> jax.Array:
+        a, b = a.mT if self.a_is_m_major else a, b.mT if self.transposes else b
         if self.is_grouped:
-            return jaxgemm.ragged_dot(a[0], b, sizes[0])
+            return jaxgemm.ragged_dot(a[0], b, third[0])
+        if self.epilogue == "gelu":
+            return jaxgemm.gemm(a, b, bias=third, activation="gelu")
+        if self.epilogue:
+            return jaxgemm.gemm(a, b, third)
         dtype = BF16 if isinstance(self.b, str) else None
         return jaxgemm.matmul(a, b, precision=self.precision, preferred_element_type=dtype)
 

@@ -1,7 +1,9 @@
 """Checks each case's contenders, times those that pass, and makes the table."""
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 import statistics
 import sys
 import traceback
@@ -14,6 +16,8 @@ from benchmarks.cases import Case, shrunk
 from benchmarks.contenders import OURS, Contender, Suite
 from benchmarks.page import row
 from jaxgemm._cuda.tuning.timing import time_in_turns
+
+_SHORTEST = 10  # Microseconds. A drawn case that is quicker than this times mostly its launch.
 
 
 @dataclasses.dataclass
@@ -54,7 +58,31 @@ class Runner:
         if len(averaged) > 1 and all(averaged):
             without = "".join(f", without {case.label}" for case in suite.cases if not case.in_mean)
             yield f"Geometric mean{without}: {statistics.geometric_mean(averaged):.3f}x."
-        yield f"Microseconds on an {jax.devices()[0].device_kind} with jax {jax.__version__}."
+        yield f"Microseconds on {_machine()}."
+
+    def summary(self, suite: Suite) -> Iterator[str]:
+        """A row for each kind of case, and one for all. The cases themselves go to stderr."""
+        peers = [name for name in suite.peers if name in self._columns(suite)]
+        by_kind = collections.defaultdict(list)
+        for case in suite.cases:
+            cells, times = self._measure(suite, case)
+            print(_describe(case), cells, file=sys.stderr, flush=True)
+            if peers and all(name in times for name in (OURS, *peers)):
+                quickest = min(times[name] for name in peers)
+                by_kind[case.kind] += [quickest / times[OURS]] * (quickest >= _SHORTEST)
+        rows = {kind: ratios for kind, ratios in by_kind.items() if ratios}
+        if len(rows) > 1:
+            rows["all"] = list(itertools.chain(*rows.values()))
+        over = f"over {' or '.join(peers) or '(no peer)'}"
+        yield row("product", "cases", "under 1.0x", "under 0.95x", "worst", over, "goal")
+        yield row(*["---"] * 2, *["---:"] * 5)
+        for kind, ratios in rows.items():
+            under = (str(sum(x < floor for x in ratios)) for floor in (1, 0.95))
+            figures = min(ratios), statistics.geometric_mean(ratios)
+            goal = f"{suite.cases[0].goal:.2f}x"
+            yield row(kind, f"{len(ratios)} draws", *under, *(f"{x:.3f}x" for x in figures), goal)
+        yield ""
+        yield f"Geometric means on {_machine()}."
 
     def _columns(self, suite: Suite) -> tuple[str, ...]:
         names = (OURS, *suite.peers, *(() if self.quick else suite.others))
@@ -99,6 +127,10 @@ class Runner:
         except Exception:
             self.failures.append(what)
             print(f"FAILED: {what}\n{traceback.format_exc(limit=-4)}", file=sys.stderr, flush=True)
+
+
+def _machine() -> str:
+    return f"an {jax.devices()[0].device_kind} with jax {jax.__version__}"
 
 
 def _sizes(case: Case) -> str:

@@ -1,130 +1,152 @@
-"""Times the kernels that might win on random products. Needs a Hopper GPU."""
+"""Times the plans that might win on random products. Needs a Hopper GPU."""
 
 import collections
 import concurrent.futures
-import dataclasses
+import contextlib
 import functools
-import json
 import multiprocessing
 import os
 import random
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from benchmarks import products
-from benchmarks.fitting import Sample
 from benchmarks.products import BF16, F32, Kind, Sizes
-from jaxgemm._cuda import cost_model
-from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.kernel_table import VECTOR, kernel_table
-from jaxgemm._cuda.problem import Choice, Problem
-from jaxgemm._cuda.repack import is_aligned
-from jaxgemm._cuda.tuning import jobs, search, timing
+from benchmarks.samples import Sample
+from jaxgemm._cuda import planner
+from jaxgemm._cuda.emit.product import emit
+from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.plan.family import ranked
+from jaxgemm._cuda.plan.launch import Plan
+from jaxgemm._cuda.tuning import search, timing
+from jaxgemm._cuda.tuning.jobs import Job
 
 Product = tuple[Kind, Sizes]
 
-# With how often each is drawn.
-_KINDS = {
-    Kind(BF16, BF16): 4,
-    Kind(BF16, BF16, b_is_k_major=True): 3,
-    Kind(F32, F32): 3,
-    Kind(F32, F32, b_is_k_major=True): 2,
-    Kind(BF16, BF16, is_grouped=True): 1,
-    Kind("mxfp8", "mxfp8"): 1,
-    Kind("fp8_1x128", "fp8_128x128"): 2,
-    Kind("fp8_1x128", "fp8_1x128"): 0.5,
-    Kind("fp8_1x128", "fp8_128x128", precision="highest"): 0.2,
-    Kind(BF16, "mxfp4", is_prepared=True): 2,
-    Kind(BF16, "mxfp8"): 1,
-}
-_SIZES = products.random_sizes, products.as_in_models, products.many_small_members
-_PER_FAMILY = 3, 10  # The fewest choices of a family within reach, and the most.
-_REACH = 2.5, 1.3  # Of the quickest prediction: for a family's first few, and for its others.
-_AT_ONCE = 5  # Products whose operands a process holds together.
+_ANY = products.random_sizes, products.as_in_models, products.many_small_members
+_LAYERS = (products.like_a_layer,)
+_ODD = (functools.partial(products.random_sizes, multiples=[1]),)
+# With how often each is drawn, and from which sizes.
+_KINDS = [
+    (4, Kind(BF16, BF16), _ANY),
+    (3, Kind(BF16, BF16, b_is_k_major=True), _ANY),
+    (2.5, Kind(F32, F32), _ANY),
+    (1.5, Kind(F32, F32, b_is_k_major=True), _ANY),
+    (1, Kind(BF16, BF16), _ODD),
+    (0.7, Kind(F32, F32), _ODD),
+    (0.3, Kind(F32, F32, precision="highest"), _ANY),
+    (0.4, Kind(np.float64, np.float64), _ANY),
+    (1.2, Kind(BF16, BF16, is_grouped=True), _ANY[:2]),
+    (1, Kind("mxfp8", "mxfp8"), _ANY + _LAYERS),
+    (1.5, Kind("fp8_1x128", "fp8_128x128"), _ANY),
+    (0.5, Kind("fp8_1x128", "fp8_1x128"), _ANY),
+    (0.3, Kind("fp8_1x128", "fp8_128x128", precision="highest"), _ANY),
+    (2, Kind(BF16, "mxfp4", is_prepared=True), _ANY + _LAYERS),
+    (1, Kind(BF16, "mxfp8"), _ANY + _LAYERS),
+    (4, Kind(BF16, BF16), _LAYERS),
+    (4, Kind(BF16, BF16, b_is_k_major=True), _LAYERS),
+    (3, Kind(BF16, BF16, a_is_m_major=True), (products.like_a_weight_gradient,)),
+    (3, Kind("fp8_1x128", "fp8_128x128"), _LAYERS),
+    (0.7, Kind(BF16, BF16, epilogue="gelu"), _LAYERS),
+    (0.5, Kind(BF16, BF16, epilogue="residual"), _LAYERS),
+    (0.8, Kind(BF16, BF16, a_is_m_major=True, epilogue="sum"), (products.like_a_weight_gradient,)),
+]
+_PER_FAMILY = 2, 11  # The fewest plans of a family within reach, and the most.
+_REACH = 2.2, 1.25  # Of the quickest prediction: for a family's first few, and for its others.
+_AT_ONCE = 6  # Products whose operands a process holds together.
 
 
 def random_products(rng: random.Random, count: int) -> list[Product]:
-    kinds = rng.choices(list(_KINDS), list(_KINDS.values()), k=count)
-    return [(kind, rng.choice(_SIZES[:2] if kind.is_grouped else _SIZES)(rng)) for kind in kinds]
+    drawn = rng.choices(_KINDS, [weight for weight, *_ in _KINDS], k=count)
+    return [(kind, rng.choice(sizes)(rng)) for _, kind, sizes in drawn]
 
 
-def _is_open(product: Product, family: str) -> bool:
-    """Whether the default choice could fall on it. Block FP8 is decoded only on request."""
-    kind, (_, _, n, k) = product
-    if kind.a == "fp8_1x128":
-        return family.endswith(("block", "rows", VECTOR))
-    if not family.endswith("skewed"):
-        return True
-    lines = k, k if kind.transposes else n
-    return not isinstance(kind.b, str) and not all(is_aligned(x, np.dtype(kind.b)) for x in lines)
+def contenders(job: Job) -> dict[str, list[Plan]]:
+    """The plans that compete, under "", and apart from them those that only `kernel=` reaches."""
+    best = {}
+    for offer in sorted(planner.offers(job.product, job.gpu), key=lambda x: -x.microseconds):
+        best[family_of(offer.choice.kernel)] = offer
+    least = min(offer.microseconds for offer in best.values())
+    found: dict[str, list[Plan]] = {"": []}
+    for family, offer in best.items():
+        for rank, (_, choice) in enumerate(ranked(family, offer.launch.problem, job.gpu)):
+            plan = planner.offer(job.product, job.gpu, offer.launch, choice)
+            if rank == _PER_FAMILY[1] or plan.microseconds > least * _REACH[rank >= _PER_FAMILY[0]]:
+                break
+            found[""].append(plan)
+    if job.product.depth % 5 == 0 or job.product.a.dtype == np.float64:  # A few are enough.
+        for family, _ in planner.launches(job.product, job.gpu):
+            if family not in best and family.folder == "sm80":
+                names = (kernel.name for kernel in family.kernels)
+                found[family.name] = [planner.plan(job.product, job.gpu, x) for x in names]
+    return found
 
 
-def contenders(product: Product) -> tuple[jobs.Job, dict[Choice, Problem]]:
-    kind, sizes = product
-    with jobs.lowered.listen() as lowered:
-        jax.jit(lambda *x: kind.ours(*x)).trace(*kind.types(sizes)).lower(
-            lowering_platforms=("cuda",)
-        )
-    job = lowered[0][0]
-    one_of_each = {x.family: x.name for x in kernel_table().values() if x.needs_hopper}
-    ranked = {}
-    for family in filter(functools.partial(_is_open, product), one_of_each):
-        for problem in filter(
-            search.is_worth_timing, search.launched(job, one_of_each[family])[:1]
-        ):
-            times = {
-                x: cost_model.predict(problem, job.gpu, x)
-                for x in cost_model.candidates(problem, job.gpu)
-                if kernel_table()[x.kernel].family == family
-            }
-            if times:
-                ranked[problem, family] = sorted(times.items(), key=lambda pair: pair[1])
-    least = min(pairs[0][1] for pairs in ranked.values())
-    return job, {
-        choice: problem
-        for (problem, _), pairs in ranked.items()
-        for rank, (choice, time) in enumerate(pairs[: _PER_FAMILY[1]])
-        if time < least * _REACH[rank >= _PER_FAMILY[0]]
-    }
-
-
-def measure(all_products: list[Product], path: Path, processes: int) -> None:
-    """Appends to `path`. Lowering takes the longest, so several processes share it."""
-    size = processes * _AT_ONCE
-    rounds = [all_products[first : first + size] for first in range(0, len(all_products), size)]
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(0.8 / processes)
-    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # Its own timings would disturb ours.
+def measure(all_products: list[Product], processes: int) -> Iterator[list[Sample]]:
+    """While one process times its plans, the others compile theirs."""
+    batches = [all_products[i : i + _AT_ONCE] for i in range(0, len(all_products), _AT_ONCE)]
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(0.85 / processes)
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
     context = multiprocessing.get_context("spawn")
     with (
         context.Manager() as manager,
         concurrent.futures.ProcessPoolExecutor(processes, context) as pool,
     ):
-        turns = manager.Barrier(processes), manager.Lock()
-        shares = [[each[index::processes] for each in rounds] for index in range(processes)]
-        for future in [pool.submit(_work, share, path, *turns) for share in shares]:
-            future.result()
+        yield from pool.map(functools.partial(measure_some, gpu=manager.Lock()), batches)
 
 
-def _work(rounds: list[list[Product]], path: Path, barrier: Any, lock: Any) -> None:
-    """While one process times its calls, the others leave the GPU alone."""
-    try:
-        for some in rounds:
-            calls = _compiled(some)
-            barrier.wait()
-            with lock, path.open("a") as file:
-                timings = timing.time_in_turns(list(calls.values()), repeats=3) if calls else []
-                for entry, timed in zip(calls, timings, strict=True):
-                    sample = Sample(*entry, timed.microseconds, outside_the_kernel(timed))
-                    print(json.dumps(sample, default=dataclasses.astuple), file=file)
-            del calls
-            barrier.wait()
-    except BaseException:
-        barrier.abort()
-        raise
+def measure_some(some: list[Product], gpu: contextlib.AbstractContextManager[Any]) -> list[Sample]:
+    prepared = [_prepared(product) for product in some]
+    with gpu:
+        calls, uses = [], collections.Counter[str]()
+        for samples, start in prepared:
+            for sample, call in zip(samples, start(), strict=True):
+                uses[sample.choice.kernel] += 1
+                calls.append((uses[sample.choice.kernel], sample.choice.kernel, sample, call))
+        # So that a kernel seldom follows itself, which would find its code in the cache.
+        calls.sort(key=lambda x: x[:2])
+        timings = timing.time_in_turns([x[3] for x in calls], 3, _is_the_plans_own)
+        samples = [x[2] for x in calls]
+    return [
+        sample._replace(microseconds=timed.microseconds, others=outside_the_kernel(timed))
+        for sample, timed in zip(samples, timings, strict=True)
+    ]
+
+
+def _prepared(product: Product) -> tuple[list[Sample], Callable[[], list[Callable[[], object]]]]:
+    """Untimed samples, and what puts their operands on the GPU and gives a call for each.
+
+    The plans are branches of one program, which compiles much sooner than one for each.
+    """
+    wide = product[0].a == np.float64
+    with jax.enable_x64(wide):
+        job = product[0].job(product[1])
+        plans = [(key, plan) for key, some in contenders(job).items() for plan in some]
+        branches = [functools.partial(emit, plan, gpu=job.gpu) for _, plan in plans]
+        operands = search.random_operands(job.types)
+        program = jax.jit(lambda index, x: lax.switch(index, branches, x))
+        compiled = program.lower(np.int32(0), operands).compile()
+
+    def run(index: jax.Array, operands: Any) -> object:
+        with jax.enable_x64(wide):
+            return compiled(index, operands).block_until_ready()
+
+    def start() -> list[Callable[[], object]]:
+        with jax.enable_x64(wide):
+            indices, on_gpu = jax.device_put((list(map(np.int32, range(len(plans)))), operands))
+        return [functools.partial(run, index, on_gpu) for index in indices]
+
+    name = job.description
+    return [Sample(name + key, job.gpu, x.launch.problem, x.choice) for key, x in plans], start
+
+
+def _is_the_plans_own(activity: timing.Activity) -> bool:
+    """The switch clamps its index, and copies it to the host."""
+    return "clamp" not in activity.name and "memcpy" not in activity.name.lower()
 
 
 def outside_the_kernel(timed: timing.Timing) -> float:
@@ -132,25 +154,3 @@ def outside_the_kernel(timed: timing.Timing) -> float:
     names, times = zip(*timed.kernels, strict=True)
     own = next(index for index, name in enumerate(names) if "gemm_kernel" in name)
     return max(sum(times[:own]), timed.microseconds - times[own])
-
-
-def _compiled(some: list[Product]) -> dict[tuple[str, Gpu, Problem, Choice], Callable[[], object]]:
-    """Ordered so that a kernel seldom follows itself, which would find its code in the cache."""
-    calls, uses = [], collections.Counter[str]()
-    for product in some:
-        job, problems = contenders(product)
-        for choice, call in zip(problems, search.compile_calls(job, list(problems)), strict=True):
-            call()
-            uses[choice.kernel] += 1
-            entry = repr(product), job.gpu, problems[choice], choice
-            calls.append((uses[choice.kernel], choice.kernel, entry, call))
-    return {entry: call for *_, entry, call in sorted(calls, key=lambda x: x[:2])}
-
-
-def read(path: Path) -> Iterator[Sample]:
-    def tuples(x: Any) -> Any:
-        return tuple(map(tuples, x)) if isinstance(x, list) else x
-
-    for line in path.read_text().splitlines():
-        product, gpu, problem, choice, *times = tuples(json.loads(line))
-        yield Sample(product, Gpu(*gpu), Problem(*problem), Choice(*choice), *times)

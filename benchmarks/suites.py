@@ -1,15 +1,49 @@
 """For each table: its cases, and who competes."""
 
-from benchmarks import cases, decoding, dense, grouped, scaled, training
+import functools
+
+from benchmarks import (
+    accelerated,
+    cases,
+    decoding,
+    dense,
+    grouped,
+    layers,
+    scaled,
+    training,
+    whole_layers,
+)
 from benchmarks.contenders import Suite
 
 _GROUPED_AXES = "groups x M x N x K"
 _BLOCK_AXES = "batch x tokens x MLP x width"
+_LAYER_AXES = "1 x tokens x out x in"
+_draw_bf16 = functools.partial(layers.draw, list(dense.LAYER_PRODUCTS), 1.01)
+_draw_fp8 = functools.partial(layers.draw, ["block FP8"], 1.17)
 
 SUITES = {
+    "real": Suite(
+        "Real layers in bf16",
+        _draw_bf16(),
+        dense.layer,
+        ("JAX", "cuBLAS"),
+        axes=_LAYER_AXES,
+        draw=_draw_bf16,
+    ),
+    "real-fp8": Suite(
+        "Real layers in block FP8",
+        _draw_fp8(),
+        scaled.block_fp8,
+        ("cuBLASLt",),
+        axes=_LAYER_AXES,
+        draw=_draw_fp8,
+    ),
     "dense": Suite("Dense", cases.DENSE, dense.matmul, ("jnp.matmul", "cuBLAS")),
     "float64": Suite("float64", cases.FLOAT64, dense.matmul, ("jnp.matmul",)),
     "gemm": Suite("gemm with bias and GELU", cases.BIAS_AND_GELU, dense.bias_and_gelu, ("JAX",)),
+    "accumulate": Suite(
+        "gemm into a float32 sum", cases.ACCUMULATE, dense.accumulate, ("JAX", "cuBLAS")
+    ),
     "axpy": Suite("axpy in place", cases.AXPY, dense.axpy, ("JAX",)),
     "fp8": Suite(
         "Block FP8", cases.BLOCK_FP8, scaled.block_fp8, ("cuBLASLt",), ("JAX decode", "bf16")
@@ -48,11 +82,20 @@ SUITES = {
         axes=_GROUPED_AXES,
     ),
     "training": Suite("Forward and both gradients", cases.TRAINING, training.products, ("bf16",)),
+    "mlp": Suite("mlp", cases.MLP, whole_layers.mlp, ("jnp",), axes="1 x tokens x n x d"),
+    "moe": Suite("moe", cases.MOE, whole_layers.moe, ("floor",), axes="experts x tokens x n x d"),
     "decoding": Suite(
         f"Decoding step, {decoding.LAYERS} Llama-3-8B blocks",
         cases.DECODING,
         decoding.step,
         ("jaxgemm bf16", "JAX bf16"),
+        axes=_BLOCK_AXES,
+    ),
+    "accelerate": Suite(
+        "accelerate, on Llama-3-8B blocks in plain JAX",
+        cases.ACCELERATE,
+        accelerated.model,
+        accelerated.PEERS,
         axes=_BLOCK_AXES,
     ),
     "step": Suite(

@@ -13,7 +13,8 @@ import jax
 import jaxgemm
 from benchmarks.page import row
 from benchmarks.products import BF16, F32, Kind, Sizes, many_small_members, random_sizes
-from jaxgemm._cuda.tuning import jobs, search, timing
+from jaxgemm._cuda.emit.product import Arrays
+from jaxgemm._cuda.tuning import search, timing
 
 SWEEPS = {
     "bf16": (Kind(BF16, BF16), random_sizes),
@@ -31,10 +32,12 @@ _AT_ONCE = 16  # Shapes that compile together, and whose operands share the GPU.
 
 
 def calls(kind: Kind, options: dict[str, Any], sizes: Sizes) -> list[Callable[[], Any]]:
-    types = tuple(getattr(x, "_blocks", x) for x in kind.types(sizes))
+    lhs, rhs, *groups = (getattr(x, "_blocks", x) for x in kind.types(sizes))
+    arrays = jax.device_put(search.random_operands(Arrays(lhs, rhs, None, *groups)))
     operands = [
         x if isinstance(x, jax.Array) else jaxgemm.ScaledArray(x.values, x.scales, x.format.name)
-        for x in search.random_operands(types)
+        for x in arrays
+        if x is not None
     ]
     programs = [jax.jit(f).lower(*operands).compile(options) for f in (kind.ours, kind.jax_alone)]
     return [lambda program=program: program(*operands).block_until_ready() for program in programs]
@@ -55,9 +58,7 @@ def speed_ups(name: str, shapes: list[Sizes], options: dict[str, Any]) -> list[f
 
 
 def default_over_best(sizes: Sizes) -> float:
-    with jobs.lowered.listen() as lowered:
-        jax.jit(lambda a, b: jaxgemm.matmul(a, b)).lower(*Kind(BF16, BF16).types(sizes))
-    job = lowered[0][0]
+    job = Kind(BF16, BF16).job(sizes)
     outcome = search.measure(job, search.candidates(job))
     return outcome.default_microseconds / outcome.winner.microseconds
 

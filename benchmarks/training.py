@@ -15,7 +15,7 @@ from benchmarks.cases import Case
 from benchmarks.contenders import BF16, F32, OURS, Contender, carrying, jitted, normal
 
 # Rounding both operands to E4M3 costs a product 4e-2, and a block chains several products.
-_PRODUCT_BOUND, _BLOCK_BOUND = 5e-2, 0.2
+_PRODUCT_BOUND, BLOCK_BOUND = 5e-2, 0.2
 _OPTIMIZER = optax.adamw(1e-5)
 Sizes = tuple[int, int, int, int]
 
@@ -43,35 +43,41 @@ def products(case: Case) -> dict[str, Contender]:
     return {OURS: contender(case.kind, _PRODUCT_BOUND), "bf16": contender(None, checks.BF16_BOUND)}
 
 
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, None]:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, None]:
     flash = "cudnn" if jax.default_backend() == "gpu" else "xla"
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=flash), None
 
 
-def _step(recipe: str | None, state: Any, x: jax.Array, target: jax.Array) -> Any:
+def _block(recipe: str | None, weights: llama.Weights, x: jax.Array) -> jax.Array:
+    linear = llama.linear_with(_dot_general(recipe))
+    return llama.block(weights, x, jnp.arange(x.shape[1]), linear, attend)[0]
+
+
+def step(model: Any, state: Any, x: jax.Array, target: jax.Array) -> Any:
     """AdamW on float32 weights. The input gets its gradient too, as it would inside a model."""
     weights, moments = state
-    linear, positions = llama.linear_with(_dot_general(recipe)), jnp.arange(x.shape[1])
 
     def loss(weights: llama.Weights, x: jax.Array) -> jax.Array:
-        y, _ = llama.block(weights, x, positions, linear, _attend)
-        return jnp.square(y.astype(F32) - target).mean()
+        return jnp.square(model(weights, x).astype(F32) - target).mean()
 
     gradients, dx = jax.grad(loss, (0, 1))(weights, x)
     updates, moments = _OPTIMIZER.update(gradients, moments, weights)
     return (optax.apply_updates(weights, updates), moments), dx
 
 
-def _initial_state(sizes: Sizes) -> Any:
-    weights = llama.random_weights(sizes[3], sizes[2], F32)
+def initial_state(weights: Any) -> Any:
     return weights, _OPTIMIZER.init(weights)
+
+
+def _initial_state(sizes: Sizes) -> Any:
+    return initial_state(llama.random_weights(sizes[3], sizes[2], F32))
 
 
 @functools.cache
 def _compiled_step(recipe: str | None, sizes: Sizes) -> Any:
     x = jax.ShapeDtypeStruct((*sizes[:2], sizes[3]), BF16)
-    step = jax.jit(functools.partial(_step, recipe), donate_argnums=0)
-    return step.lower(_initial_state(sizes), x, x).compile()
+    jitted = jax.jit(functools.partial(step, functools.partial(_block, recipe)), donate_argnums=0)
+    return jitted.lower(_initial_state(sizes), x, x).compile()
 
 
 def _peak_bytes(compiled: Any) -> int:
@@ -96,7 +102,7 @@ def block_step(case: Case) -> dict[str, Contender]:
         compiled = functools.partial(_compiled_step, recipe, case.sizes)
         return Contender(
             carrying(lambda *args: compiled()(*args), start, x, target),
-            lambda result: checks.distance(gradients(result), expected()) / _BLOCK_BOUND,
+            lambda result: checks.distance(gradients(result), expected()) / BLOCK_BOUND,
             lambda: _peak_bytes(compiled()),
         )
 

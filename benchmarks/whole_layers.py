@@ -1,0 +1,109 @@
+"""The contenders on `mlp` and `moe`. A case's kind is its weights' format, then "+", its recipe."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxgemm
+from benchmarks import checks
+from benchmarks.cases import Case
+from benchmarks.contenders import BF16, F32, OURS, Contender, jitted, normal
+
+_BOUND, _RECIPE_BOUND = 2e-2, 0.1
+_FEW_TOKENS = 1024  # Under this, experts are bound by the reading of their weights.
+
+
+def _weights(case: Case, *experts: int) -> tuple[list[Any], list[jax.Array], str | None]:
+    """Gate, up and down as the case has them, the same numbers in bf16, and the recipe."""
+    (format, _, recipe), (*_, n, d) = case.kind.partition("+"), case.sizes
+    shapes = enumerate([(d, n), (d, n), (n, d)], 1)
+    ours = dense = [normal((*experts, *x), seed=i, scale=x[0] ** -0.5) for i, x in shapes]
+    if format != "bfloat16":
+        ours = [jaxgemm.prepare(jaxgemm.quantize(w, format, axis=-2), layout=2) for w in dense]
+        dense = [jaxgemm.dequantize(w, BF16) for w in ours]
+    return ours, dense, recipe or None
+
+
+def _run(case: Case, layer: Callable[..., jax.Array], x: jax.Array, *more: Any) -> Any:
+    def step(dy: jax.Array, *arguments: Any) -> Any:
+        out, pullback = jax.vjp(layer, *arguments)
+        return out, pullback(dy)
+
+    if case.trains:
+        return jitted(step, normal(x.shape, seed=9), x, *more)
+    return jitted(layer, x, *more)
+
+
+def _checked(run: Callable[[], Any], expected: Callable[[], Any], recipe: str | None) -> Contender:
+    bound = _RECIPE_BOUND if recipe else _BOUND
+    return Contender(run, lambda out: checks.distance(out, expected()) / bound)
+
+
+def _swiglu(dot: Any, x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+    return dot(jax.nn.silu(dot(x, gate)) * dot(x, up), down)
+
+
+def mlp(case: Case) -> dict[str, Contender]:
+    x, (ours, dense, recipe) = normal((case.sizes[1], case.sizes[3])), _weights(case)
+    plain = _run(case, functools.partial(_swiglu, jnp.matmul), x, *dense)
+    run = _run(case, functools.partial(jaxgemm.mlp, recipe=recipe), x, *ours)
+    return {OURS: _checked(run, plain, recipe), "jnp": _checked(plain, plain, None)}
+
+
+def _expert_by_expert(experts: np.ndarray, x: jax.Array, scores: jax.Array, *weights: Any) -> Any:
+    """The same layer in plain JAX, for checking."""
+    choices = [np.flatnonzero(experts == e) for e in range(len(weights[0]))]
+    height = max(map(len, choices))
+    padded = np.stack(
+        [np.pad(x, (0, height - len(x)), constant_values=experts.size) for x in choices]
+    )
+    tokens = padded // experts.shape[1]
+    rows = _swiglu(
+        jnp.matmul, x.astype(F32).at[tokens].get(mode="fill", fill_value=0).astype(BF16), *weights
+    )
+    shares = scores.ravel().at[padded].get(mode="fill", fill_value=0)
+    return (
+        jnp.zeros(x.shape, F32).at[tokens].add(shares[..., None] * rows, mode="drop").astype(BF16)
+    )
+
+
+def _floor(case: Case, experts: np.ndarray, ours: list[Any], dense: list[jax.Array]) -> Any:
+    """Not a layer: its products on even groups, or one read of the weights that are in use."""
+    count, tokens, n, d = case.sizes
+    if tokens < _FEW_TOKENS and not case.trains:
+        size = sum(w.nbytes for w in ours) * len(np.unique(experts)) // count
+        return jitted(jnp.max, jnp.ones(size // 4, jnp.int32))
+    x, hidden = (normal((count, -(-experts.size // count), width)) for width in (d, n))
+    first, options = jnp.concatenate(dense[:2], -1), {"xla_gpu_enable_triton_gemm": False}
+
+    @functools.partial(jax.jit, compiler_options=options)
+    def products(x: Any, hidden: Any, both: Any, first: Any, down: Any) -> list[jax.Array]:
+        pairs = [(x, first), (hidden, down)]
+        if case.trains:
+            pairs += [(x, down.mT), (hidden.mT, x), (both, first.mT), (x.mT, both)]
+        return [lax.batch_matmul(*pair) for pair in pairs]
+
+    both = jnp.tile(hidden, 2)
+    return lambda: jax.block_until_ready(products(x, hidden, both, first, dense[2]))
+
+
+def moe(case: Case) -> dict[str, Contender]:
+    (count, tokens, _, d), rng = case.sizes, np.random.default_rng(0)
+    experts = rng.random((tokens, count)).argsort()[:, : case.top_k].astype(np.int32)
+    x, scores = normal((tokens, d)), jax.nn.softmax(normal(experts.shape, F32, seed=5))
+    ours, dense, recipe = _weights(case, count)
+
+    def layer(x: jax.Array, scores: jax.Array, *weights: Any) -> jax.Array:
+        # Behind a barrier, so that XLA does not sort them while it compiles.
+        return jaxgemm.moe(x, lax.optimization_barrier(experts), scores, *weights, recipe=recipe)
+
+    expected = _run(case, functools.partial(_expert_by_expert, experts), x, scores, *dense)
+    return {
+        OURS: _checked(_run(case, layer, x, scores, *ours), expected, recipe),
+        "floor": Contender(_floor(case, experts, ours, dense), lambda _: 0),
+    }

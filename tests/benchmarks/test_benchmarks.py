@@ -1,0 +1,118 @@
+"""The benchmarks' own arithmetic, and their contenders at tiny sizes."""
+
+import math
+from types import SimpleNamespace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import chart, checks, contenders, runner
+from benchmarks.__main__ import main
+from benchmarks.cases import Case
+from benchmarks.contenders import Contender, Suite, normal
+from benchmarks.page import read_table, replace_table
+from benchmarks.suites import SUITES
+from jaxgemm._cuda.tuning.timing import Activity, busy_microseconds, split_at_flushes
+
+
+def test_busy_time_skips_gaps_and_counts_overlaps_once():
+    flushes = [Activity(start, start + 1000, "sum", "jit_flush_l2") for start in (0, 1000, 20000)]
+    spans = ((3000, 6000), (4000, 5000), (5000, 7000), (9000, 10000), (22000, 24000))
+    work = [Activity(start, end, "kernel", "jit_f") for start, end in spans]
+    assert [busy_microseconds(run) for run in split_at_flushes(work + flushes)] == [5, 2]
+
+
+def test_a_table_replaces_only_itself():
+    page = "a\n<!-- mx -->\nold\n<!-- end -->\n<!-- fp8 -->\nkept\n<!-- end -->\n"
+    assert replace_table(page, "mx", "new\n") == page.replace("old", "new")
+    with pytest.raises(ValueError, match="dense"):
+        replace_table(page, "dense", "")
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_every_contender_is_right_at_a_tiny_size(name, capsys):
+    main(["--check", name])
+    assert ", jaxgemm: " in capsys.readouterr().out
+
+
+def test_checks_notice_an_edge_and_a_nan():
+    a, b = normal((2, 200, 32)), normal((2, 300, 32), seed=1)
+    error, right = checks.error_of_product(a, b), a @ b.mT
+    assert error(right) < 1 < error(right.at[:, -1].set(0))
+    assert math.isnan(checks.distance((a, b.at[0, 0, 0].set(jnp.nan)), (a, b)))
+
+
+def test_large_operands_are_slices_of_one_draw(monkeypatch):
+    noise = np.arange(2**21 + 2**10, dtype=np.float32)
+    monkeypatch.setattr(contenders, "_noise", lambda: jnp.asarray(noise))
+    x = normal((1025, 1024), "float32", seed=1, scale=2)
+    np.testing.assert_array_equal(x.ravel(), 2 * noise[1_000_003:][: x.size])
+
+
+def made_up(case):
+    """Each run returns its own time."""
+    if case.kind == "unbuildable":
+        raise MemoryError("no room")
+    return {
+        "jaxgemm": Contender(lambda: 10.0, lambda out: 0.5, lambda: 2**30),
+        "peer": Contender(lambda: 25.0, lambda out: math.nan if case.kind == "wrong" else 0.5),
+        "other": Contender(lambda: 1 / 0, lambda out: 0),
+    }
+
+
+@pytest.fixture
+def made_up_suite(monkeypatch):
+    def time_in_turns(calls):
+        return [SimpleNamespace(microseconds=call(), kernels=[]) for call in calls]
+
+    cases = [Case(kind, (1, 2, 3, 4)) for kind in ("unbuildable", "wrong", "fine")]
+    monkeypatch.setitem(SUITES, "mx", Suite("Made up", cases, made_up, ("peer",), ("other",)))
+    monkeypatch.setattr(runner, "time_in_turns", time_in_turns)
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+
+
+def test_failures_spare_the_rest_and_set_the_status(made_up_suite, tmp_path, capsys):
+    page, picture = tmp_path / "page.md", tmp_path / "chart.svg"
+    page.write_text("<!-- mx -->\n<!-- end -->\n<!-- fp8 -->\n<!-- end -->\n")
+    with pytest.raises(SystemExit, match="wrong 1 x 2 x 3 x 4, peer"):
+        main(["mx", "--write", str(page), "--chart", str(picture)])
+    errors = capsys.readouterr().err
+    assert "no room" in errors and "ZeroDivisionError" in errors
+    assert [cells[2:-1] for cells in read_table(page.read_text(), "mx")] == [
+        ["jaxgemm", "peer", "other", "over peer"],
+        ["failed", "failed", "failed", ""],
+        ["10.0 (peak 1.00 GiB)", "failed", "failed", ""],
+        ["10.0 (peak 1.00 GiB)", "25.0", "failed", "2.500x"],
+    ]
+    assert chart.speed_ups(page.read_text()) == {"Made up, over peer": [("fine   2 x 3 x 4", 2.5)]}
+    assert "2.50x" in picture.read_text()
+
+
+def test_draws_follow_their_seed_and_take_turns():
+    draw = SUITES["real"].draw
+    assert draw(1, 60) == draw(1, 60) != draw(2, 60)
+    assert [case.kind for case in draw(1, 4)] == ["y", "dx", "dw", "y"]
+    tokens = [case.sizes[1] for case in draw(1, 2000)]
+    assert min(tokens) == 32 and 16000 < max(tokens) <= 16384 and not any(x % 32 for x in tokens)
+
+
+def test_drawn_cases_are_summed_up(made_up_suite):
+    suite = SUITES["mx"]._replace(cases=[Case(kind, (1, 2, 3, 4), 1.5) for kind in "aab"])
+    assert list(runner.Runner(quick=True).summary(suite))[2:5] == [
+        f"| {kind} | {count} draws | 0 | 0 | 2.500x | 2.500x | 1.50x |"
+        for kind, count in (("a", 2), ("b", 1), ("all", 3))
+    ]
+
+
+def test_quick_runs_only_the_peers(made_up_suite):
+    quick = runner.Runner(quick=True)
+    lines = list(quick.table(SUITES["mx"]._replace(cases=SUITES["mx"].cases[-1:])))
+    assert "other" not in lines[0] and "2.500x" in lines[2] and not quick.failures
+
+
+def test_a_page_without_markers_is_refused_before_anything_runs(tmp_path, capsys):
+    (tmp_path / "page.md").write_text("<!-- mx -->\n<!-- end -->\n")
+    with pytest.raises(SystemExit):
+        main(["mx", "step", "--write", str(tmp_path / "page.md")])
+    assert "for step" in capsys.readouterr().err
