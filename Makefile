@@ -31,7 +31,7 @@ demo: $(ENVIRONMENT) kernels
 	$(VENV)/bin/python examples/quickstart.py
 
 test: $(ENVIRONMENT) kernels
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 \
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal \
 		$(if $(filter 1,$(KERNELS)),--require-library) $(ARGS)
 
 benchmark: $(ENVIRONMENT) kernels

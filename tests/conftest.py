@@ -5,24 +5,22 @@ import tempfile
 # Before JAX starts: CPU devices to shard over, and a GPU that several workers can share.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # The plugin may only compile.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 # Nothing that a user has tuned reaches the tests, or the other way round.
 os.environ["JAXGEMM_CACHE_DIR"] = (_CACHE := tempfile.TemporaryDirectory()).name
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxgemm import _primitives
-from jaxgemm._cuda import (
-    axpy,
-    coarse_scales,
-    conversions,
-    cost_model,
-    device,
-    library,
-    repack,
-)
+from jaxgemm._cuda import device, library
+from jaxgemm._cuda.emit import axpy, conversions, passes, product
+from jaxgemm._cuda.families import mx
 from jaxgemm._primitives.define import Operation
 from tests import emulator, handlers
 
@@ -32,10 +30,12 @@ OPERATIONS = {
     for value in getattr(module, "__dict__", {}).values()
     if isinstance(value, Operation)
 }
+ACCEPTED_CALLS = set()
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail tests that would need a GPU")
+    parser.addoption("--network", action="store_true", help="run tests that download a model")
     parser.addoption("--cases", type=int, default=24, help="how many random products to check")
     parser.addoption(
         "--require-library", action="store_true", help="fail tests that would need the library"
@@ -57,7 +57,40 @@ def has_library():
     return True
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(tmp_path_factory):
+    """`use_lowering` clears JAX's caches, but most programs come again."""
+    if not has_gpu():
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        compilation_cache.reset_cache()
+
+
+def is_emulated(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("backend") == "emulated"
+
+
+def pytest_collection_modifyitems(items):
+    """A module's emulated tests run in a row, so that they share what JAX has compiled."""
+    modules = {path: i for i, path in enumerate(dict.fromkeys(item.path for item in items))}
+    items.sort(key=lambda item: (modules[item.path], is_emulated(item)))
+
+
+@functools.lru_cache(maxsize=1)
+def use_lowering(name):
+    """JAX's caches do not know that a lowering has changed."""
+    jax.clear_caches()
+
+
 def pytest_runtest_setup(item):
+    # A test that patches anything may have a lowering of its own.
+    is_patched = "monkeypatch" in item.fixturenames
+    use_lowering(is_emulated(item) and (item.nodeid if is_patched else "emulated"))
+    # On the CPU, most of the time would go to optimising programs that run once.
+    optimizes = has_gpu() or item.get_closest_marker("optimized") is not None
+    jax.config.update("jax_disable_most_optimizations", not optimizes)
+    if item.get_closest_marker("network") and not item.config.getoption("--network"):
+        pytest.skip("downloads a model: pass --network")
     for need, present in (("gpu", has_gpu), ("library", has_library)):
         if item.get_closest_marker(need) and not present():
             stop = pytest.fail if item.config.getoption(f"--require-{need}") else pytest.skip
@@ -71,7 +104,7 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def backend(request, monkeypatch):
+def backend(request):
     """Runs a test on the GPU. Without one, on the portable lowering and then on the CUDA lowering.
 
     There an emulator stands in for the kernels, and the real handlers check each call's arguments.
@@ -82,26 +115,29 @@ def backend(request, monkeypatch):
     calls = []
 
     def call(*arguments, **options):
-        calls.append(handlers.describe(*arguments))
+        calls.append(handlers.describe(*arguments, **options))
         return emulator.call(*arguments)
 
-    for module in (axpy, coarse_scales, conversions, repack):
+    # The test's own patches lie over these, so they must be undone first.
+    patches = "monkeypatch" in request.fixturenames
+    monkeypatch = request.getfixturevalue("monkeypatch") if patches else pytest.MonkeyPatch()
+    request.addfinalizer(monkeypatch.undo)
+    for module in (axpy, conversions, passes, product):
         monkeypatch.setattr(module, "call", call)
     for operation in OPERATIONS:
         lowering = functools.partial(operation._cuda, gpu=device.H100)
         monkeypatch.setattr(operation, "_portable", lowering)
-    jax.clear_caches()
     yield request.param
-    jax.clear_caches()
-    if has_library():
-        for described in calls:
+    for described in calls:
+        if has_library() and repr(described) not in ACCEPTED_CALLS:
             assert handlers.ACCEPTED in handlers.verdict(*described)
+            ACCEPTED_CALLS.add(repr(described))
 
 
 @pytest.fixture
 def fast_mx_route(monkeypatch):
     """Sends MX x MX to FP8 tensor cores even at sizes where decoding is quicker."""
-    monkeypatch.setattr(cost_model, "guarding_time", lambda gpu, problem: -1e9)
+    monkeypatch.setattr(mx, "guarding_time", lambda gpu, problem: -1e9)
     jax.clear_caches()
 
 

@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from jaxgemm._blocks import Blocks
+from jaxgemm._arrays.blocks import Blocks
+from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
+from jaxgemm._arrays.nibbles import Layout, relaid
 from jaxgemm._cuda import library
-from jaxgemm._epilogue import Epilogue, sums_dtype
-from jaxgemm._formats import BF16, E4M3, F32, FORMATS
-from jaxgemm._nibbles import reorder
 from jaxgemm._portable.dequantize import dequantize, scales_as_float32
 from jaxgemm._portable.quantize import quantize, quantize_both
+from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FORMATS
 
 
 def call(target, arguments, results, attributes, overwrites=None):
@@ -30,12 +30,16 @@ def call(target, arguments, results, attributes, overwrites=None):
 def _repacked(name, inputs, workspace, attributes):
     x, (*lines, length) = inputs[name], workspace.array.shape
     if (scales := inputs.get(f"{name}_scales")) is not None:
-        x = reorder(x, to_interleaved=False) if attributes[f"{name}_interleaved"] else x
+        x = _plain(x) if attributes[f"{name}_interleaved"] else x
         blocking = {key: attributes[f"{name}_{key}"] for key in ("block_rows", "block_cols")}
         x = dequantize(Blocks(x, scales, None, _format(x, blocking)), dtype=BF16, transposed=False)
     assert x.dtype == workspace.array.dtype and x.shape[-1] <= length
     x = x.reshape(*lines, x.shape[-1])
     return jnp.einsum(f"{workspace.layout}->ijrc", x)
+
+
+def _plain(x):
+    return relaid(x, x.shape[-1], E2M1, Layout.V1, Layout.PLAIN)
 
 
 def _gemm(inputs, results, attributes, block=128):
@@ -45,7 +49,7 @@ def _gemm(inputs, results, attributes, block=128):
     def operand(name, rows):
         x = inputs[name]
         if attributes.get(f"{name}_interleaved"):
-            x = reorder(x, to_interleaved=False)
+            x = _plain(x)
         x = x[..., :rows, :depth].astype(wide)
         if (scales := inputs.get(f"{name}_scales")) is not None:
             scales = scales.astype(F32) if scales.dtype == E4M3 else scales_as_float32(scales)
@@ -54,15 +58,15 @@ def _gemm(inputs, results, attributes, block=128):
         return x * inputs.get(f"{name}_factors", 1)
 
     a, b = operand("a", out.size("r")), operand("b", out.size("c"))
-    if attributes.get("grouped_axis") == "rows":
-        inside = _membership(inputs["group_sizes"], a.shape[-2]).mT
-        return {"out": jnp.where(inside, a @ b.mT, 0).sum(1, keepdims=True)}
     if attributes.get("grouped_axis") == "depth":
         a, b = (jnp.where(_membership(inputs["group_sizes"], depth), x, 0) for x in (a, b))
     terms = {name: inputs.get(name) for name in ("alpha", "beta", "c", "bias")}
     activation = attributes.get("activation", "none")
-    epilogue = Epilogue(**terms, activation=None if activation == "none" else activation)
-    return {"out": epilogue.apply(a @ b.mT)}
+    out = Epilogue(**terms, activation=None if activation == "none" else activation).apply(a @ b.mT)
+    if attributes.get("grouped_axis") == "rows":
+        inside = _membership(inputs["group_sizes"], a.shape[-2]).mT
+        out = jnp.where(inside, out, 0).sum(1, keepdims=True)
+    return {"out": out}
 
 
 def _membership(sizes, extent):

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgemm._cuda import cost_model
-from jaxgemm._cuda.kernel_table import kernel_table
+from jaxgemm._cuda import planner
+from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.plan.table import kernel_table
 from tests.reference import BF16, EXACT, F32, FP8_SUM, TF32, operand
 
 
@@ -20,6 +21,8 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "half": Family(BF16, BF16, EXACT),
+    "half_swapped": Family(BF16, BF16, EXACT),
+    "pingpong": Family(BF16, BF16, EXACT),
     "half_skewed": Family(BF16, BF16, EXACT),
     "fp8": Family("mxfp8", "mxfp8", FP8_SUM),
     "fp8_block": Family("fp8_1x128", "fp8_128x128", FP8_SUM),
@@ -52,19 +55,34 @@ def host_operand(rng, shape, kind):
         return jax.device_get(operand(rng, shape, kind))
 
 
-def force(monkeypatch, choice, route=False):
-    """Runs this choice wherever its family is open. With `route`, that family looks quickest."""
-    family = kernel_table()[choice.kernel].family
+def force(monkeypatch, choice):
+    """Runs this choice wherever its family can, even if the planner would refuse the schedule."""
 
-    def choose(problem, gpu, _=None, default=cost_model.choose):
-        return choice if family in problem.families else default(problem, gpu)
+    def plan(product, gpu, pick=None, default=planner.plan):
+        launches = planner.launches(product, gpu, [family_of(choice.kernel)])
+        whole = [x for _, x in launches if x.out.tensor.labels == product.out.labels]
+        offers = [planner.offer(product, gpu, launch, choice) for launch in whole]
+        return min(offers, key=lambda x: x.microseconds) if offers else default(product, gpu, pick)
 
-    monkeypatch.setattr(cost_model, "choose", choose)
-    if route:
-        monkeypatch.setattr(cost_model, "least_time", lambda x, _: 1e9 * (family not in x.families))
+    monkeypatch.setattr(planner, "plan", plan)
+
+
+def names_in(*families):
+    return [name for name, kernel in kernel_table().items() if kernel.family in families]
+
+
+def tile_of(name):
+    """Of a persistent kernel."""
+    return family_of(name).tile(kernel_table()[name])
+
+
+PERSISTENT = [name for name, kernel in kernel_table().items() if kernel.folder == "sm90"]
 
 
 def one_kernel_of_each_family():
     """A mainloop with slices counts as a family of its own."""
-    table = reversed(kernel_table().values())
-    return list({(k.folder, k.family, k.slices > 1): k.name for k in table}.values())
+
+    def kind(name):
+        return family_of(name), name in PERSISTENT and tile_of(name).slices > 1
+
+    return list({kind(name): name for name in reversed(kernel_table())}.values())

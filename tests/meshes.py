@@ -19,6 +19,11 @@ _COLLECTIVE = re.compile(
 )
 
 
+def make_mesh(axis_type):
+    devices = jax.devices()[: 4 if jax.device_count() >= 4 else 1]
+    return jax.make_mesh((len(devices),), ("x",), (axis_type,), devices=devices)
+
+
 def cpu_mesh(mode, shape=(2, 2)):
     """Axes "x" and "y". For Manual they are Auto, ready for `shard_map`."""
     modes = mode if isinstance(mode, tuple) else (Auto if mode == Manual else mode,) * 2

@@ -1,5 +1,6 @@
 """NumPy float64 references, and the bounds of docs/accuracy.md."""
 
+import functools
 import re
 
 import jax
@@ -16,9 +17,19 @@ BLOCKS = {
     "nvfp4": (1, 16),
     "fp8_1x128": (1, 128),
     "fp8_128x128": (128, 128),
+    "fp8_row": (1, None),
+    **{
+        f"int{bits}_{f'1x{cols}' if cols else 'row'}": (1, cols)
+        for bits in (4, 8)
+        for cols in (32, 64, 128, None)
+    },
 }
-FORMATS = list(BLOCKS)
-MX_FORMATS = FORMATS[:3]
+ALL_FORMATS = list(BLOCKS)
+FORMATS = ALL_FORMATS[:6]  # Those that the kernels read as they are.
+MX_FORMATS = ALL_FORMATS[:3]
+INTEGER_FORMATS = ALL_FORMATS[7:]
+WITH_ZERO_POINTS = ["int4_1x32", "int4_row", "int8_1x64"]  # When `operand` makes them.
+EACH_KIND_OF_FORMAT = [*FORMATS, "fp8_row", "int4_1x32", "int8_row"]
 
 EXACT = 1e-4
 FP8_SUM = 1e-3
@@ -36,8 +47,15 @@ def to_float64(x):
     if scales.dtype == np.uint8:
         scales = np.where(scales == 255, np.nan, 2.0 ** (scales.astype(np.int32) - 127))
     rows, cols = BLOCKS[x.format]
-    scales = np.atleast_2d(scales.astype(np.float64)).repeat(rows, -2).repeat(cols, -1)
-    dense = (values * scales[..., : values.shape[-2], : values.shape[-1]]).reshape(x.shape)
+
+    def spread(of_blocks):
+        grid = np.atleast_2d(to_float64(of_blocks)).repeat(rows, -2)
+        return grid.repeat(cols or x.shape[-1], -1)[..., : values.shape[-2], : values.shape[-1]]
+
+    zero_points = 0 if x.zero_points is None else spread(x.zero_points)
+    dense = ((values - zero_points) * spread(scales)).reshape(x.shape)
+    if (order := x._blocks.order) is not None:
+        np.put_along_axis(dense, np.broadcast_to(order, x.shape), dense.copy(), -1)
     if x.tensor_scale is not None:
         tensor_scale = to_float64(x.tensor_scale)
         dense *= tensor_scale.reshape(tensor_scale.shape + (1,) * (x.ndim - tensor_scale.ndim))
@@ -72,7 +90,31 @@ def operand(rng, shape, kind, axis=-1):
     )
     for i in range(max(len(shape) - 2, 0), len(shape)):
         gains = gains.repeat(32, i).take(range(shape[i]), i)
-    return jaxgemm.quantize((rng.standard_normal(shape) * gains).astype(np.float32), kind)
+    dense = (rng.standard_normal(shape) * gains).astype(np.float32)
+    is_plain = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().empty
+    is_matrix = dense.ndim > 1 and dense.size
+    return (_quantized_in_a_frame if is_plain and is_matrix else _quantized)(dense, kind)
+
+
+def _quantized(dense, format):
+    return jaxgemm.quantize(dense, format, zero_points=format in WITH_ZERO_POINTS)
+
+
+def _quantized_in_a_frame(dense, format):
+    """Zeros around a matrix do not change its bits, so few shapes need compiling."""
+    *batch, rows, cols = dense.shape
+    frame = np.zeros([max(256, 1 << (n - 1).bit_length()) for n in (rows, cols)], np.float32)
+    members = []
+    for matrix in dense.reshape(-1, rows, cols):
+        frame[:rows, :cols] = matrix
+        members.append(jax.device_get(_quantizer(format, frame.shape)(frame))[:rows, :cols])
+    stack = jax.tree.map(lambda *x: np.stack(x).reshape((*batch, *x[0].shape)), *members)
+    return jax.device_put(stack)
+
+
+@functools.cache  # An executable outlasts `jax.clear_caches`.
+def _quantizer(format, shape):
+    return jax.jit(lambda x: _quantized(x, format)).lower(np.zeros(shape, np.float32)).compile()
 
 
 def bound_for(a, b, precision=None):
@@ -85,7 +127,8 @@ def bound_for(a, b, precision=None):
         return TF32
     if len(formats) == 2 and (all(block_fp8) or all(x in MX_FORMATS for x in formats)):
         return FP8_SUM
-    return ROUNDED_TO_BF16 if any(block_fp8) else EXACT
+    rounds = any(block_fp8) or any(x in INTEGER_FORMATS for x in formats)
+    return ROUNDED_TO_BF16 if rounds else EXACT
 
 
 def same_bits(actual, expected):
@@ -101,7 +144,7 @@ def same_bits(actual, expected):
 def assert_same_array(actual, expected):
     """Two ScaledArrays agree in all that is public, bit for bit."""
     assert (actual.format, actual.shape) == (expected.format, expected.shape)
-    for name in ("values", "scales", "tensor_scale"):
+    for name in ("values", "scales", "tensor_scale", "zero_points"):
         jax.tree.map(same_bits, getattr(actual, name), getattr(expected, name))
 
 

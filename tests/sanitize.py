@@ -14,10 +14,18 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from jaxgemm._cuda import cost_model
-from jaxgemm._cuda.kernel_table import LIGHT, WARP, kernel_table
-from jaxgemm._cuda.problem import Choice
-from tests.families import FAMILIES, host_operand, one_kernel_of_each_family, precision_for
+from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.plan.problem import Choice, Problem
+from jaxgemm._cuda.plan.table import kernel_table
+from tests.families import (
+    FAMILIES,
+    PERSISTENT,
+    force,
+    host_operand,
+    one_kernel_of_each_family,
+    precision_for,
+    tile_of,
+)
 from tests.reference import BF16, F32, FORMATS, assert_close, to_float64
 
 
@@ -25,20 +33,16 @@ def product(rng, name):
     kernel = kernel_table()[name]
     # initcheck does not see TMA's stores. An odd width avoids them where the MX guard reads them.
     m, n = kernel.tile_m + 3, kernel.tile_n + 8 + (kernel.family == "fp8")
-    family, k = FAMILIES[kernel.family], 13 * kernel.step + 32  # More steps than stages.
-    k += kernel.is_skewed
+    family, step = FAMILIES[kernel.family], tile_of(name).step if name in PERSISTENT else 64
+    k = 13 * step + 32 + ("skewed" in name)  # More steps than stages.
     a, b = host_operand(rng, (m, k), family.a), host_operand(rng, (n, k), family.b)
     bias = host_operand(rng, (n,), family.sums)
-    choices = [Choice(name), Choice(name, cluster_m=1 + kernel.is_persistent, splits=2)]
-    for choice in choices[:1] if kernel.is_portable or kernel.family in (LIGHT, WARP) else choices:
-
-        def choose(problem, gpu, forced=None, choice=choice, default=cost_model.choose):
-            return choice if forced else default(problem, gpu)
-
+    choices = Choice(name), Choice(name, *[1 + (name in PERSISTENT)] * 2, splits=2)
+    for choice in (x for x in choices if family_of(name).takes(Problem(1, m, n, k, 1, 1, 4), x)):
         options = {"kernel": name, "precision": family.precision, "transpose_b": True}
         gemm = functools.partial(jaxgemm.gemm, preferred_element_type=family.sums, **options)
         with pytest.MonkeyPatch.context() as patch, precision_for(family):
-            patch.setattr(cost_model, "choose", choose)
+            force(patch, choice)
             out = jax.jit(gemm)(a, b, bias=bias)
         assert_close(out, to_float64(a) @ to_float64(b.mT) + bias, family.bound)
 
@@ -96,9 +100,16 @@ def small_members(x, w):
     return [jaxgemm.matmul(a, b, kernel=name) for a, b in pairs for name in names]
 
 
-OTHERS = {
-    f.__name__: f for f in (axpy, conversions, training, grouped, guard, unaligned, small_members)
-}
+def many_tiles(x, w):
+    """More than there are blocks, so that stores overlap the next tile's steps."""
+    a, b = (jnp.tile(part, (300, 1, 1)) for part in (x[:96, :72], w[0, :72]))
+    names = "sm90_half_swapped_80x128", "sm90_pingpong_128x128"
+    outs = [jaxgemm.matmul(a, b, kernel=name) for name in names]
+    return [*outs, jaxgemm.gemm(a, b, a.astype(F32), kernel=names[1])]
+
+
+_OTHERS = axpy, conversions, training, grouped, guard, unaligned, small_members, many_tiles
+OTHERS = {function.__name__: function for function in _OTHERS}
 
 
 def other(rng, name):

@@ -1,0 +1,24 @@
+// Prints the tile scheduler's walk, for test_tile_scheduler.py.
+// Usage: walk_tiles OUTER INNER ROWS COLS TILE_ROWS TILE_COLS BAND STEPS SPLITS
+#include <cstdio>
+#include <cstdlib>
+
+#include "product/tile_scheduler.h"
+
+int main(int, char** argv) {
+  using namespace jaxgemm;
+  const auto argument = [&](int index) { return std::atoi(argv[index]); };
+  const Matrix out{nullptr, DType::kF32, argument(1), argument(2), argument(3), argument(4)};
+  const TileScheduler scheduler(out, argument(5), argument(6), argument(7));
+  // A walk too long to print is sampled, its last tile included.
+  const int stride = scheduler.count() / 20000 + 1;
+  for (int index = (scheduler.count() - 1) % stride; index < scheduler.count(); index += stride) {
+    const TileOrigin tile = scheduler.origin(index);
+    std::printf("tile %d %d %d %d %d %d\n", index, tile.member, tile.batch.outer, tile.batch.inner,
+                tile.row, tile.col);
+  }
+  for (int split = 0; split < argument(9); ++split) {
+    const StepRange steps = split_steps(argument(8), Divisor(argument(9)), split);
+    std::printf("steps %d %d\n", steps.begin, steps.end);
+  }
+}
