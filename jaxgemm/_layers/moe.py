@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxgemm._api.multiply import as_factor
 from jaxgemm._api.ragged_dot import ragged_product
 from jaxgemm._api.signatures import ShapeError
+from jaxgemm._arrays.meshes import varying_alike
 from jaxgemm._layers.activation import Gating
 from jaxgemm._layers.experts_on_mesh import on_mesh
 from jaxgemm._layers.layer import (
@@ -89,6 +90,8 @@ def _on_device(
 ) -> jax.Array:
     shape, tokens = (*x.shape[:-1], weights.down.weight.shape[-1]), math.prod(x.shape[:-1])
     x, experts, scores = (each.reshape(tokens, each.shape[-1]) for each in (x, experts, scores))
+    # In `shard_map` their gradients are then summed once a token, not for each row and product.
+    x, scores, *_ = varying_alike([x, scores, experts, *jax.tree.leaves(weights)])
     routing = Routing.of(experts, weights.up.weight.shape[0])
     project = functools.partial(_project, options, routing)
 
