@@ -79,8 +79,9 @@ def ragged_product(
     preferred: DTypeLike | None,
     out_sharding: Any,
     recipe: Recipe | None,
+    quantized: ScaledArray | None = None,
 ) -> jax.Array:
-    """A recipe quantizes the operands that are dense."""
+    """A recipe quantizes the operands that are dense. `quantized` is its form of `b`, if made."""
     if recipe is not None and isinstance(b, ScaledArray):
 
         def multiply(a: Factor, frozen: Any, _: None) -> jax.Array:
@@ -100,11 +101,13 @@ def ragged_product(
         a, b = promote(*groups_in_stored_order(a, b, sizes, precision), result.dtype)
         is_nk = isinstance(b, ScaledArray) and b._transposed
         product = functools.partial(grouped.product, rhs_is_nk=is_nk)
+        operands: list[Any] = [a, b, sizes]
     else:
         check_result(result.dtype)
         product = functools.partial(quantized_product, recipe=recipe)
-    stored = [x._blocks if isinstance(x, ScaledArray) else x for x in (a, b)]
-    out = product(*jax.tree.map(lambda leaf: leaf[None], (*stored, sizes)), **options)
+        operands = [a, b, sizes, quantized]
+    stored = [x._blocks if isinstance(x, ScaledArray) else x for x in operands]
+    out = product(*jax.tree.map(lambda leaf: leaf[None], stored), **options)
     return result.mark(out.squeeze(0))
 
 

@@ -10,10 +10,12 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgemm._api.blocked_axis import users_level
+from jaxgemm._api.quantize import quantized
 from jaxgemm._arrays.meshes import (
     auto_devices,
     explicit_axes_of,
     explicit_spec,
+    may_cut,
     mesh_of,
     not_reduced,
     placed_by_xla,
@@ -21,6 +23,7 @@ from jaxgemm._arrays.meshes import (
 )
 from jaxgemm._layers.layer import Options, Projection, Weights
 from jaxgemm._primitives.bilinear import result_sharding, travelling_dtype
+from jaxgemm._primitives.quantized_product import Recipe
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._sharding.share import MeshAxes
 from jaxgemm._spec.axes import oriented
@@ -59,8 +62,10 @@ def _can_be_manual(mesh: Any) -> bool:
 def _in_shares(
     layer: Callable[..., jax.Array], options: Options, mesh: Any, x: jax.Array, *others: Any
 ) -> jax.Array:
-    weights: Weights = others[-1]
+    *choices, weights = others
     tokens, experts, hidden = _splits(x, weights)
+    if options.recipe is not None:
+        weights = _quantized_for_travel(weights, options.recipe, experts, hidden, mesh)
     try:
         weight_specs = _specs(weights, experts, hidden, mesh)
     except ValueError as cut:
@@ -80,7 +85,7 @@ def _in_shares(
     rows = PartitionSpec(*(names or None for names in tokens), None)
     specs, axes = (rows, rows, rows, weight_specs), {*mesh.explicit_axes, *mesh.auto_axes}
     function = jax.shard_map(on_each_device, in_specs=specs, out_specs=rows, axis_names=axes)
-    return function(*jax.reshard((x, *others), specs))
+    return function(*jax.reshard((x, *choices, weights), specs))
 
 
 def _splits(x: jax.Array, weights: Weights) -> tuple[list[MeshAxes], MeshAxes, MeshAxes]:
@@ -99,6 +104,26 @@ def _splits(x: jax.Array, weights: Weights) -> tuple[list[MeshAxes], MeshAxes, M
     return tokens, without(experts, tokens), without(hidden, tokens)
 
 
+def _quantized_for_travel(
+    weights: Weights, recipe: Recipe, experts: MeshAxes, hidden: MeshAxes, mesh: Any
+) -> Weights:
+    """Weights that are gathered go in 8 bits, where one form of them serves both passes."""
+    block = recipe.weights.block_rows
+    if block == 1 or may_cut(weights.up.weight.shape[-1], hidden, mesh, block):
+        return weights
+
+    def of(projection: Projection) -> Projection:
+        w, splits = projection.weight, _axes_of(projection.weight)
+        stays = {*jax.tree.leaves(splits)} <= {*experts, *hidden}
+        cuts = any(may_cut(w.shape[axis], splits[axis], mesh, block) for axis in (1, 2))
+        if isinstance(w, ScaledArray) or stays or cuts:
+            return projection
+        form = quantized(lax.stop_gradient(w), recipe.weights, recipe.rounding, transposed=True)
+        return projection._replace(quantized=form)
+
+    return Weights._make(each and of(each) for each in weights)
+
+
 def _axes_of(x: jax.Array | ScaledArray) -> tuple[MeshAxes, ...]:
     leaf, transposed = (
         (x._blocks.values, x._transposed) if isinstance(x, ScaledArray) else (x, False)
@@ -110,11 +135,12 @@ def _specs(weights: Weights, experts: MeshAxes, hidden: MeshAxes, mesh: Any) -> 
     def of(projection: Projection | None, rows: MeshAxes, cols: MeshAxes) -> Any:
         if projection is None:
             return None
-        weight, bias = projection
+        weight, bias, form = projection
         spec: Any = PartitionSpec(experts or None, rows or None, cols or None)
         return Projection(
             weight.partition_specs(spec, mesh) if isinstance(weight, ScaledArray) else spec,
             None if bias is None else PartitionSpec(spec[0], spec[2]),  # type: ignore[arg-type]
+            None if form is None else form.partition_specs(spec, mesh),
         )
 
     return Weights(

@@ -22,6 +22,8 @@ from jaxgemm._spec.precision import Precision, resolve_precision
 class Projection(NamedTuple):
     weight: Factor
     bias: jax.Array | None
+    # The recipe's form of a dense weight, if it was made before the weight travelled.
+    quantized: ScaledArray | None = None
 
     def cast(self, dtype: Any) -> "Projection":
         w = self.weight
@@ -118,7 +120,7 @@ def _check_shapes(x: tuple[int, ...], shapes: dict[str, tuple[int, ...]], stacke
 
 
 def note_composed(name: str, x: jax.Array, weights: Weights, options: Options, *steps: str) -> None:
-    kinds = (f"{getattr(w, 'format', x.dtype)}{list(w.shape)}" for w, _ in filter(None, weights))
+    kinds = (f"{getattr(w, 'format', x.dtype)}{list(w.shape)}" for w, *_ in filter(None, weights))
     recipe = f", {options.recipe.name}" if options.recipe else ""
     reason = "no kernel fuses it" if options.activation.name else "its activation is a function"
     sizes = f"{x.dtype}{list(x.shape)} through {', '.join(kinds)}"

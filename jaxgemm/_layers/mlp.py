@@ -95,7 +95,7 @@ def _project(
     out_sharding: Any = None,
     **more: Any,
 ) -> jax.Array:
-    weight, bias = projection.cast(x.dtype)
+    weight, bias, _ = projection.cast(x.dtype)
     sharding = ANY_SHARDING if out_sharding is None else out_sharding
     terms = Epilogue(bias=bias, **more)
     epilogue = jax.tree.map(lambda term: jnp.expand_dims(term, range(x.ndim - term.ndim)), terms)

@@ -117,9 +117,9 @@ def _project(
     dtype: np.dtype,
     bias_scale: jax.Array | None = None,
 ) -> jax.Array:
-    weight, biases = projection
+    weight, biases, quantized = projection
     out = ragged_product(
-        rows, weight, routing.sizes, options.precision, dtype, None, options.recipe
+        rows, weight, routing.sizes, options.precision, dtype, None, options.recipe, quantized
     )
     if biases is None:
         return out

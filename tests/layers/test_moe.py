@@ -13,7 +13,7 @@ import jaxgemm
 from tests.jaxprs import equations
 from tests.layers import reference
 from tests.layers.reference import assert_matches, expected, with_gradients
-from tests.meshes import Auto, Explicit, Manual, cpu_mesh, on_host, run
+from tests.meshes import Auto, Explicit, Manual, collectives, cpu_mesh, on_host, run
 from tests.reference import BF16, F16, F32, assert_close, normal, same_bits, to_float64
 
 SMALL = (3, 8), 64, 96, 40
@@ -176,6 +176,24 @@ def test_meshes(rng, mode, kind, recipe, tokens, experts, hidden):
     assert_matches(actual, wanted)
     if mode == Explicit and experts is None:  # Each token stays where it is.
         assert moved.keys() == {"all-reduce"}
+
+
+@pytest.mark.parametrize("spec", [P(None, "x"), P("x", None, "y")], ids=["features", "experts"])
+def test_gathered_weights_travel_in_8_bits_and_give_one_devices_results(backend, rng, spec):
+    given = arguments(rng, (1600,), 256, 256, 256, k=1)
+    given, dy = on_host((given, normal(rng, (1600, 256))))
+    function = differentiated(recipe="fp8_block")
+    with jax.default_device(jax.devices("cpu")[0]):
+        wanted = jax.tree.map(to_float64, function(given, dy))
+    specs = dict.fromkeys(("x", "experts", "scores"), P("x")) | {"biases": P()}
+    specs |= dict.fromkeys(("gate", "up", "down"), spec)
+    with jax.set_mesh(cpu_mesh(Explicit)):
+        given, dy = jax.device_put((given, dy), (specs, P("x")))
+        assert_matches(function(given, dy), wanted)
+        forward = jax.jit(functools.partial(jaxgemm.moe, recipe="fp8_block"))
+        gathered = collectives(forward.lower(**given).compile())["all-gather"]
+    # The dense weights stay where they are, also with no gradient to take.
+    assert gathered < 1.01 * 3 * given["up"].size
 
 
 @pytest.mark.parametrize("experts", [None, "y"])
