@@ -1,4 +1,4 @@
-"""What an MLP's training step sends and computes on eight virtual devices, beside `jnp` in bf16."""
+"""What a training step sends and computes on eight virtual devices, beside `jnp` in bf16."""
 
 import argparse
 import functools
@@ -21,6 +21,8 @@ _COLLECTIVE = re.compile(
     r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\("
 )
 BOTH = ("x", "y")
+EXPERTS, CHOICES = 8, 2
+Auto, Explicit = AxisType.Auto, AxisType.Explicit
 
 
 class Layout(NamedTuple):
@@ -60,28 +62,49 @@ def layer_of(way: str, recipe: str | None, shardings: Any) -> Callable[..., jax.
     return jaxgemm.accelerate(plain, recipe) if way == "accelerate" else plain
 
 
-@functools.cache
-def cost(layout: Layout, mode: AxisType, way: str, recipe: str | None) -> tuple[int, float]:
-    """The bytes of the collectives' results, and the FLOPs, on one device."""
-    (d_split, n_split), x_spec = layout.weights, P(*layout.tokens)
-    shardings = (P(*layout.tokens, n_split), x_spec) if mode == AxisType.Explicit else (None, None)
+def _sorted_experts(weights: Any, x: jax.Array, scores: jax.Array, experts: jax.Array) -> jax.Array:
+    order, sizes = jnp.argsort(experts.ravel()), jnp.bincount(experts.ravel(), length=EXPERTS)
+    rows = x.reshape(-1, x.shape[-1])[order // CHOICES]
+    hidden = jax.nn.gelu(jax.lax.ragged_dot(rows, weights[0], sizes))
+    results = jax.lax.ragged_dot(hidden, weights[1], sizes)[jnp.argsort(order)]
+    return (results.reshape(*experts.shape, -1) * scores[..., None]).sum(2)
 
-    def step(weights: Any, x: jax.Array, dy: jax.Array) -> Any:
-        out, pullback = jax.vjp(layer_of(way, recipe, shardings), weights, x)
-        return out, *pullback(dy)
+
+def _masked_experts(
+    shardings: Any, weights: Any, x: jax.Array, scores: jax.Array, experts: jax.Array
+) -> jax.Array:
+    """Explicit axes refuse to sort split tokens, so there each token meets every expert."""
+    mask = (jax.nn.one_hot(experts, EXPERTS, dtype=x.dtype) * scores[..., None]).sum(2)
+    hidden = jax.nn.gelu(jnp.einsum("bsd,edn->bsen", x, weights[0], out_sharding=shardings[0]))
+    masked = hidden * mask[..., None]
+    return jnp.einsum("bsen,end->bsd", masked, weights[1], out_sharding=shardings[1])
+
+
+def _cost(
+    layer: Callable[..., jax.Array], layout: Layout, mode: AxisType, routed: bool
+) -> tuple[int, float]:
+    """The bytes of the collectives' results, and the FLOPs, on one device."""
+
+    def step(inputs: Any, routing: Any, dy: jax.Array) -> Any:
+        out, pullback = jax.vjp(lambda *inputs: layer(*inputs, *routing), *inputs)
+        return out, pullback(dy)
+
+    def typed(shape: tuple[int, ...], *spec: Any, dtype: Any = jnp.bfloat16) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=P(*spec))
 
     with (
         jax.set_mesh(jax.make_mesh((4, 2), BOTH, (mode, mode))),
         tempfile.TemporaryDirectory() as dump,
     ):
-        typed = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
-        specs = P(d_split, n_split), P(n_split, d_split)
-        up = typed((layout.d, layout.n), sharding=specs[0])
-        down, x = (
-            typed(up.shape[::-1], sharding=specs[1]),
-            typed((8, 2048, layout.d), sharding=x_spec),
-        )
-        lowered = jax.jit(step, out_shardings=(x_spec, specs, x_spec)).lower((up, down), x, x)
+        stack, whole = (EXPERTS,) * routed, (None,) * routed
+        up = typed((*stack, layout.d, layout.n), *whole, *layout.weights)
+        down = typed((*stack, layout.n, layout.d), *whole, *layout.weights[::-1])
+        x = typed((8, 2048, layout.d), *layout.tokens)
+        scores = typed((8, 2048, CHOICES), *layout.tokens)
+        experts = typed(scores.shape, *layout.tokens, dtype=jnp.int32)
+        inputs, routing = ((up, down), x, *[scores] * routed), [experts] * routed
+        shardings = jax.tree.map(lambda each: each.sharding, (x, inputs))
+        lowered = jax.jit(step, out_shardings=shardings).lower(inputs, routing, x)
         # Later, the CPU's compiler widens 8- and 16-bit collectives.
         compiled = lowered.compile(
             {"xla_dump_to": dump, "xla_dump_hlo_pass_re": "spmd-partitioning"}
@@ -92,33 +115,65 @@ def cost(layout: Layout, mode: AxisType, way: str, recipe: str | None) -> tuple[
     return sum(bits) // 8, compiled.cost_analysis()["flops"]
 
 
+@functools.cache
+def _mlp_cost(layout: Layout, mode: AxisType, way: str, recipe: str | None) -> tuple[int, float]:
+    hidden, out = P(*layout.tokens, layout.weights[1]), P(*layout.tokens)
+    shardings = (hidden, out) if mode == Explicit else (None, None)
+    return _cost(layer_of(way, recipe, shardings), layout, mode, routed=False)
+
+
 def ratios(layout: Layout, mode: AxisType, way: str, recipe: str | None) -> list[float]:
-    ours, theirs = cost(layout, mode, way, recipe), cost(layout, mode, "jnp", None)
+    ours, theirs = _mlp_cost(layout, mode, way, recipe), _mlp_cost(layout, mode, "jnp", None)
     return [x / y for x, y in zip(ours, theirs, strict=True)]
+
+
+def moe_ratio(layout: Layout, mode: AxisType, recipe: str | None) -> float:
+    """Of the bytes alone: a CPU's grouped products do not count the FLOPs that a GPU's would."""
+
+    def moe(weights: Any, x: jax.Array, scores: jax.Array, experts: jax.Array) -> jax.Array:
+        return jaxgemm.moe(x, experts, scores, None, *weights, activation="gelu", recipe=recipe)
+
+    shardings = P(*layout.tokens, None, layout.weights[1]), P(*layout.tokens)
+    plain = functools.partial(_masked_experts, shardings) if mode == Explicit else _sorted_experts
+    return _cost(moe, layout, mode, routed=True)[0] / _cost(plain, layout, mode, routed=True)[0]
+
+
+def _mlp_figures(layout: Layout, recipe: str | None) -> list[float]:
+    ways = "products", "mlp", "accelerate"
+    found = [ratios(layout, mode, way, recipe) for mode in (Auto, Explicit) for way in ways]
+    return list(map(max, zip(*found, strict=True)))
+
+
+def _moe_figures(layout: Layout, recipe: str | None) -> list[float]:
+    return [moe_ratio(layout, mode, recipe) for mode in (Explicit, Auto)]
+
+
+def _table(figures: Callable[..., list[float]], *columns: str) -> str:
+    titles = [f"{kind} {column}" for kind in ("bf16", "`fp8_block`") for column in columns]
+    lines = [row("layout", "d, n", *titles), row(*["---"] * 2, *["---:"] * len(titles))]
+    print(*lines, sep="\n")
+    for layout in LAYOUTS:
+        cells = (f"{x:.2f}x" for recipe in (None, "fp8_block") for x in figures(layout, recipe))
+        lines.append(row(layout.name, f"{layout.d}, {layout.n}", *cells))
+        print(lines[-1], flush=True)
+    return "\n".join([*lines, ""])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.communication", description=__doc__)
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="replace this page's table")
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="replace this page's tables")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_disable_most_optimizations", True)
 
-    columns = "bf16 bytes", "bf16 FLOPs", "`fp8_block` bytes", "`fp8_block` FLOPs"
-    lines = [row("layout", "d, n", *columns), row(*["---"] * 2, *["---:"] * 4)]
-    print(*lines, sep="\n")
-    for layout in LAYOUTS:
-        worst = []
-        for recipe in (None, "fp8_block"):
-            modes, ways = (AxisType.Auto, AxisType.Explicit), ("products", "mlp", "accelerate")
-            found = [ratios(layout, mode, way, recipe) for mode in modes for way in ways]
-            worst += map(max, zip(*found, strict=True))
-        lines.append(row(layout.name, f"{layout.d}, {layout.n}", *(f"{x:.2f}x" for x in worst)))
-        print(lines[-1], flush=True)
+    tables = {
+        "communication": _table(_mlp_figures, "bytes", "FLOPs"),
+        "experts": _table(_moe_figures, "on Explicit", "on Auto"),
+    }
     if options.write:
-        page = options.write.read_text()
-        options.write.write_text(replace_table(page, "communication", "\n".join([*lines, ""])))
+        for name, table in tables.items():
+            options.write.write_text(replace_table(options.write.read_text(), name, table))
 
 
 if __name__ == "__main__":

@@ -21,30 +21,42 @@ from tests.reference import BF16, F16, F32, assert_close, normal, operand, to_fl
 
 XY = ("x", "y")
 # Each layout meets each way of writing the layer, on Auto or on Explicit axes.
-MEASURE = """
-import itertools, json
-from benchmarks.communication import LAYOUTS, AxisType, ratios
+MLP = """
 ways = itertools.cycle(["products", "mlp", "accelerate"])
-print(json.dumps([
+found = [
     (layout.name, recipe, mode.name, way := next(ways), *ratios(layout, mode, way, recipe))
     for layout in LAYOUTS
     for recipe in (None, "fp8_block")
-    for mode in (AxisType.Auto, AxisType.Explicit)
-]))
+    for mode in (Auto, Explicit)
+]
+"""
+MOE = """
+found = [moe_ratio(layout, Explicit, "fp8_block") for layout in LAYOUTS[:3]]
 """
 
 
-def test_bytes_and_flops_on_eight_devices():
+def on_eight_devices(measure):
+    imports = "import itertools, json\nfrom benchmarks.communication import *"
+    program = f"{imports}{measure}print(json.dumps(found))"
     settings = {"NUM_CPU_DEVICES": "8", "PLATFORMS": "cpu", "DISABLE_MOST_OPTIMIZATIONS": "1"}
     environment = os.environ | {f"JAX_{name}": value for name, value in settings.items()}
     root = Path(__file__).parents[2]
-    found = json.loads(
-        subprocess.check_output([sys.executable, "-c", MEASURE], cwd=root, env=environment)
+    return json.loads(
+        subprocess.check_output([sys.executable, "-c", program], cwd=root, env=environment)
     )
+
+
+def test_bytes_and_flops_on_eight_devices():
+    found = on_eight_devices(MLP)
     assert len(found) == 24
     for layout, recipe, *case, sent, computed in found:
         most = 0.8 if recipe and layout == "FSDP" else 1
         assert 0.5 < sent <= most and 0.99 < computed <= 1.05, (layout, recipe, case)
+
+
+def test_bytes_of_moe_on_eight_devices():
+    fsdp, cutting_blocks, tensor_parallel = on_eight_devices(MOE)
+    assert 0.5 < fsdp <= 0.8 and 0.5 < cutting_blocks <= 1 and 0.5 < tensor_parallel <= 1
 
 
 def sent_types(function, *args):
