@@ -7,9 +7,10 @@ from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
 from jaxgemm._arrays.nibbles import Layout, relaid
 from jaxgemm._cuda import library
+from jaxgemm._cuda.emit.call import block_cols
 from jaxgemm._portable.dequantize import dequantize, scales_as_float32
 from jaxgemm._portable.quantize import quantize, quantize_both
-from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FORMATS
+from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FORMATS, I4
 
 
 def call(target, arguments, results, attributes, overwrites=None):
@@ -30,16 +31,18 @@ def call(target, arguments, results, attributes, overwrites=None):
 def _repacked(name, inputs, workspace, attributes):
     x, (*lines, length) = inputs[name], workspace.array.shape
     if (scales := inputs.get(f"{name}_scales")) is not None:
-        x = _plain(x) if attributes[f"{name}_interleaved"] else x
+        x = _plain(x, attributes, name[0]) if attributes[f"{name}_interleaved"] else x
         blocking = {key: attributes[f"{name}_{key}"] for key in ("block_rows", "block_cols")}
-        x = dequantize(Blocks(x, scales, None, _format(x, blocking)), dtype=BF16, transposed=False)
+        blocks = Blocks(x, scales, None, _format(x, blocking), inputs.get(f"{name}_zero_points"))
+        x = dequantize(blocks, dtype=BF16, transposed=False)
     assert x.dtype == workspace.array.dtype and x.shape[-1] <= length
     x = x.reshape(*lines, x.shape[-1])
     return jnp.einsum(f"{workspace.layout}->ijrc", x)
 
 
-def _plain(x):
-    return relaid(x, x.shape[-1], E2M1, Layout.V1, Layout.PLAIN)
+def _plain(x, attributes, name):
+    element = I4 if attributes.get(f"{name}_is_int4") else E2M1
+    return relaid(x, x.shape[-1], element, Layout.V1, Layout.PLAIN)
 
 
 def _gemm(inputs, results, attributes, block=128):
@@ -49,12 +52,19 @@ def _gemm(inputs, results, attributes, block=128):
     def operand(name, rows):
         x = inputs[name]
         if attributes.get(f"{name}_interleaved"):
-            x = _plain(x)
+            x = _plain(x, attributes, name)
         x = x[..., :rows, :depth].astype(wide)
+
+        def spread(of_blocks):
+            blocks = jnp.arange(depth) // attributes.get(f"{name}_scale_cols", block)
+            return of_blocks[..., blocks].repeat(attributes.get(f"{name}_scale_rows", 1), -2)[
+                ..., :rows, :
+            ]
+
+        if (zero_points := inputs.get(f"{name}_zero_points")) is not None:
+            x -= spread(zero_points)
         if (scales := inputs.get(f"{name}_scales")) is not None:
-            scales = scales.astype(F32) if scales.dtype == E4M3 else scales_as_float32(scales)
-            scales = scales.repeat(attributes.get(f"{name}_scale_cols", block), axis=-1)
-            x *= scales.repeat(attributes.get(f"{name}_scale_rows", 1), axis=-2)[..., :rows, :depth]
+            x *= spread(scales.astype(F32) if scales.dtype == E4M3 else scales_as_float32(scales))
         return x * inputs.get(f"{name}_factors", 1)
 
     a, b = operand("a", out.size("r")), operand("b", out.size("c"))
@@ -92,7 +102,7 @@ def _quantize_both(inputs, results, attributes):
 
 def _format(values, attributes):
     blocking = (values.dtype, attributes["block_rows"], attributes["block_cols"])
-    return next(f for f in FORMATS.values() if (f.element, f.block_rows, f.block_cols) == blocking)
+    return next(f for f in FORMATS.values() if (f.element, f.block_rows, block_cols(f)) == blocking)
 
 
 def _quantize(inputs, results, attributes):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxgemm._cuda import planner
 from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan.table import kernel_table
-from tests.reference import BF16, EXACT, F32, FP8_SUM, TF32, operand
+from tests.reference import BF16, EXACT, F32, FP8_SUM, ROUNDED_TO_BF16, TF32, operand
 
 
 class Family(NamedTuple):
@@ -30,6 +30,10 @@ FAMILIES = {
     "bf16_rows": Family("fp8_1x128", "fp8_128x128", EXACT, "highest"),
     "weights4": Family(BF16, "mxfp4", EXACT),
     "weights8": Family(BF16, "mxfp8", EXACT),
+    "integers4": Family(BF16, "int4_1x128", ROUNDED_TO_BF16),
+    "integers8": Family(BF16, "int8_1x64", ROUNDED_TO_BF16),
+    "fp8_weights4": Family("fp8_1x128", "mxfp4", FP8_SUM),
+    "fp8_integers4": Family("fp8_1x128", "int4_1x128", FP8_SUM),
     "vector": Family(BF16, BF16, EXACT),
     "light": Family(BF16, BF16, EXACT),
     "warp": Family(BF16, BF16, EXACT),

@@ -52,7 +52,7 @@ def axpy(x, w):
 
 
 def conversions(x, w):
-    pairs = itertools.product(FORMATS, (-1, -2))
+    pairs = itertools.product([*FORMATS, "fp8_row"], (-1, -2))
     return [jaxgemm.dequantize(jaxgemm.quantize(x, format, axis=axis)) for format, axis in pairs]
 
 
@@ -92,6 +92,19 @@ def unaligned(x, w):
     return [jaxgemm.matmul(x, b, kernel=name) for b, name in pairs]
 
 
+def integers(x, w):
+    """With zero points, prepared or not, on every route."""
+    outs = []
+    for format in ("int4_1x32", "int4_1x128", "int8_row"):
+        q = jaxgemm.quantize(w[0].T, format, zero_points=True)
+        routes = [(x, f"sm90_integers{format[3]}_16x64"), (x, "sm90_half_64x64")]
+        if format == "int4_1x128":
+            routes.append((jaxgemm.quantize(x, "fp8_1x128"), "sm90_fp8_integers4_64x128"))
+        for (a, name), b in itertools.product(routes, (q, jaxgemm.prepare(q))):
+            outs.append(jaxgemm.matmul(a, b.mT, kernel=name))
+    return outs
+
+
 def small_members(x, w):
     """Each layout has its own loads."""
     w = w[:, :20, :36]
@@ -108,7 +121,17 @@ def many_tiles(x, w):
     return [*outs, jaxgemm.gemm(a, b, a.astype(F32), kernel=names[1])]
 
 
-_OTHERS = axpy, conversions, training, grouped, guard, unaligned, small_members, many_tiles
+_OTHERS = (
+    axpy,
+    conversions,
+    training,
+    grouped,
+    guard,
+    unaligned,
+    integers,
+    small_members,
+    many_tiles,
+)
 OTHERS = {function.__name__: function for function in _OTHERS}
 
 

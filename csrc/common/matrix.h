@@ -8,7 +8,7 @@
 
 namespace jaxgemm {
 
-enum class DType { kF64, kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kE8M0, kI32 };
+enum class DType { kF64, kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kE8M0, kI32, kI8, kI4 };
 
 JAXGEMM_HOST_DEVICE constexpr int bit_width(DType dtype) {
   switch (dtype) {
@@ -21,6 +21,7 @@ JAXGEMM_HOST_DEVICE constexpr int bit_width(DType dtype) {
     case DType::kF16:
       return 16;
     case DType::kE2M1:
+    case DType::kI4:
       return 4;
     default:
       return 8;
@@ -30,10 +31,11 @@ JAXGEMM_HOST_DEVICE constexpr int bit_width(DType dtype) {
 JAXGEMM_HOST_DEVICE constexpr bool is_half(DType dtype) { return bit_width(dtype) == 16; }
 constexpr bool is_wide(DType dtype) { return is_half(dtype) || dtype == DType::kF32; }
 constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
+constexpr bool is_narrow_integer(DType dtype) { return dtype == DType::kI8 || dtype == DType::kI4; }
 
 inline std::ostream& operator<<(std::ostream& out, DType dtype) {
-  constexpr const char* kNames[] = {"f64",  "f32",  "bf16", "f16", "e4m3",
-                                    "e5m2", "e2m1", "e8m0", "i32"};
+  constexpr const char* kNames[] = {"f64",  "f32",  "bf16", "f16", "e4m3", "e5m2",
+                                    "e2m1", "e8m0", "i32",  "i8",  "i4"};
   return out << kNames[static_cast<int>(dtype)];
 }
 
@@ -70,6 +72,13 @@ struct Matrix {
   int64_t total_rows() const { return batch_size() * rows; }
   bool row_major() const { return col_stride == 1; }
 };
+
+// In everything but their place and their type.
+inline bool lie_alike(const Matrix& x, const Matrix& y) {
+  return x.outer == y.outer && x.inner == y.inner && x.rows == y.rows && x.cols == y.cols &&
+         x.outer_stride == y.outer_stride && x.inner_stride == y.inner_stride &&
+         x.row_stride == y.row_stride && x.col_stride == y.col_stride;
+}
 
 // TMA and vector loads need one contiguous axis, and every other stride a multiple of 16 bytes.
 inline bool has_aligned_lines(const Matrix& m) {

@@ -3,10 +3,11 @@
 namespace jaxgemm::direct {
 namespace {
 
-bool is_scaled_along_rows(const Matrix& values, const Matrix& scales) {
+bool is_scaled_along_rows(const Matrix& values, const Matrix& scales, int block_cols) {
   const DType type = values.dtype;
   return (is_fp8(type) || type == DType::kE2M1) && is_k_major(values) && scales &&
-         is_k_major(scales) && (type == DType::kE4M3 || bit_width(scales.dtype) == 8);
+         is_k_major(scales) && block_cols != kWholeRow &&
+         (type == DType::kE4M3 || bit_width(scales.dtype) == 8);
 }
 
 }  // namespace
@@ -43,10 +44,10 @@ void check_dense_operands(const GemmProblem& p) {
 void check_operands(const GemmProblem& p) {
   check_problem(p);
   const bool alike = p.a.dtype == p.b.dtype;
-  const bool a_fits = p.a_scales ? alike && is_scaled_along_rows(p.a, p.a_scales)
+  const bool a_fits = p.a_scales ? alike && is_scaled_along_rows(p.a, p.a_scales, p.a_scale_cols)
                                  : p.a.dtype == DType::kBF16 && is_k_major(p.a);
   require(p.b_scales
-              ? a_fits && is_scaled_along_rows(p.b, p.b_scales)
+              ? a_fits && is_scaled_along_rows(p.b, p.b_scales, p.b_scale_cols)
               : alike && is_wide(p.a.dtype) && !p.a_scales && (is_k_major(p.b) || is_mn_major(p)),
           "this kernel multiplies operands of one type, or bf16 by a scaled one, and scaled ones "
           "only along their rows, not ",

@@ -30,10 +30,12 @@ DType to_dtype(std::string_view name, ffi::DataType type) {
     case ffi::DataType::F8E5M2:
       return DType::kE5M2;
     case ffi::DataType::F4E2M1FN:
-    case ffi::DataType::S4:  // Prepared.
+    case ffi::DataType::S4:  // Prepared, unless the handler knows better.
       return DType::kE2M1;
     case ffi::DataType::U8:
       return DType::kE8M0;
+    case ffi::DataType::S8:
+      return DType::kI8;
     case ffi::DataType::S32:
       return DType::kI32;
     default:

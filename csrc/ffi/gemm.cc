@@ -41,16 +41,29 @@ Groups read_groups(const Call& call, const GemmProblem& p) {
           axis == Groups::Axis::kRows ? p.m() : p.k(), sizes.outer_stride};
 }
 
+// Prepared FP4 travels as int4 too, so an attribute marks the real thing.
+Matrix read_values(const Call& call, const std::string& operand, const std::string& suffix = "") {
+  Matrix values = call.matrix(operand + suffix);
+  if (call.attribute_or(operand + "_is_int4", 0)) {
+    require(values.dtype == DType::kE2M1, "'", operand, suffix, "' must be int4, not ", values);
+    values.dtype = DType::kI4;
+  }
+  return values;
+}
+
 // An operand comes as it is, or as a source with workspace to repack it into.
 Repack read_repack(const Call& call, const std::string& name) {
   const std::string prefix = name + "_source";
-  const Matrix source = call.optional_matrix(prefix);
-  if (!source) return {{}, call.matrix(name), {}};
-  Repack repack{source, call.matrix(name + "_repacked"), call.optional_matrix(prefix + "_scales")};
-  if (repack.scales) {
+  if (!call.optional_matrix(prefix)) return {{}, read_values(call, name), {}};
+  const Matrix scales = call.optional_matrix(prefix + "_scales");
+  Repack repack{read_values(call, name, "_source"),
+                scales ? call.matrix(name + "_repacked") : read_values(call, name, "_repacked"),
+                scales};
+  if (scales) {
     repack.block_rows = call.integer(prefix + "_block_rows");
     repack.block_cols = call.integer(prefix + "_block_cols");
     repack.interleaved = call.integer(prefix + "_interleaved");
+    repack.zero_points = call.optional_matrix(prefix + "_zero_points");
   }
   check_repack(repack);
   return repack;
@@ -75,6 +88,7 @@ void run_gemm(const Call& call) {
   if (problem.b_scales) {
     problem.b_scale_rows = call.integer("b_scale_rows");
     problem.b_scale_cols = call.integer("b_scale_cols");
+    problem.b_zero_points = call.optional_matrix("b_zero_points");
   }
   problem.b_interleaved = call.attribute_or("b_interleaved", 0);
   problem.fusion = read_fusion(call);

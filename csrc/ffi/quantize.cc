@@ -17,11 +17,17 @@ QuantizeProblem read_quantize(const Call& call) {
           call.option<Rounding>("scale_rounding", {"nearest", "down", "up", "exact_up"})};
 }
 
-void prepare_quantize(const Call& call) { load_quantize(read_conversion(call)); }
+void prepare_quantize(const Call& call) {
+  const Conversion c = read_conversion(call);
+  c.block_cols == kWholeRow ? load_quantize_rows(c) : load_quantize(c);
+}
 
 void run_quantize(const Call& call) {
   const QuantizeProblem problem = read_quantize(call);
   check_quantize(problem);
+  if (problem.conversion.block_cols == kWholeRow) {
+    return launch_quantize_rows(problem.conversion, call.stream());
+  }
   launch_quantize(problem, call.stream());
 }
 
@@ -50,6 +56,7 @@ void prepare_dequantize(const Call& call) { load_dequantize(read_conversion(call
 void run_dequantize(const Call& call) {
   const Conversion conversion = read_conversion(call);
   check_conversion(conversion);
+  require(conversion.block_cols != kWholeRow, "no kernel decodes whole rows");
   launch_dequantize(conversion, call.stream());
 }
 

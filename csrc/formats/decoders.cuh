@@ -11,7 +11,7 @@ struct Decoder {
   static constexpr int kWords = bit_width(kType) / 4, kRun = 1;
   using ScaleBits = Bits;
 
-  static JAXGEMM_DEVICE void convert(uint32_t (&words)[4], int, float scale) {
+  static JAXGEMM_DEVICE void convert(uint32_t (&words)[4], int, float scale, int) {
     using Fp8 = Element<kType == DType::kE5M2 ? kType : DType::kE4M3>;
     uint2 codes{words[0], words[1]};
     if constexpr (kType == DType::kE2M1) codes = Element<kType>::to_e4m3(codes.x);
@@ -28,7 +28,7 @@ struct InterleavedDecoder {
   static constexpr int kWords = 4, kRun = 32;
   using ScaleBits = uint8_t;
 
-  static JAXGEMM_DEVICE void convert(uint32_t (&words)[4], int col, float scale) {
+  static JAXGEMM_DEVICE void convert(uint32_t (&words)[4], int col, float scale, int) {
 #pragma unroll
     for (uint32_t& word : words) {
       const float2 two =
@@ -37,5 +37,27 @@ struct InterleavedDecoder {
     }
   }
 };
+
+template <int kBits, class Bits, bool kInterleaved = false>
+struct IntegerDecoder {
+  static constexpr int kWords = kInterleaved ? 4 : kBits / 4, kRun = kInterleaved ? 32 : 1;
+  using ScaleBits = Bits;
+
+  static JAXGEMM_DEVICE void convert(uint32_t (&words)[4], int col, float scale, int zero_point) {
+    const uint32_t codes[] = {words[0], words[1], words[2], words[3]};
+    const auto value = [&](int i) {
+      const int first_bit = kInterleaved ? i % 2 * 16 + col / 8 % 4 * 4 : i * kBits % 32;
+      const int top = codes[kInterleaved ? i / 2 : i * kBits / 32] << (32 - kBits - first_bit);
+      return ((top >> (32 - kBits)) - zero_point) * scale;
+    };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = pack_pair<DType::kBF16>(value(2 * i), value(2 * i + 1));
+  }
+};
+
+template <class Decoder>
+constexpr bool kHasZeroPoints = false;
+template <int kBits, class Bits, bool kInterleaved>
+constexpr bool kHasZeroPoints<IntegerDecoder<kBits, Bits, kInterleaved>> = true;
 
 }  // namespace jaxgemm

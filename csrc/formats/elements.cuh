@@ -100,6 +100,7 @@ struct Element<DType::kE2M1> {
 JAXGEMM_DEVICE float decode_scale(uint32_t bits, DType dtype) {
   if (dtype == DType::kE8M0) return decode_e8m0(bits);
   if (dtype == DType::kE4M3) return __low2float(Element<DType::kE4M3>::decode_pair(bits));
+  if (dtype == DType::kF16) return __half2float(__ushort_as_half(bits));
   return __uint_as_float(dtype == DType::kBF16 ? bits << 16 : bits);
 }
 

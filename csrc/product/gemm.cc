@@ -20,20 +20,12 @@ void check_batch(const char* name, const Matrix& m, const GemmProblem& p) {
           "the batch of ", name, " ", m, " does not broadcast to that of the result ", p.out);
 }
 
-void check_scales(const char* name, const Matrix& scales, int block_rows, int block_cols, int rows,
-                  const GemmProblem& p) {
+void check_scales(const char* name, DType values, const Matrix& scales, int block_rows,
+                  int block_cols, int rows, const GemmProblem& p) {
   if (!scales) return;
   check_batch(name, scales, p);
-  require(block_rows == 1 || block_rows == kScaleBlock, name, " must cover 1 or ", kScaleBlock,
-          " rows each, not ", block_rows);
-  const DType type = scales.dtype;
-  require(block_cols == 16 ? type == DType::kE4M3
-          : block_cols == 32
-              ? type == DType::kE8M0
-              : block_cols == kScaleBlock &&
-                    (type == DType::kF32 || type == DType::kBF16 || type == DType::kE8M0),
-          "no format has ", name, " of ", type, " for blocks of ", block_cols);
-  const int scale_rows = ceil_div(rows, block_rows), blocks = ceil_div(p.k(), block_cols);
+  check_format(values, scales.dtype, block_rows, block_cols);
+  const int scale_rows = ceil_div(rows, block_rows), blocks = blocks_in(p.k(), block_cols);
   require(scales.rows == scale_rows && scales.cols == blocks, name, " ", scales, " must have ",
           scale_rows, " rows and ", blocks, " columns");
 }
@@ -93,8 +85,9 @@ void check_problem(const GemmProblem& p) {
           " have too few rows for the result ", p.out);
   check_batch("a", p.a, p);
   check_batch("b", p.b, p);
-  check_scales("a_scales", p.a_scales, 1, p.a_scale_cols, p.m(), p);
-  check_scales("b_scales", p.b_scales, p.b_scale_rows, p.b_scale_cols, p.n(), p);
+  check_scales("a_scales", p.a.dtype, p.a_scales, 1, p.a_scale_cols, p.m(), p);
+  check_scales("b_scales", p.b.dtype, p.b_scales, p.b_scale_rows, p.b_scale_cols, p.n(), p);
+  check_zero_points(p.b_zero_points, p.b.dtype, p.b_scales);
   check_fusion(p);
   check_groups(p);
 }

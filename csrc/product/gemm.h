@@ -7,6 +7,7 @@
 
 #include "common/device.h"
 #include "epilogue/fusion.h"
+#include "formats/blocks.h"
 
 namespace jaxgemm {
 
@@ -41,16 +42,17 @@ struct Groups {
   JAXGEMM_HOST_DEVICE const int32_t* of(int outer) const { return sizes + outer * outer_stride; }
 };
 
-// out[m, n] = fusion(sum_k (a[m, k] * its scale) * (b[n, k] * its scale))
+// out[m, n] = fusion(sum_k (a[m, k] * its scale) * ((b[n, k] - its zero point) * its scale))
 //
 // The operands may be larger than the result needs: padding along K must be zero.
 struct GemmProblem {
   Matrix a, b, out;
   Matrix a_scales, b_scales;       // Optional.
+  Matrix b_zero_points;            // Optional: int8, in the shape of the scales.
   int a_scale_cols = kScaleBlock;  // One of a's covers this many elements of a row,
   int b_scale_rows = 1;            // and one of b's this many rows (1 or kScaleBlock)
-  int b_scale_cols = kScaleBlock;  // by this many columns.
-  bool b_interleaved = false;      // FP4, in the order that `prepare` gives it.
+  int b_scale_cols = kScaleBlock;  // by this many columns, or kWholeRow.
+  bool b_interleaved = false;      // 4-bit, in the order that `prepare` gives it.
   Fusion fusion;
   RowMask row_mask;  // Optional.
   Groups groups;     // Optional.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm90/gemm_kernel.cuh"
+#include "sm90/load/feed_integers.cuh"
 #include "sm90/load/feed_skewed.cuh"
 #include "sm90/load/feed_tf32.cuh"
 #include "sm90/load/feed_weights.cuh"
@@ -9,6 +10,7 @@
 #include "sm90/mainloop/pingpong.cuh"
 #include "sm90/mainloop/promoted.cuh"
 #include "sm90/mainloop/register.cuh"
+#include "sm90/mainloop/widened.cuh"
 
 namespace jaxgemm::sm90::family {
 
@@ -42,13 +44,37 @@ using half_skewed = RegisterMainloop<SkewedFeed<2>, kRows, kCols>;
 template <int kRows, int kCols>
 using tf32_skewed = RegisterMainloop<SkewedFeed<4>, kRows, kCols>;
 
-// With few rows, decoding sets the pace. Four consumers then hide each other's latencies, and FP4
-// spreads a step's overhead over twice the weights.
-template <int kRows, int kCols>
-using weights4 = RegisterMainloop<WeightFeed<4, kRows <= 32 ? 256 : 128>, kRows, kCols,
-                                  kRows <= 16 ? 256 / kCols : 1>;
+// With few rows, decoding sets the pace. Four consumers then hide each other's latencies, and 4-bit
+// weights spread a step's overhead over twice as many.
+constexpr int weight_step(int bits, int rows) { return bits == 4 && rows <= 32 ? 256 : 128; }
+constexpr int weight_slices(int bits, int rows, int cols) {
+  return rows <= 4 * bits ? 256 / cols : 1;
+}
+
+template <int kBits, int kRows, int kCols>
+using weights = RegisterMainloop<WeightFeed<kBits, weight_step(kBits, kRows)>, kRows, kCols,
+                                 weight_slices(kBits, kRows, kCols)>;
+
+template <int kBits, int kRows, int kCols>
+using integers = RegisterMainloop<IntegerFeed<kBits, kCols, weight_step(kBits, kRows)>, kRows,
+                                  kCols, weight_slices(kBits, kRows, kCols)>;
 
 template <int kRows, int kCols>
-using weights8 = RegisterMainloop<WeightFeed<8>, kRows, kCols, kRows <= 32 ? 256 / kCols : 1>;
+using weights4 = weights<4, kRows, kCols>;
+
+template <int kRows, int kCols>
+using weights8 = weights<8, kRows, kCols>;
+
+template <int kRows, int kCols>
+using integers4 = integers<4, kRows, kCols>;
+
+template <int kRows, int kCols>
+using integers8 = integers<8, kRows, kCols>;
+
+template <int kRows, int kCols>
+using fp8_weights4 = WidenedMainloop<WideningFeed</*kIntegers=*/false, kCols>, kRows, kCols>;
+
+template <int kRows, int kCols>
+using fp8_integers4 = WidenedMainloop<WideningFeed</*kIntegers=*/true, kCols>, kRows, kCols>;
 
 }  // namespace jaxgemm::sm90::family

@@ -121,6 +121,13 @@ OperandMaps make_maps(const Matrix& m, const OperandParams& o) {
   return {map(o.lines), map(o.edge_lines)};
 }
 
+ScaleParams make_scales(const KernelTraits& kernel, const Matrix& m, int block_rows,
+                        int block_cols) {
+  const int bytes = bit_width(m.dtype) / 8;
+  return {m, __builtin_ctz(block_rows), block_cols, bytes,
+          kernel.step_elements / block_cols * bytes};
+}
+
 // Whether the result's memory holds `c`, and adding to it is all that is left of the fusion.
 bool accumulates(const KernelTraits& kernel, const GemmProblem& p) {
   const Fusion& f = p.fusion;
@@ -181,9 +188,9 @@ Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Sched
   params.maps[1] = make_maps(view(p.b), params.b());
   params.splits = Divisor(schedule.splits);
   describe_result(kernel, p, params);
-  params.a_scales = {p.a_scales, 0, kScaleBlock, bit_width(p.a_scales.dtype) / 8};
-  params.b_scales = {p.b_scales, __builtin_ctz(p.b_scale_rows), p.b_scale_cols,
-                     bit_width(p.b_scales.dtype) / 8};
+  params.a_scales = make_scales(kernel, p.a_scales, 1, kScaleBlock);
+  params.b_scales = make_scales(kernel, p.b_scales, p.b_scale_rows, p.b_scale_cols);
+  params.b_zero_points = make_scales(kernel, p.b_zero_points, 1, p.b_scale_cols);
   params.skewed_b = p.b;
   params.b_interleaved = p.b_interleaved;
   params.scheduler = TileScheduler(p.out, span_rows, span_cols, schedule.band, p.row_groups());

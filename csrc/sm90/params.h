@@ -41,6 +41,7 @@ struct ScaleParams {
   int row_shift;  // log2 of the rows that share a scale.
   int block_cols;
   int element_bytes;
+  int step_bytes;  // Of a row's scales, that one step passes. 0 if one serves the whole row.
 };
 
 struct StoreParams {
@@ -69,7 +70,7 @@ struct Params {
   alignas(64) HeadStart head_start;
   Groups groups;
   int scales_offset, inbox_offset;
-  ScaleParams a_scales, b_scales;
+  ScaleParams a_scales, b_scales, b_zero_points;
   Matrix skewed_b;  // For a kernel that does not load B by TMA.
   Output output;    // Transposed, in a swapped kernel.
   OperandMaps maps[2];

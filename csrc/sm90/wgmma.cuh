@@ -72,14 +72,13 @@ JAXGEMM_DEVICE void issue_step(const A& a, const B& b, float (&sums)[kCount], bo
 }
 
 // Starts one wgmma, whose first operand is in registers.
-template <class B, int kCount>
+template <class Element, class B, int kCount>
 JAXGEMM_DEVICE void issue_from_registers(const uint32_t (&a)[4], const B& b, int mma,
-                                         float (&sums)[kCount]) {
-  using Element = typename B::Type;
+                                         float (&sums)[kCount], bool accumulate = true) {
   using Instruction =
-      decltype(gmma::rs_op_selector<Element, Element, float, MmaShape<Element, kCount>>());
-  issue_mma<Instruction>(std::make_index_sequence<kCount>{}, sums, true, a[0], a[1], a[2], a[3],
-                         b.descriptor(mma));
+      decltype(gmma::rs_op_selector<Element, typename B::Type, float, MmaShape<Element, kCount>>());
+  issue_mma<Instruction>(std::make_index_sequence<kCount>{}, sums, accumulate, a[0], a[1], a[2],
+                         a[3], b.descriptor(mma));
 }
 
 }  // namespace jaxgemm::sm90

@@ -25,11 +25,6 @@ from jaxgemm._spec.precision import Precision
 # While this holds a list, each product that is lowered adds itself, and none is tuned.
 lowered = contextvars.ContextVar[list[tuple[Job, Plan, Winner | None]] | None]("jobs", default=None)
 
-_INTEGERS_ARE_SLOW = (
-    "No kernel reads int4 or int8 values, so each product decodes them whole. They save memory, "
-    "but are slower than bf16. For speed, use 'mxfp4', 'nvfp4' or an FP8 format."
-)
-
 
 def product(
     lhs: Operand,
@@ -103,6 +98,4 @@ def _lower(product: Product, arrays: Arrays, gpu: Gpu, kernel: str | None) -> ja
     plan = planner.plan(product, gpu, winner.pick if winner else kernel)
     if listener is not None:
         listener.append((job, plan, winner))
-    elif any(format.is_integer for format in product.formats):
-        warnings.warn(_INTEGERS_ARE_SLOW, stacklevel=1)
     return emit(plan, arrays, gpu)

@@ -12,7 +12,7 @@ from jaxgemm._cuda.plan.family import BAND_ROWS, Family, ranked
 from jaxgemm._cuda.plan.launch import Launch, Plan, Step
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._cuda.plan.product import Product
-from jaxgemm._spec.formats import BF16, F16, F32, F64
+from jaxgemm._spec.formats import BF16, E4M3, F16, F32, F64
 
 XLA = "xla"
 # What replaces the cost model's choice: a kernel's name, a kernel with its schedule, or XLA.
@@ -80,13 +80,10 @@ def _time(plan: Plan) -> float:
 
 
 def _is_reserve(product: Product, family: Family, launch: Launch) -> bool:
-    """Rounding an operand to bf16 would miss the bound for two that are not exact in it."""
-    inexact = [format for format in product.formats if not format.is_exact_in_bf16]
-    is_narrow = not family.rounds_to_bf16 and len(launch.product.formats) == 2
+    """Rounding an operand to bf16 would miss the bound for two in block FP8."""
+    is_narrow = not family.rounds_to_bf16 and launch.a.dtype == launch.b.dtype == E4M3
     rounds = forms.arithmetic(product) is forms.Arithmetic.HALF and not is_narrow
-    return launch.is_reserve or (
-        len(inexact) == 2 and rounds and forms.can_both_stay_narrow(product)
-    )
+    return launch.is_reserve or (rounds and forms.can_both_stay_narrow(product))
 
 
 def _why_no_kernel(product: Product, gpu: Gpu) -> str | None:

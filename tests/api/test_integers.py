@@ -23,7 +23,6 @@ from tests.reference import (
     bound_for,
     cuda_text,
     custom_calls,
-    normal,
     operand,
     same_bits,
     to_float64,
@@ -133,6 +132,9 @@ def test_the_gpu_gives_the_cpus_bits(rng, format, zero_points, dtype):
         (("fp8_row", "fp8_row"), None),
         (("fp8_row", "fp8_row"), "highest"),
         (("fp8_row", "fp8_128x128"), None),
+        (("fp8_1x128", "fp8_row"), None),
+        (("fp8_row", "fp8_1x128"), None),
+        (("fp8_row", "mxfp4"), None),
     ],
     ids=str,
 )
@@ -158,10 +160,25 @@ def test_row_scales_reach_the_fp8_cores():
     assert custom_calls(text) == ["gemm"] and 'kernel = "sm90_fp8' in text
 
 
-def test_says_that_integers_are_decoded_whole(rng):
-    x, w = normal(rng, (8, 256)), operand(rng, (64, 256), "int4_1x128")
-    with pytest.warns(UserWarning, match="No kernel reads int4 or int8.*slower than bf16"):
-        cuda_text(lambda x, w: x @ w.mT, x, w)
+@pytest.mark.parametrize("format", [*INTEGER_FORMATS, "fp8_row"])
+@pytest.mark.parametrize("rows", [1, 64])
+def test_weights_are_decoded_in_registers(format, rows):
+    def quantized(w):
+        return jaxgemm.prepare(jaxgemm.quantize(w, format, zero_points=format in INTEGER_FORMATS))
+
+    x, w = (jax.ShapeDtypeStruct((n, 4096), BF16) for n in (rows, 4096))
+    text = cuda_text(lambda x, w: x @ w.mT, x, jax.eval_shape(quantized, w))
+    assert custom_calls(text) == ["gemm"] and "4096x4096xbf16" not in text
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "int4_1x128", "int4_row"])
+def test_four_bit_weights_reach_the_fp8_cores(format):
+    def products(x, w):
+        x, w = jaxgemm.quantize(x, "fp8_1x128"), jaxgemm.prepare(jaxgemm.quantize(w, format))
+        return x @ w[0].mT, jaxgemm.ragged_dot(x, w.mT, jnp.int32([1000, 1048]))
+
+    types = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((2048, 4096), (2, 4096, 4096)))
+    assert cuda_text(products, *types).count('kernel = "sm90_fp8_') == 2
 
 
 @pytest.mark.library

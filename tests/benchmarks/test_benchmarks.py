@@ -33,7 +33,7 @@ def test_a_table_replaces_only_itself():
 @pytest.mark.parametrize("name", SUITES)
 def test_every_contender_is_right_at_a_tiny_size(name, capsys):
     main(["--check", name])
-    assert ", jaxgemm: " in capsys.readouterr().out
+    assert f", {SUITES[name].ours[0]}: " in capsys.readouterr().out
 
 
 def test_checks_notice_an_edge_and_a_nan():

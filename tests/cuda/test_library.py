@@ -14,7 +14,7 @@ from jaxgemm._cuda import device, library
 from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import kernel_table
-from jaxgemm._spec.formats import BF16, E2M1, E4M3, F16, F32, FORMATS
+from jaxgemm._spec.formats import BF16, E2M1, E4M3, F16, F32, FORMATS, I4
 from tests.families import FAMILIES
 from tests.handlers import ACCEPTED, buffer, verdict
 
@@ -51,9 +51,14 @@ def test_accepts_every_valid_schedule(kernel):
     if b_type == E2M1:
         arguments["b_scales"] = buffer((1, 1, 300, 32), np.uint8)
         blocking = {"b_scale_rows": 1, "b_scale_cols": 32}
+    elif "integers" in kernel.family:
+        arguments["b_scales"] = buffer((1, 1, 300, 8), BF16)
+        blocking = {"b_scale_rows": 1, "b_scale_cols": 128, "b_is_int4": int(b_type == I4)}
     elif kernel.family.endswith(("_block", "_rows", "weights8")):
         arguments["b_scales"] = buffer((1, 1, 3, 8), F32)
         blocking = {"b_scale_rows": 128, "b_scale_cols": 128}
+    if kinds[0] == "fp8_1x128":
+        arguments["a_scales"] = buffer((1, 1, 300, 8), F32)
     family, problem = family_of(kernel.name), Problem(1, 300, 300, 1024, 1, 1, 4)
     offered = list(family.schedules(problem, device.H100, kernel))
     assert offered

@@ -60,7 +60,6 @@ def check(function, params, x, *, recipe=None, bound=3e-3, left=0, differentiate
     """With dense and with quantized weights, which nothing may decode whole. Returns the latter."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", "No kernel reads")
         fast = jaxgemm.accelerate(function, recipe)
         assert count("dot_general", fast, params, x) == left
         small = jaxgemm.quantize_weights(function, params, x, format="mxfp8")

@@ -195,7 +195,7 @@ class DecodingFeed {
         words[w] = word(held, kInterleaved ? w : i * Converter::kWords + w);
       }
       const int col = place() + i * kPiece;
-      Converter::convert(words, col, line_.scale(held.scales[i / kPiecesPerScale]));
+      Converter::convert(words, col, line_.scale(held.scales[i / kPiecesPerScale]), 0);
       *reinterpret_cast<uint4*>(tile + swizzled_offset(row(), 2 * col)) = {words[0], words[1],
                                                                            words[2], words[3]};
     }

@@ -12,27 +12,13 @@ bool is_nvfp4(const Conversion& c) {
   return c.values.dtype == DType::kE2M1 && c.scales.dtype == DType::kE4M3 && c.block_cols == 16;
 }
 
-bool is_mx(const Conversion& c) {
-  return (is_fp8(c.values.dtype) || c.values.dtype == DType::kE2M1) &&
-         c.scales.dtype == DType::kE8M0 && c.block_cols == 32;
-}
-
-bool is_block_fp8(const Conversion& c) {
-  const DType scales = c.scales.dtype;
-  return c.values.dtype == DType::kE4M3 && c.block_cols == 128 &&
-         (scales == DType::kF32 || scales == DType::kBF16 || scales == DType::kE8M0);
-}
-
 }  // namespace
 
 void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, int block_cols) {
-  const Conversion c{{}, values, scales, {}, block_rows, block_cols};
-  require(((is_nvfp4(c) || is_mx(c)) && block_rows == 1) ||
-              (is_block_fp8(c) && (block_rows == 1 || block_rows == 128)),
-          "no format has ", values.dtype, " values with ", scales.dtype, " scales in blocks of ",
-          block_rows, "x", block_cols);
+  check_format(values.dtype, scales.dtype, block_rows, block_cols);
+  require(!is_wide(values.dtype), "the values ", values, " must be narrow");
   require(has_shape(scales, values, ceil_div(values.rows, block_rows),
-                    ceil_div(values.cols, block_cols)),
+                    blocks_in(values.cols, block_cols)),
           "the scales ", scales, " do not fit the values ", values, " in blocks of ", block_rows,
           "x", block_cols);
 }
@@ -40,6 +26,7 @@ void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, in
 void check_conversion(const Conversion& c) {
   const Matrix &dense = c.dense, &values = c.values;
   check_blocks(values, c.scales, c.block_rows, c.block_cols);
+  require(!is_narrow_integer(values.dtype), "no kernel converts between ", dense, " and ", values);
   require(is_wide(dense.dtype) && has_shape(dense, values, values.rows, values.cols),
           "the dense matrix ", dense, " must be f32, bf16 or f16 in the shape of the values ",
           values);
@@ -57,8 +44,10 @@ void check_conversion(const Conversion& c) {
 void check_quantize(const QuantizeProblem& p) {
   const Conversion& c = p.conversion;
   check_conversion(c);
-  require(!is_block_fp8(c) || c.scales.dtype == DType::kF32,
+  require(c.block_cols < 128 || c.scales.dtype == DType::kF32,
           "block FP8 is quantized with f32 scales, not ", c.scales.dtype);
+  require(c.block_cols != kWholeRow || (c.dense.row_major() && c.dense.batch_size() == 1),
+          "whole rows are quantized only in one matrix of contiguous ones, not in ", c.dense);
   require(!is_nvfp4(c) || (c.tensor_scale && p.tensor_amax && p.tensor_amax.dtype == DType::kF32 &&
                            has_shape(p.tensor_amax, c.values, c.tensor_scale.rows, 1)),
           "NVFP4 needs a tensor scale, and an f32 tensor amax of the same shape");
@@ -79,7 +68,8 @@ void check_quantize_both(const QuantizeBoth& p) {
   for (const QuantizeProblem* each : {&p.along_rows, &p.along_cols}) {
     check_quantize(*each);
     const Conversion& c = each->conversion;
-    require(c.values.dtype == DType::kE4M3 && c.dense.row_major() == (each == &p.along_rows),
+    require(c.values.dtype == DType::kE4M3 && c.block_cols != kWholeRow &&
+                c.dense.row_major() == (each == &p.along_rows),
             "both orientations come only from contiguous rows, and only as E4M3, not ", c.values);
   }
 }

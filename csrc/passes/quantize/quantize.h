@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "common/matrix.h"
+#include "formats/blocks.h"
 
 namespace jaxgemm {
 
@@ -41,6 +41,10 @@ void check_quantize_both(const QuantizeBoth& problem);
 
 void load_quantize(const Conversion& conversion);
 void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
+
+// For E4M3 with one scale a row.
+void load_quantize_rows(const Conversion& conversion);
+void launch_quantize_rows(const Conversion& conversion, cudaStream_t stream);
 
 void load_quantize_both(const Conversion& along_rows);
 void launch_quantize_both(const QuantizeBoth& problem, cudaStream_t stream);

@@ -80,6 +80,25 @@ class BlockFp8Rule {
   float reciprocal_;
 };
 
+// Subnormal numbers count as zero, as they do on some devices.
+class Fp8RowRule {
+ public:
+  JAXGEMM_DEVICE explicit Fp8RowRule(float amax) {
+    divisor_ = fmaxf(__fdiv_rn(fminf(amax, kGreatestAmax), 448.0f), kLeastNormal);
+    scale = !is_finite(amax) ? __uint_as_float(kNanBits) : amax < kLeastNormal ? 0 : divisor_;
+  }
+
+  JAXGEMM_DEVICE float apply(float x) const {
+    return fabsf(x) < kLeastNormal ? x * 0.0f : __fdiv_rn(x, divisor_);
+  }
+
+  float scale;
+
+ private:
+  static constexpr float kLeastNormal = 0x1p-126f;
+  float divisor_;
+};
+
 class Nvfp4Rule {
  public:
   static constexpr DType kElement = DType::kE2M1;

@@ -23,10 +23,11 @@ void check_repack(const Repack& r) {
     return require(lines.dtype == source.dtype, source, " cannot be copied to ", r.target);
   }
   check_blocks(source, r.scales, r.block_rows, r.block_cols);
+  check_zero_points(r.zero_points, source.dtype, r.scales);
   require(lines.dtype == DType::kBF16 && source.outer == 1,
           "only one batch level is decoded, and only to bf16, not ", source, " to ", r.target);
-  require(!r.interleaved || (source.dtype == DType::kE2M1 && source.cols % 32 == 0),
-          "only FP4 in whole runs of 32 can be interleaved, not ", source);
+  require(!r.interleaved || (bit_width(source.dtype) == 4 && source.cols % 32 == 0),
+          "only 4-bit values in whole runs of 32 can be interleaved, not ", source);
 }
 
 }  // namespace jaxgemm

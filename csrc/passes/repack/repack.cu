@@ -24,6 +24,7 @@ struct Job {
   bool interleaved;
   int row_shift, col_shift;  // log2 of a block's sizes.
   Matrix scales;
+  const int8_t* zero_points;
 };
 
 struct Params {
@@ -75,7 +76,7 @@ struct Copier {
   static constexpr int kWords = 4, kRun = 1;
   using ScaleBits = void;
 
-  static JAXGEMM_DEVICE void convert(uint32_t (&)[4], int, float) {}
+  static JAXGEMM_DEVICE void convert(uint32_t (&)[4], int, float, int) {}
 };
 
 template <class Converter, int kVectorsInFlight>
@@ -94,7 +95,7 @@ JAXGEMM_DEVICE void repack_block(const Job& job, int block) {
   const BitReader reader(job);
   BitReader::Run<kWords> runs[kVectorsInFlight];
   uint32_t scales[kVectorsInFlight] = {};
-  int cols[kVectorsInFlight];
+  int cols[kVectorsInFlight], zero_points[kVectorsInFlight] = {};
 #pragma unroll
   for (int i = 0; i < kVectorsInFlight; ++i) {
     const int index = min(i * kThreads + threadIdx.x, count - 1);
@@ -105,8 +106,11 @@ JAXGEMM_DEVICE void repack_block(const Job& job, int block) {
                    min(min(job.cols - start, 32) * job.bits, 32 * kWords));
     if constexpr (kDecodes) {
       const auto [member, row] = job.rows.divide(line);
-      scales[i] = __ldg(job.scales.at<const ScaleBits>({0, member}, row >> job.row_shift) +
-                        (min(col, job.cols - 1) >> job.col_shift));
+      const int64_t at = job.scales.offset({0, member}, row >> job.row_shift) +
+                         (min(col, job.cols - 1) >> job.col_shift);
+      scales[i] = __ldg(static_cast<const ScaleBits*>(job.scales.data) + at);
+      if (kHasZeroPoints<Converter> && job.zero_points)
+        zero_points[i] = __ldg(job.zero_points + at);
     }
   }
 
@@ -115,7 +119,7 @@ JAXGEMM_DEVICE void repack_block(const Job& job, int block) {
     uint32_t words[4] = {};
 #pragma unroll
     for (int w = 0; w < kWords; ++w) words[w] = reader.word(runs[i], w);
-    Converter::convert(words, cols[i], decode_scale(scales[i], job.scales.dtype));
+    Converter::convert(words, cols[i], decode_scale(scales[i], job.scales.dtype), zero_points[i]);
     const int bits_in_line = __vimin_s32_relu(job.cols - cols[i], 32) << (7 - job.vector_shift);
 #pragma unroll
     for (int w = 0; w < 4; ++w) words[w] &= __funnelshift_lc(~0u, 0, max(bits_in_line - 32 * w, 0));
@@ -127,6 +131,13 @@ JAXGEMM_DEVICE void repack_block(const Job& job, int block) {
 template <class F>
 JAXGEMM_DEVICE void with_converter(const Job& job, F&& body) {
   if (!job.scales) return body(Copier{});
+  if (job.dtype == DType::kI4 || job.dtype == DType::kI8) {
+    return with_constant(is_half(job.scales.dtype), [&](auto half) {
+      using Bits = std::conditional_t<half, uint16_t, uint32_t>;
+      if (job.interleaved) return body(IntegerDecoder<4, Bits, true>{});
+      job.bits == 4 ? body(IntegerDecoder<4, Bits>{}) : body(IntegerDecoder<8, Bits>{});
+    });
+  }
   if (job.interleaved) return body(InterleavedDecoder{});
   if (job.dtype == DType::kE2M1) return body(Decoder<DType::kE2M1>{});
   if (job.dtype == DType::kE5M2) return body(Decoder<DType::kE5M2>{});
@@ -134,6 +145,7 @@ JAXGEMM_DEVICE void with_converter(const Job& job, F&& body) {
     case DType::kF32:
       return body(Decoder<DType::kE4M3, uint32_t>{});
     case DType::kBF16:
+    case DType::kF16:
       return body(Decoder<DType::kE4M3, uint16_t>{});
     default:
       return body(Decoder<DType::kE4M3>{});
@@ -178,7 +190,8 @@ Job make_job(const Repack& r) {
           r.interleaved,
           __builtin_ctz(r.block_rows),
           __builtin_ctz(r.block_cols),
-          r.scales};
+          r.scales,
+          static_cast<const int8_t*>(r.zero_points.data)};
 }
 
 template <int kVectorsInFlight>

@@ -13,7 +13,8 @@ struct Repack {
   Matrix source, target;  // With no source there is nothing to do.
   Matrix scales;          // Optional.
   int block_rows = 1, block_cols = 1;
-  bool interleaved = false;  // FP4, in the order that `prepare` gives it.
+  bool interleaved = false;  // 4-bit, in the order that `prepare` gives it.
+  Matrix zero_points = {};   // Optional.
 
   explicit operator bool() const { return bool(source); }
 

@@ -1,41 +1,25 @@
 // Block-scaled rows of B, decoded to bf16 in registers: the weights are read once, as stored.
-//
-// A wgmma takes 16 of K. From a thread it wants pairs of neighbours: in each run of 32 elements,
-// those from 8 * pair + 2 * (lane % 4), of two rows that lie eight apart.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
 #include "common/error.h"
-#include "formats/elements.cuh"
 #include "sm90/load/weight_scales.cuh"
 
 namespace jaxgemm::sm90 {
 
-// What a thread gives the wgmmas of one part of a step: two for each run.
-template <int kMmas>
-using Part = uint32_t[kMmas][4];
-
-template <int kMmas>
-JAXGEMM_DEVICE uint32_t& pair_register(Part<kMmas>& registers, int run, int pair, int lower) {
-  return registers[2 * run + pair / 2][pair % 2 * 2 + lower];
-}
-
 // The codes reach bf16 as their values times 2^-126, and the scales make up for that factor.
-template <int kStepElements, bool kNvfp4, bool kInterleaved>
+template <class Rows, int kStepElements, bool kNvfp4, bool kInterleaved>
 class Fp4Reader {
  public:
   using Type = cute::bfloat16_t;
   // An E4M3 scale times 2^118 is the most that bf16 holds.
   static constexpr float kUnit = kNvfp4 ? 0x1p8f : 1;
 
-  JAXGEMM_DEVICE Fp4Reader(const Params& params, const Tile& tile, int row)
-      : codes_(params, tile, row),
-        first_run_(kInterleaved ? run_offset(row + lane_index() % 16, lane_index() / 16)
-                                : run_offset(row + lane_index() / 4, 0) + lane_index() % 4) {}
+  JAXGEMM_DEVICE Fp4Reader(const Params& params, const Tile& tile, int down)
+      : codes_(params, tile, down),
+        nibbles_(kInterleaved ? Nibbles(down) : Nibbles(down, lane_index() % 4)) {}
 
   JAXGEMM_DEVICE void start_step(int, const uint8_t* rows, const uint8_t* scales) {
-    stage_ = rows;
+    nibbles_.start_step(rows);
     uint32_t any_excess = 0;
     codes_.read(scales, [&](int i, uint32_t upper, uint32_t lower) {
       if constexpr (kNvfp4) {
@@ -48,15 +32,7 @@ class Fp4Reader {
         any_excess |= excess_[i] = codes - within;
       }
     });
-    if constexpr (kInterleaved) {
-#pragma unroll
-      for (int i = 0; i < kRuns / 2; ++i) {
-        const uint8_t* run = run_of(2 * i);
-        uint32_t* w = words_ + 4 * i;
-        cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(run), w[0], w[1],
-                                      w[2], w[3]);
-      }
-    }
+    if constexpr (kInterleaved) nibbles_.load_words(words_);
     any_excess_ = !kNvfp4 && __any_sync(kAllLanes, any_excess);
   }
 
@@ -73,21 +49,11 @@ class Fp4Reader {
   }
 
  private:
-  static constexpr int kRuns = kStepElements / 32, kRowBytes = kStepElements / 2;
+  using Nibbles = NibbleRows<Rows, kStepElements>;
   static constexpr int kMmasPerBlock = kNvfp4 ? 1 : 2;
-  using Codes = ScaleCodes<2 * kRuns / kMmasPerBlock>;
+  using Codes = ScaleCodes<Rows, 2 * Nibbles::kRuns / kMmasPerBlock>;
   using Fp4 = Element<DType::kE2M1>;
 
-  static JAXGEMM_DEVICE constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
-
-  // The swizzle permutes a row's runs by the number of the 128 bytes that the row lies in.
-  static JAXGEMM_DEVICE uint32_t run_offset(uint32_t row, int run) {
-    return kept(row * kRowBytes + (run ^ row * kRowBytes / kLineBytes % kRuns) * 16);
-  }
-
-  JAXGEMM_DEVICE const uint8_t* run_of(int run) const { return stage_ + (first_run_ ^ run * 16); }
-
-  // `prepare` has gathered a thread's eight codes of a run in one word.
   template <int kMmas>
   JAXGEMM_DEVICE void spread_words(int part, Part<kMmas>& registers) const {
 #pragma unroll
@@ -103,7 +69,8 @@ class Fp4Reader {
 #pragma unroll
     for (int i = 0; i < 4 * kMmas; ++i) {
       const int run = i / 8, lower = i / 4 % 2, pair = i % 4;
-      const uint32_t byte = run_of(part * kMmas / 2 + run)[lower * 8 * kRowBytes + 4 * pair];
+      const uint32_t byte =
+          nibbles_.template read<uint8_t>(part * kMmas / 2 + run, lower, 4 * pair);
       pair_register(registers, run, pair, lower) =
           (byte * 0x1001 & both(0xF)) * 0x1040 & Fp4::kPlacesInBf16;
     }
@@ -125,24 +92,23 @@ class Fp4Reader {
   }
 
   const Codes codes_;
-  const uint32_t first_run_;
-  const uint8_t* stage_ = nullptr;
-  uint32_t words_[2 * kRuns], scales_[Codes::kOwn], excess_[Codes::kOwn];
+  Nibbles nibbles_;
+  uint32_t words_[2 * Nibbles::kRuns], scales_[Codes::kOwn], excess_[Codes::kOwn];
   bool any_excess_ = false;
 };
 
 // By way of float32, which holds every scale, and rounds as `dequantize` does.
-template <DType kType, class Scales>
+template <class Rows, DType kType, template <class> class Scales>
 class Fp8Reader {
  public:
   using Type = cute::bfloat16_t;
   static constexpr float kUnit = 1;
 
-  JAXGEMM_DEVICE Fp8Reader(const Params& params, const Tile& tile, int row)
-      : scales_(params, tile, row), row_(row + lane_index() / 4) {}
+  JAXGEMM_DEVICE Fp8Reader(const Params& params, const Tile& tile, int down)
+      : scales_(params, tile, down), bytes_(down) {}
 
   JAXGEMM_DEVICE void start_step(int step, const uint8_t* rows, const uint8_t* scales) {
-    stage_ = rows + row_ * kLineBytes + lane_index() % 4 * 2;
+    bytes_.start_step(rows);
     scales_.start_step(step, scales);
   }
 
@@ -153,11 +119,9 @@ class Fp8Reader {
       const float2 scales = scales_.of_run(part * kMmas / 2 + run);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int lower = i / 4, pair = i % 4, unit = part * kMmas + 2 * run + pair / 2;
-        const uint8_t* codes =
-            stage_ + (unit ^ row_ % 8) * 16 + lower * 8 * kLineBytes + pair % 2 * 8;
-        const float2 two =
-            __half22float2(Element<kType>::decode_pair(*reinterpret_cast<const uint16_t*>(codes)));
+        const int lower = i / 4, pair = i % 4;
+        const float2 two = __half22float2(
+            Element<kType>::decode_pair(bytes_.read(part * kMmas / 2 + run, pair, lower)));
         const float scale = lower ? scales.y : scales.x;
         pair_register(registers, run, pair, lower) =
             pack_pair<DType::kBF16>(two.x * scale, two.y * scale);
@@ -166,51 +130,62 @@ class Fp8Reader {
   }
 
  private:
-  Scales scales_;
-  const int row_;
-  const uint8_t* stage_ = nullptr;
+  Scales<Rows> scales_;
+  ByteRows<Rows> bytes_;
 };
 
-template <int kBits, int kStep = kScaleBlock>
+// What every feed of quantized weights needs, besides their format.
+inline void check_weights(const GemmProblem& p, DType a_type, bool knows_format,
+                          const char* formats) {
+  require(p.a.dtype == a_type && bool(p.a_scales) == is_fp8(a_type) && p.b_scales && knows_format &&
+              p.a.row_major() && p.b.row_major() && p.b_scales.col_stride <= 1,
+          "this kernel multiplies ", a_type, " by ", formats, " weights, both K-major, not ", p.a,
+          " by ", p.b, " in blocks of ", p.b_scale_cols);
+  for (const Matrix* m : {&p.b_scales, &p.b_zero_points}) {
+    require(reinterpret_cast<uintptr_t>(m->data) % 16 == 0, *m,
+            " must start at a multiple of 16 bytes");
+  }
+}
+
+template <int kBits, int kStep = kScaleBlock, class RowOrder = PlainRows>
 struct WeightFeed {
+  using Rows = RowOrder;
+  using ScaleRoom = Room<kBits == 4 ? kStep / 16 : 4>;  // Of the finest format.
+  using ZeroPointRoom = void;
   static constexpr int kElementBytes = 2;
   static constexpr int kStepElements = kStep;
   static constexpr int kRowBytes = kStep * kBits / 8;
-  static constexpr int kScalePieceBytes = kBits == 4 ? kStep / 16 : 4;  // Of the finest format.
-  static constexpr int kCopiedRowBytes = 2 * kScalePieceBytes;
+  static constexpr int kCopiedRowBytes = ScaleRoom::kBytes;
   template <class Stage, int kRows>
   using Copier = WeightScaleWriter<WeightFeed, Stage, kRows>;
 
   static void check(const GemmProblem& p) {
-    const bool known = kBits == 4 ? p.b.dtype == DType::kE2M1 && p.b_scale_cols <= 32
-                       : p.b_scale_cols == 32
-                           ? is_fp8(p.b.dtype)
-                           : p.b.dtype == DType::kE4M3 && p.b_scale_cols == kScaleBlock;
-    require(p.a.dtype == DType::kBF16 && !p.a_scales && p.b_scales && known && p.a.row_major() &&
-                p.b.row_major() && p.b_scales.col_stride <= 1,
-            "this kernel multiplies bf16 by ", kBits,
-            "-bit block-scaled weights, both K-major, not ", p.a, " by ", p.b, " in blocks of ",
-            p.b_scale_cols);
-    require(reinterpret_cast<uintptr_t>(p.b_scales.data) % kScalePieceBytes == 0, "the scales ",
-            p.b_scales, " must start at a multiple of ", kScalePieceBytes, " bytes");
+    const bool known = kBits == 4 ? p.b.dtype == DType::kE2M1 : is_fp8(p.b.dtype);
+    check_weights(p, DType::kBF16, known, kBits == 4 ? "FP4" : "FP8");
   }
 
   template <class F>
-  static JAXGEMM_DEVICE void with_reader(const Params& params, const Tile& tile, int row,
+  static JAXGEMM_DEVICE void with_scale_room(const Params& params, F&& body) {
+    if (kBits == 8 || params.b_scales.block_cols == 16) return body(ScaleRoom{});
+    body(Room<kStep / 32>{});
+  }
+
+  template <class F>
+  static JAXGEMM_DEVICE void with_reader(const Params& params, const Tile& tile, int down,
                                          F&& body) {
     const int block = params.b_scales.block_cols;
     if constexpr (kBits == 4) {
       with_constant(params.b_interleaved, [&](auto interleaved) {
         with_constant(block == 16, [&](auto nvfp4) {
-          body(Fp4Reader<kStep, nvfp4, interleaved>(params, tile, row));
+          body(Fp4Reader<Rows, kStep, nvfp4, interleaved>(params, tile, down));
         });
       });
-    } else if (block == kScaleBlock) {
-      body(Fp8Reader<DType::kE4M3, BlockFp8Scales>(params, tile, row));
+    } else if (block >= kScaleBlock) {
+      body(Fp8Reader<Rows, DType::kE4M3, StepScales>(params, tile, down));
     } else if (params.b().dtype == DType::kE4M3) {
-      body(Fp8Reader<DType::kE4M3, MxScales>(params, tile, row));
+      body(Fp8Reader<Rows, DType::kE4M3, MxScales>(params, tile, down));
     } else {
-      body(Fp8Reader<DType::kE5M2, MxScales>(params, tile, row));
+      body(Fp8Reader<Rows, DType::kE5M2, MxScales>(params, tile, down));
     }
   }
 };

@@ -11,12 +11,13 @@
 
 namespace jaxgemm::sm90 {
 
-// One step's scales: one for each row of the tile, then one for each `kGroupCols` columns.
+// One step's scales: one for each row of the tile, then one for each `kGroupCols` columns, if
+// that is not 0.
 template <class TileShape, int kColsPerScale>
 struct ScaleLayout {
   using Shape = TileShape;
   static constexpr int kGroupCols = kColsPerScale;
-  static constexpr int kGroups = Shape::kCols / kGroupCols;
+  static constexpr int kGroups = kGroupCols ? Shape::kCols / std::max(kGroupCols, 1) : 0;
   // An odd multiple of 4 floats, so that eight steps of a row land in different banks.
   static constexpr int kStepFloats = round_up(Shape::kRows + kGroups, 4) | 4;
   // Changing slots holds the consumers up. Wide tiles have room to do it half as often.
@@ -28,8 +29,10 @@ struct ScaleLayout {
     return reinterpret_cast<float*>(shared_memory() + params.scales_offset) + index * kSlotFloats;
   }
 
-  // A thread holds rows r and r + 8 of a fragment: they lie together, for one 8-byte read.
+  // A thread holds rows r and r + 8 of a fragment: they lie together, for one 8-byte read. In a
+  // swapped kernel it holds the row after each, too.
   static JAXGEMM_DEVICE int row_position(int row) {
+    if (Shape::kSwapped) return (row & ~14) + (row & 6) * 2 + (row >> 2 & 2);
     return (row & ~15) + (row & 7) * 2 + (row >> 3 & 1);
   }
 };
@@ -58,7 +61,7 @@ class ScaleWriter {
       if (first + in_slot < tile.steps.end) {
         const int block = (first + in_slot) / kStepsPerScale;
         load_rows(tile, block, step);
-        load_cols(tile, block, step + Shape::kRows);
+        if constexpr (Layout::kGroups > 0) load_cols(tile, block, step + Shape::kRows);
       }
       // The first holds the barrier up until the lane's copies have landed.
       auto& full = barriers().scales_full[cursor_.index];

@@ -52,7 +52,7 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
     for (const int block : {p.a_scale_cols, p.b_scale_cols}) {
       require(block == kScaleBlock, "this kernel takes no blocks of ", block);
     }
-    require(kScaling != Scaling::kPerBlock || p.b_scale_rows == kScaleBlock,
+    require(kScaling != Scaling::kPerBlock || !p.b_scales || p.b_scale_rows == kScaleBlock,
             "this kernel needs one scale for each ", kScaleBlock, " rows of b");
   }
 

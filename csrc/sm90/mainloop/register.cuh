@@ -75,7 +75,8 @@ class RegisterMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true,
           const int mma = part * kMmasPerPart + i;
           const OperandTile<typename Reader::Type> line(reader_.a_address(stage),
                                                         mma / kMmasPerLine * kRows);
-          issue_from_registers(registers[part % 2][i], line, mma % kMmasPerLine, sums);
+          issue_from_registers<typename Reader::Type>(registers[part % 2][i], line,
+                                                      mma % kMmasPerLine, sums);
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();

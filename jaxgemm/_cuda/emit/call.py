@@ -7,8 +7,11 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxgemm._spec.formats import Format
+
 ROW_MAJOR = "ijrc"
 COLUMN_MAJOR = "ijcr"
+WHOLE_ROW = 2**30  # As a block's length: see csrc/formats/blocks.h.
 
 
 class Buffer(NamedTuple):
@@ -39,6 +42,10 @@ def call(
     function = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)
     arrays = function(*(x.array for x in arguments.values()), buffers=buffers, **typed)
     return dict(zip(results, arrays, strict=True))
+
+
+def block_cols(format: Format) -> int:
+    return format.block_cols or WHOLE_ROW
 
 
 def pad_to_multiples(x: jax.Array, *multiples: int) -> jax.Array:

@@ -10,7 +10,14 @@ from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.resize import cropped
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.emit.call import COLUMN_MAJOR, ROW_MAJOR, Buffer, call, pad_to_multiples
+from jaxgemm._cuda.emit.call import (
+    COLUMN_MAJOR,
+    ROW_MAJOR,
+    Buffer,
+    block_cols,
+    call,
+    pad_to_multiples,
+)
 from jaxgemm._portable import quantize as portable
 from jaxgemm._portable.dequantize import dequantize as portable_dequantize
 from jaxgemm._spec.axes import oriented
@@ -31,7 +38,9 @@ def quantize(
     amax: jax.Array | None = None,
     **options: Any,
 ) -> Blocks:
-    if x.size == 0 or not gpu.has_kernels or format.is_integer or format.block_cols is None:
+    is_apart = transposed or options.get("row_split")  # Each row's elements.
+    has_kernel = gpu.has_kernels and not format.is_integer and (format.block_cols or not is_apart)
+    if x.size == 0 or not has_kernel:
         return portable.quantize(
             x, format=format, rounding=rounding, transposed=transposed, amax=amax, **options
         )
@@ -125,5 +134,4 @@ def _as_matrices(x: jax.Array, fold: bool) -> jax.Array:
 
 
 def _blocking(format: Format) -> dict[str, int | str]:
-    assert format.block_cols
-    return {"block_rows": format.block_rows, "block_cols": format.block_cols}
+    return {"block_rows": format.block_rows, "block_cols": block_cols(format)}

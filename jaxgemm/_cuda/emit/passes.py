@@ -24,6 +24,7 @@ class Leaves(NamedTuple):
     values: jax.Array
     scales: Any = None
     factors: Any = None
+    zero_points: Any = None
 
 
 def made(x: Tensor, given: Operand, gpu: Gpu) -> Leaves:
@@ -32,13 +33,14 @@ def made(x: Tensor, given: Operand, gpu: Gpu) -> Leaves:
             return Leaves(given)
         # The kernels read both prepared layouts as int4, which for bytes moves nothing.
         values = (given.with_layout(Layout.V1) if given.has_bytes else given).values
-        return Leaves(values, given.scales, x.factors and given.broadcastable_tensor_scale())
+        factors = x.factors and given.broadcastable_tensor_scale()
+        return Leaves(values, given.scales, factors, given.zero_points)
     step, source = x.made_by
-    values, scales, factors = leaves = made(source, given, gpu)
+    values, scales, factors, _ = leaves = made(source, given, gpu)
     match step:
         case Pass.CAST:
             return leaves._replace(values=values.astype(x.dtype))
-        case Pass.DECODE | Pass.DECODE_INTEGERS:
+        case Pass.DECODE:
             assert isinstance(given, Blocks)
             blocks = given.replace(tensor_scale=None) if x.factors else given
             values = dequantize(blocks, gpu=gpu, dtype=x.dtype, transposed=False)
@@ -53,6 +55,8 @@ def made(x: Tensor, given: Operand, gpu: Gpu) -> Leaves:
         case Pass.BLOCK_SCALES:
             assert isinstance(given, Blocks) and x.format
             return leaves._replace(scales=given.with_format(x.format).scales)
+        case Pass.FACTORS:
+            return Leaves(values, factors=scales.astype(F32))
         case Pass.SQUARE_SCALES:
             return _with_square_blocks(padded(values, x.shape), scales)
         case Pass.TWO_PARTS:

@@ -13,13 +13,13 @@ from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit import route_log, xla
-from jaxgemm._cuda.emit.call import Buffer, call, padded
+from jaxgemm._cuda.emit.call import Buffer, block_cols, call, padded
 from jaxgemm._cuda.emit.passes import made
 from jaxgemm._cuda.plan import launch as planned
 from jaxgemm._cuda.plan.layout import View
 from jaxgemm._portable.grouped import group_ends
 from jaxgemm._spec.axes import M, positions
-from jaxgemm._spec.formats import BF16, F16, F32
+from jaxgemm._spec.formats import BF16, F16, F32, I4
 
 
 class Arrays(NamedTuple):
@@ -85,8 +85,11 @@ def _launched(plan: planned.Plan, launch: planned.Launch, arrays: Arrays, gpu: G
 def _add_operand(
     it: _Call, name: str, x: planned.Buffer, given: Any, target: str, gpu: Gpu
 ) -> None:
-    values, scales, factors = made(x.tensor, given, gpu)
+    values, scales, factors, zero_points = made(x.tensor, given, gpu)
     view, format, interleaved = x.view, x.tensor.format, int(x.tensor.interleaved)
+    of_blocks = {"scales": scales} | ({} if zero_points is None else {"zero_points": zero_points})
+    if x.tensor.dtype == I4:
+        it.attributes[f"{name}_is_int4"] = 1
     if x.repacked:
         source = values if x.is_decoded else _viewed(values, view).array
         it.arguments[f"{name}_source"] = _as_matrices(source)
@@ -94,14 +97,14 @@ def _add_operand(
     else:
         it.arguments[name] = Buffer(padded(_viewed(values, view).array, x.shape), view.layout)
     if format and x.is_decoded:
-        it.arguments[f"{name}_source_scales"] = _as_matrices(scales)
+        it.arguments.update({f"{name}_source_{k}": _as_matrices(v) for k, v in of_blocks.items()})
         it.attributes[f"{name}_source_block_rows"] = format.block_rows
-        it.attributes[f"{name}_source_block_cols"] = format.block_length(values.shape[-1])
+        it.attributes[f"{name}_source_block_cols"] = block_cols(format)
         it.attributes[f"{name}_source_interleaved"] = interleaved
     elif format:
-        it.arguments[f"{name}_scales"] = _viewed(scales, view)
+        it.arguments.update({f"{name}_{k}": _viewed(v, view) for k, v in of_blocks.items()})
         if target == library.GEMM:  # The other takes one kind of block.
-            it.attributes[f"{name}_scale_cols"] = format.block_length(values.shape[-1])
+            it.attributes[f"{name}_scale_cols"] = block_cols(format)
             if name == "b":
                 it.attributes.update(b_scale_rows=format.block_rows, b_interleaved=interleaved)
     if factors is not None:

@@ -13,7 +13,7 @@ from jaxgemm._cuda.plan.launch import Launch, arrange
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.product import Pass, Product
 from jaxgemm._cuda.plan.table import Kernel, kernel_table
-from jaxgemm._spec.formats import BF16, FP8_SQUARES
+from jaxgemm._spec.formats import BF16, E4M3, FP8_SQUARES
 
 
 class Promoted(Persistent):
@@ -30,22 +30,20 @@ class Promoted(Persistent):
         is_tall = kernel_table()[choice.kernel].tile_m == 256
         return super().time(problem, gpu, choice, costs) * (1 + costs["tall_promotion"] * is_tall)
 
+    def on_fp8_cores(self, product: Product) -> Iterator[Product]:
+        if forms.arithmetic(product) is Arithmetic.HALF and forms.can_both_stay_narrow(product):
+            a, b = (forms.narrow(x, product) for x in (product.a, product.b))
+            yield forms.oriented(product.replace(a=a, b=b))
+
 
 class _WithScales(Promoted):
     def tile(self, kernel: Kernel) -> Tile:
         scale_bytes = (128 if kernel.tile_n >= 192 else 64) * kernel.tile_m
         return super().tile(kernel)._replace(scale_bytes=scale_bytes)
 
-    def on_fp8_cores(self, product: Product) -> Iterator[Product]:
-        both = sum(format.is_block_fp8 for format in product.formats) == 2
-        is_enough = forms.arithmetic(product) is Arithmetic.HALF
-        if both and is_enough and forms.can_both_stay_narrow(product):
-            a, b = (forms.narrow(x, product) for x in (product.a, product.b))
-            yield forms.oriented(product.replace(a=a, b=b))
-
 
 class Fp8Block(_WithScales):
-    """Needs square blocks in its second operand."""
+    """Needs square blocks in its second operand, or one scale for each of its rows."""
 
     name = "fp8_block"
 
@@ -56,12 +54,13 @@ class Fp8Block(_WithScales):
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
         for form in self.on_fp8_cores(product):
-            b = form.b
+            a, b = forms.with_factors(form.a), forms.with_factors(form.b)
             if form.coarse_scales and b.position == 1 and not b.is_square:
                 shape = (*b.shape[:-1], b.shape[-1] + -b.shape[-1] % 128)
                 factors = (*b.shape[:-1], 1)
                 b = b.after(Pass.SQUARE_SCALES, shape=shape, format=FP8_SQUARES, factors=factors)
-            if (launch := arrange(form.replace(b=b), k_major="ab")).product.b.is_square:
+            launch = arrange(form.replace(a=a, b=b), k_major="ab")
+            if launch.product.b.is_square or not b.format:
                 yield launch
 
 
@@ -70,9 +69,10 @@ class Fp8Rows(_WithScales):
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
         for form in self.on_fp8_cores(product):
-            launch = arrange(form, k_major="ab")
+            a, b = forms.with_factors(form.a), forms.with_factors(form.b)
+            launch = arrange(form.replace(a=a, b=b), k_major="ab")
             # The family above does less work for the same result.
-            yield dataclasses.replace(launch, is_reserve=launch.product.b.is_square)
+            yield dataclasses.replace(launch, is_reserve=launch.product.b.is_square or not b.format)
 
 
 class Bf16Rows(_WithScales):
@@ -88,8 +88,10 @@ class Bf16Rows(_WithScales):
             forms.arithmetic(product) is Arithmetic.FLOAT32
             and all(x.format or x.dtype == BF16 for x in operands)
             and not any(forms.has_summed_factors(x, product) for x in operands)
-            and all(forms.can_stay_narrow(x, product) for x in inexact)
+            and all(x.dtype == E4M3 and forms.can_stay_narrow(x, product) for x in inexact)
         ):
-            codes = {x: forms.cast(forms.narrow(x, product), BF16) for x in inexact}
+            codes = {
+                x: forms.cast(forms.in_blocks(forms.narrow(x, product)), BF16) for x in inexact
+            }
             a, b = (codes.get(x) or forms.decoded(x, BF16) for x in operands)
             yield arrange(forms.oriented(product.replace(a=a, b=b)), k_major="ab")

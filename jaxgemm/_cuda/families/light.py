@@ -24,7 +24,7 @@ class Light(Family):
         return min(product.rows, product.cols) > 1 and product.depth <= SHALLOW
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
-        scaled = list(forms.with_weights_second(product, decodes_both=True))
+        scaled = list(forms.with_floats_second(product))
         yield from (arrange(x, UNPADDED, k_major="ab", free_result=True) for x in scaled)
         taken = Arithmetic.HALF, Arithmetic.TF32
         for form in () if scaled or product.sums_groups else forms.dense(product, *taken):

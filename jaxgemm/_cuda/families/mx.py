@@ -1,4 +1,4 @@
-"""MX x MX on FP8 tensor cores, with its guard: see csrc/passes/mx/route.h."""
+"""FP8 with one scale a row: as it comes, or from MX, with a guard (csrc/passes/mx/route.h)."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from jaxgemm._cuda.plan.forms import Arithmetic
 from jaxgemm._cuda.plan.launch import Launch, Padding, Step, arrange
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.product import Product, Shape
-from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, ceil_div
+from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FP8_WHOLE_ROWS, ceil_div
 from jaxgemm._spec.precision import is_highest
 
 
@@ -25,6 +25,9 @@ class GuardedMx(Promoted):
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
         a, b = product.a, product.b
+        for form in self.on_fp8_cores(product) if a.format == b.format == FP8_WHOLE_ROWS else ():
+            bare = form.replace(a=forms.with_factors(form.a), b=forms.with_factors(form.b))
+            yield arrange(bare, k_major="ab")
         if (
             sum(format.is_mx for format in product.formats) != 2
             or not all(forms.sums_along_blocks(x, product) for x in (a, b))

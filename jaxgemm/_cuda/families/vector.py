@@ -30,7 +30,7 @@ class Vector(Family):
         return rows <= _MOST_ROWS * max(product.row_groups, 1)
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
-        scaled = list(forms.with_weights_second(product, decodes_both=True))
+        scaled = list(forms.with_floats_second(product))
         yield from (arrange(x, UNPADDED, k_major="ab", free_result=True) for x in scaled)
         taken = Arithmetic.HALF, Arithmetic.TF32, Arithmetic.FLOAT32
         for form in () if scaled or product.sums_groups else forms.dense(product, *taken):

@@ -1,10 +1,10 @@
-"""bf16 times scaled weights, decoded in registers: see csrc/sm90/load/feed_weights.cuh."""
+"""Scaled weights, decoded in registers: see the feeds in csrc/sm90/load."""
 
 import dataclasses
 from collections.abc import Iterator
 from typing import ClassVar
 
-import jax
+import numpy as np
 
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families.persistent import Persistent, Tile
@@ -13,6 +13,7 @@ from jaxgemm._cuda.plan.family import ranked
 from jaxgemm._cuda.plan.launch import Launch, Step, arrange
 from jaxgemm._cuda.plan.product import Product
 from jaxgemm._cuda.plan.table import Kernel
+from jaxgemm._spec.formats import E2M1, E4M3, E5M2, FP8_ROWS, FP8_WHOLE_ROWS, I4, I8
 
 _LAUNCH_MICROSECONDS = 2.9
 
@@ -20,34 +21,70 @@ _LAUNCH_MICROSECONDS = 2.9
 class _Weights(Persistent):
     step, rate = 128, 2048
     swapped = True
-    most_sliced_rows: ClassVar[int]
+    elements: ClassVar[tuple[np.dtype, ...]]
 
     def tile(self, kernel: Kernel) -> Tile:
-        slices = 256 // kernel.tile_n if kernel.tile_m <= self.most_sliced_rows else 1
-        return super().tile(kernel)._replace(slices=slices)
+        bits, rows = self.bits[1], kernel.tile_m
+        slices = 256 // kernel.tile_n if rows <= 4 * bits else 1
+        step = 256 if bits == 4 and rows <= 32 else 128
+        return super().tile(kernel)._replace(slices=slices, step=step)
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
         for form in forms.with_weights_second(product):
-            if jax.dtypes.itemsize_bits(form.b.dtype) == self.bits[1]:
-                yield arrange(form, k_major="ab", free_result=True)
+            if form.b.dtype in self.elements:
+                yield self.with_sorting(arrange(form, k_major="ab", free_result=True), gpu)
+
+    def with_sorting(self, launch: Launch, gpu: Gpu) -> Launch:
+        weights, problem = launch.b.tensor, launch.problem
+        if weights.interleaved or self.bits[1] != 4:
+            return launch
+        # Tall tiles hide most of what it adds.
+        share = (0.15 if problem.m <= 128 else 0.04) + 0.12 * bool(weights.factors)
+        time = share * (ranked(self, problem, gpu)[0][0] - _LAUNCH_MICROSECONDS)
+        text = "pass: the kernel sorts the bits of weights that are not prepared"
+        return dataclasses.replace(launch, steps=(Step(text, time),))
 
 
 class Weights8(_Weights):
-    name, bits, most_sliced_rows = "weights8", (16, 8), 32
+    name, bits, elements = "weights8", (16, 8), (E4M3, E5M2)
 
 
 class Weights4(_Weights):
-    name, bits, most_sliced_rows = "weights4", (16, 4), 16
+    name, bits, elements = "weights4", (16, 4), (E2M1,)
+
+
+class Integers8(_Weights):
+    name, bits, elements, priced_as = "integers8", (16, 8), (I8,), Weights8.name
+
+
+class Integers4(_Weights):
+    name, bits, elements, priced_as = "integers4", (16, 4), (I4,), Weights4.name
+
+
+class _Widened(_Weights):
+    """Block FP8 times weights that FP8 holds exactly: see csrc/sm90/mainloop/widened.cuh."""
+
+    bits, rate = (8, 4), 4096
+    formats: ClassVar[tuple[str, ...]]
+    rounds_to_bf16 = False
 
     def tile(self, kernel: Kernel) -> Tile:
-        return super().tile(kernel)._replace(step=256 if kernel.tile_m <= 32 else 128)
+        passes = 2 if kernel.tile_m > 128 else 1
+        return super().tile(kernel)._replace(col_passes=passes, scale_bytes=64 * kernel.tile_m)
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
-        for launch in super().launches(product, gpu):
-            weights, problem = launch.b.tensor, launch.problem
-            if not weights.interleaved:  # Tall tiles hide most of what that adds.
-                share = (0.15 if problem.m <= 128 else 0.04) + 0.12 * bool(weights.factors)
-                time = share * (ranked(self, problem, gpu)[0][0] - _LAUNCH_MICROSECONDS)
-                text = "pass: the kernel sorts the bits of weights that are not prepared"
-                launch = dataclasses.replace(launch, steps=(Step(text, time),))
-            yield launch
+        is_enough = forms.arithmetic(product) is forms.Arithmetic.HALF
+        for order in forms.orders(product) if is_enough else ():
+            a, b = order.a, order.b
+            fits = a.format in (FP8_ROWS, FP8_WHOLE_ROWS) and str(b.format) in self.formats
+            if fits and all(forms.sums_along_blocks(x, order) for x in (a, b)):
+                form = order.replace(a=forms.in_blocks(a), b=forms.readable(b, True))
+                yield self.with_sorting(arrange(form, k_major="ab", free_result=True), gpu)
+
+
+class Fp8Weights4(_Widened):
+    name, formats = "fp8_weights4", ("mxfp4",)
+
+
+class Fp8Integers4(_Widened):
+    name, formats = "fp8_integers4", ("int4_1x128", "int4_row")

@@ -71,5 +71,7 @@ def _passes(x: Tensor, gpu: Gpu) -> Iterator[Step]:
         step, source = x.made_by
         yield from _passes(source, gpu)
         moved = 0 if step in (Pass.ROW_SCALES, Pass.BLOCK_SCALES) else source.bytes + x.bytes
-        if step.value:
+        if step is Pass.FACTORS:
+            yield Step(step.value.format(source))
+        elif step.value:
             yield Step(step.value.format(source, x), streaming_time(gpu, moved))

@@ -18,6 +18,7 @@ BAND_ROWS = 2048  # Of the result, that tiles walk down before they move right.
 class Family(abc.ABC):
     folder: ClassVar[str]  # These two are its columns of the kernel table.
     name: ClassVar[str]
+    priced_as: ClassVar[str | None] = None  # A family of the same speed, whose constants it shares.
     rounds_to_bf16: ClassVar[bool] = True  # Whether it does that to any scaled operand.
 
     @functools.cached_property
@@ -48,7 +49,7 @@ class Family(abc.ABC):
         """Microseconds. The fit passes arrays as constants, so a model may not compare them."""
 
     def own(self, costs: Costs) -> Callable[[str], float]:
-        return lambda name: costs[f"{self.name}.{name}"]
+        return lambda name: costs[f"{self.priced_as or self.name}.{name}"]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,11 +14,21 @@ from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.layout import wants_swap
 from jaxgemm._cuda.plan.product import Pass, Product, Tensor
 from jaxgemm._spec.axes import swap_last_two
-from jaxgemm._spec.formats import BF16, F16, F32, F64, FP8_ROWS, FP8_WHOLE_ROWS, ceil_div
+from jaxgemm._spec.formats import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FP8_ROWS,
+    FP8_SQUARES,
+    FP8_WHOLE_ROWS,
+    ceil_div,
+)
 from jaxgemm._spec.precision import is_highest
 
 _LEAST_SLICE = 1024  # Of K. A shorter one is not worth the extra launch that sums the slices.
 _LARGEST_TILE = 128 * 256
+_BLOCK_FP8 = FP8_ROWS, FP8_SQUARES, FP8_WHOLE_ROWS
 
 
 class Arithmetic(enum.Enum):
@@ -70,17 +80,16 @@ def cast(x: Tensor, dtype: np.dtype) -> Tensor:
 
 
 def decoded(x: Tensor, dtype: np.dtype) -> Tensor:
-    step = Pass.DECODE_INTEGERS if x.format and x.format.is_integer else Pass.DECODE
     if x.format and dtype == BF16:
         # Without its tensor scale NVFP4 is exact in bf16, so that scale waits for the float32 sums.
-        return x.after(step, dtype=BF16, format=None)
-    wide = x.after(step, dtype=F32, format=None, factors=None) if x.format else x
+        return x.after(Pass.DECODE, dtype=BF16, format=None)
+    wide = x.after(Pass.DECODE, dtype=F32, format=None, factors=None) if x.format else x
     return cast(wide, dtype)
 
 
 def sums_along_blocks(x: Tensor, product: Product) -> bool:
-    """Whether the product sums along the stored rows of FP8 or FP4 values, and nothing else."""
-    return x.format is not None and not x.format.is_integer and product.axes.summed == x.labels[-1:]
+    """Whether the product sums along the stored rows of scaled values, and nothing else."""
+    return x.format is not None and product.axes.summed == x.labels[-1:]
 
 
 def can_stay_narrow(x: Tensor, product: Product) -> bool:
@@ -89,7 +98,9 @@ def can_stay_narrow(x: Tensor, product: Product) -> bool:
 
 
 def can_both_stay_narrow(product: Product) -> bool:
-    return can_stay_narrow(product.a, product) and can_stay_narrow(product.b, product)
+    """As two operands in block FP8."""
+    both = product.a, product.b
+    return all(x.format in _BLOCK_FP8 and can_stay_narrow(x, product) for x in both)
 
 
 def narrow(x: Tensor, product: Product, reads_interleaved: bool = False) -> Tensor:
@@ -109,6 +120,25 @@ def with_row_scales(x: Tensor) -> Tensor:
     return x.after(Pass.ROW_SCALES, format=FP8_ROWS) if x.is_square else x
 
 
+def in_blocks(x: Tensor) -> Tensor:
+    """For a kernel that takes block FP8, but not one scale for each row."""
+    return x.after(Pass.BLOCK_SCALES, format=FP8_ROWS) if x.format == FP8_WHOLE_ROWS else x
+
+
+def with_factors(x: Tensor) -> Tensor:
+    """For a kernel that takes FP8 with no scales."""
+    if x.format != FP8_WHOLE_ROWS:
+        return x
+    return x.after(Pass.FACTORS, format=None, factors=(*x.shape[:-1], 1))
+
+
+def with_floats_second(product: Product) -> Iterator[Product]:
+    """For kernels that decode FP8 or FP4 in blocks, in their second operand or in both."""
+    for form in with_weights_second(product, decodes_both=True):
+        if not any(format.is_integer for format in form.formats):
+            yield form.replace(a=in_blocks(form.a), b=in_blocks(form.b))
+
+
 def with_weights_second(product: Product, decodes_both: bool = False) -> Iterator[Product]:
     """For kernels that decode their second operand, and with `decodes_both` a first one like it."""
     if arithmetic(product) is not Arithmetic.HALF:
@@ -123,7 +153,6 @@ def with_weights_second(product: Product, decodes_both: bool = False) -> Iterato
 
 def as_sums(product: Product, gpu: Gpu) -> Iterator[Product]:
     """The product itself, or batches of products that add up to it along a new label."""
-    product = product.replace(a=_in_blocks(product.a), b=_in_blocks(product.b))
     if _splits_in_two(product):
         yield _in_two_parts(product)
         return
@@ -137,11 +166,6 @@ def as_sums(product: Product, gpu: Gpu) -> Iterator[Product]:
         most = min(depth // _LEAST_SLICE, gpu.sm_count // ceil_div(tiles, _LARGEST_TILE))
         for power in range(1, int(math.log2(max(most, 1))) + 1):
             yield _in_slices(product, 2**power)
-
-
-def _in_blocks(x: Tensor) -> Tensor:
-    """The kernels of block FP8 serve one scale for each row too."""
-    return x.after(Pass.BLOCK_SCALES, format=FP8_ROWS) if x.format == FP8_WHOLE_ROWS else x
 
 
 def _splits_in_two(product: Product) -> bool:

@@ -31,11 +31,11 @@ class Pass(enum.Enum):
 
     CAST = "copy: {0} is converted to {1.dtype}"
     DECODE = "copy: {0} is decoded to {1.dtype}"
-    DECODE_INTEGERS = "XLA: decodes {0} to {1.dtype}, since no kernel reads integers"
     PLAIN = "copy: a prepared operand goes back to its plain order"
     TURN = "copy: {0} is transposed, since FP8 is read only along K"
     ROW_SCALES = "copy: the scales of {0} are repeated for each row"
     BLOCK_SCALES = "copy: the scales of {0} are repeated for each block of a row"
+    FACTORS = "epilogue: the scales of {0} multiply the sums"
     SQUARE_SCALES = "pass: the scales of {0} move into its exponents, to leave square blocks"
     TWO_PARTS = "copy: {0} is split into two bf16 parts"
     PAD = "padding: {0} is copied to {1}"

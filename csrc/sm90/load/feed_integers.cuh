@@ -1,0 +1,194 @@
+// int4 and int8 rows of B, decoded to bf16 in registers.
+//
+// As the bits of a bf16 number, 0 to 255 are that many times 2^-133. So a mask makes a number of an
+// unsigned code, and one multiply-add takes off its zero point, exactly. Its scale then rounds it.
+#pragma once
+
+#include "sm90/load/feed_weights.cuh"
+
+namespace jaxgemm::sm90 {
+
+constexpr float kIntegerUnit = 0x1p6f;  // bf16's largest power of two takes 2^-133 only that far.
+
+// A quad shares two rows. Its lanes take turns at converting their blocks' scales and zero points,
+// and fetch the others from each other. With `kFine`, each run of 32 counts as a block.
+//
+// A scale with more bits than bf16 is `kWide`, and is applied in two parts.
+template <class Feed, bool kFine, bool kWide>
+class IntegerScales {
+ public:
+  struct Block {
+    __nv_bfloat162 offset, scale, rest;
+
+    // `codes` are unsigned, and each is `kShift` bits up in its half.
+    template <int kShift = 0>
+    JAXGEMM_DEVICE uint32_t decode(uint32_t codes) const {
+      const auto up = bit_cast<__nv_bfloat162>(both((254 - kShift) << 7));
+      const __nv_bfloat162 steps = __hfma2(bit_cast<__nv_bfloat162>(codes), up, offset);
+      return bit_cast<uint32_t>(kWide ? __hfma2(steps, scale, __hmul2_rn(steps, rest))
+                                      : __hmul2_rn(steps, scale));
+    }
+  };
+
+  JAXGEMM_DEVICE IntegerScales(const Params& params, const Tile& tile, int down)
+      : params_(params),
+        row_(Rows::first(down) + lane_index() / 4 + lane_index() % 2 * Rows::kLower) {
+    // Counted in scales. Only its low bits matter.
+    first_ = kept(Rows::offset(params.b_scales, params, tile, row_) >> (bytes() >> 1)) +
+             tile.steps.begin * (params.b_scales.step_bytes >> (bytes() >> 1));
+  }
+
+  JAXGEMM_DEVICE void start_step(int step, const uint8_t* rooms) {
+    const ScaleParams& b = params_.b_scales;
+    const uint32_t at = first_ + step * (b.step_bytes >> (bytes() >> 1));
+    const uint8_t* scales = rooms + row_ * ScaleRoom::kBytes + at * bytes() % ScaleRoom::kPiece;
+    const uint8_t* zero_points = rooms + Feed::kRows * ScaleRoom::kBytes +
+                                 row_ * ZeroPointRoom::kBytes + at % ZeroPointRoom::kPiece;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const int block = (lane_index() % 4 / 2 + 2 * i) % kBlocks;
+      const int index = block * kRunsPerBlock * 32 >> __ffs(b.block_cols) - 1;
+      uint32_t bits = *reinterpret_cast<const uint16_t*>(scales + index * bytes()) << 16;
+      if constexpr (kWide) {
+        const float scale = bytes() == 4 ? *reinterpret_cast<const float*>(scales + index * 4)
+                                         : __half2float(__ushort_as_half(bits >> 16));
+        bits = __float_as_uint(scale) & 0xFFFF0000;
+        rests_[i] = pack_pair<DType::kBF16>(0, scale - __uint_as_float(bits));
+      }
+      const int zero_point = params_.b_zero_points.scales ? int8_t(zero_points[index]) : 0;
+      const float offset = (zero_point + (1 << Feed::kBits - 1)) * (-1 / kIntegerUnit);
+      words_[i] = __byte_perm(bits, __float_as_uint(offset), 0x7632);
+    }
+  }
+
+  JAXGEMM_DEVICE Block of_run(int run, int lower) const {
+    const int block = run / kRunsPerBlock;
+    const auto fetch = [&](const uint32_t (&own)[kOwn]) {
+      return bit_cast<__nv_bfloat162>(
+          __shfl_sync(kAllLanes, own[block / 2], block % 2 * 2 + lower, 4));
+    };
+    const __nv_bfloat162 word = fetch(words_);
+    return {__high2bfloat162(word), __low2bfloat162(word),
+            kWide ? __high2bfloat162(fetch(rests_)) : word};
+  }
+
+  static constexpr int kRunsPerBlock = kFine ? 1 : 4;
+
+ private:
+  using Rows = typename Feed::Rows;
+  using ScaleRoom = typename Feed::ScaleRoom;
+  using ZeroPointRoom = typename Feed::ZeroPointRoom;
+  static constexpr int kBlocks = Feed::kStepElements / 32 / kRunsPerBlock;
+  static constexpr int kOwn = ceil_div(kBlocks, 2);
+
+  JAXGEMM_DEVICE int bytes() const { return kWide ? params_.b_scales.element_bytes : 2; }
+
+  const Params& params_;
+  const int row_;
+  uint32_t first_, words_[kOwn], rests_[kOwn];
+};
+
+template <class Feed, class Scales, bool kInterleaved>
+class IntegerReader {
+ public:
+  using Type = cute::bfloat16_t;
+  static constexpr float kUnit = kIntegerUnit;
+
+  JAXGEMM_DEVICE IntegerReader(const Params& params, const Tile& tile, int down)
+      : scales_(params, tile, down), codes_(codes_from(down)) {}
+
+  JAXGEMM_DEVICE void start_step(int step, const uint8_t* rows, const uint8_t* scales) {
+    codes_.start_step(rows);
+    scales_.start_step(step, scales);
+    if constexpr (kInterleaved) codes_.load_words(words_);
+  }
+
+  template <int kMmas>
+  JAXGEMM_DEVICE void read(int part, Part<kMmas>& registers) {
+#pragma unroll
+    for (int i = 0; i < kMmas; ++i) {
+      const int run = part * kMmas / 2 + i / 2, lower = i % 2;
+      if (run % Scales::kRunsPerBlock == 0) blocks_[lower] = scales_.of_run(run, lower);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        pair_register(registers, i / 2, pair, lower) = decode(run, pair, lower);
+      }
+    }
+  }
+
+ private:
+  using Codes =
+      std::conditional_t<Feed::kBits == 4, NibbleRows<typename Feed::Rows, Feed::kStepElements>,
+                         ByteRows<typename Feed::Rows>>;
+
+  static JAXGEMM_DEVICE Codes codes_from(int down) {
+    if constexpr (Feed::kBits == 4 && !kInterleaved) {
+      return Codes(down, lane_index() % 4);
+    } else {
+      return Codes(down);
+    }
+  }
+
+  // Flipping a code's top bit makes it unsigned.
+  JAXGEMM_DEVICE uint32_t decode(int run, int pair, int lower) const {
+    const auto& block = blocks_[lower];
+    if constexpr (kInterleaved) {
+      const uint32_t word = words_[2 * run + lower] >> pair / 2 * 8;
+      return pair % 2 ? block.template decode<4>(masked_and_flipped(word, both(0xF0), both(0x80)))
+                      : block.decode(masked_and_flipped(word, both(0xF), both(0x8)));
+    } else if constexpr (Feed::kBits == 4) {
+      const uint32_t byte = codes_.template read<uint8_t>(run, lower, 4 * pair);
+      return block.decode(masked_and_flipped(byte * 0x1001, both(0xF), both(0x8)));
+    } else {
+      return block.decode(__byte_perm(codes_.read(run, pair, lower), 0, 0x4140) ^ both(0x80));
+    }
+  }
+
+  Scales scales_;
+  Codes codes_;
+  typename Scales::Block blocks_[2];
+  uint32_t words_[Feed::kStepElements / 16];
+};
+
+template <int kCodeBits, int kTileCols, int kStep = kScaleBlock, class RowOrder = PlainRows>
+struct IntegerFeed {
+  using Rows = RowOrder;
+  using ScaleRoom = Room<kStep / 32 * sizeof(float)>;
+  using ZeroPointRoom = Room<kStep / 32>;
+  static constexpr int kBits = kCodeBits, kRows = kTileCols;
+  static constexpr int kElementBytes = 2;
+  static constexpr int kStepElements = kStep;
+  static constexpr int kRowBytes = kStep * kBits / 8;
+  static constexpr int kCopiedRowBytes = ScaleRoom::kBytes + ZeroPointRoom::kBytes;
+  template <class Stage, int>
+  using Copier = WeightScaleWriter<IntegerFeed, Stage, kRows>;
+
+  static void check(const GemmProblem& p) {
+    const DType own = kBits == 4 ? DType::kI4 : DType::kI8;
+    check_weights(p, DType::kBF16, p.b.dtype == own, kBits == 4 ? "int4" : "int8");
+  }
+
+  template <class F>
+  static JAXGEMM_DEVICE void with_scale_room(const Params&, F&& body) {
+    body(ScaleRoom{});
+  }
+
+  // int4 that is not prepared takes the most general loop.
+  template <class F>
+  static JAXGEMM_DEVICE void with_reader(const Params& params, const Tile& tile, int down,
+                                         F&& body) {
+    const auto read = [&](auto fine, auto interleaved) {
+      with_constant(params.b_scales.scales.dtype != DType::kBF16, [&](auto wide) {
+        using Scales = IntegerScales<IntegerFeed, fine, wide>;
+        body(IntegerReader<IntegerFeed, Scales, interleaved>(params, tile, down));
+      });
+    };
+    if constexpr (kBits == 4) {
+      if (!params.b_interleaved) return read(std::true_type{}, std::false_type{});
+    }
+    with_constant(params.b_scales.block_cols < kScaleBlock,
+                  [&](auto fine) { read(fine, std::bool_constant<kBits == 4>{}); });
+  }
+};
+
+}  // namespace jaxgemm::sm90

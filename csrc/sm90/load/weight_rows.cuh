@@ -1,0 +1,115 @@
+// Where a thread finds its two rows of quantized weights in a stage.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+
+#include "sm90/schedule/tile_walk.cuh"
+
+namespace jaxgemm::sm90 {
+
+// A wgmma takes 16 of K in 16 bits. From a thread it wants pairs of neighbours: in each run of 32
+// elements, those from 8 * pair + 2 * (lane % 4), of an upper row and a lower one.
+//
+// This is what a thread gives the wgmmas of one part of a step: two for each run.
+template <int kMmas>
+using Part = uint32_t[kMmas][4];
+
+template <int kMmas>
+JAXGEMM_DEVICE uint32_t& pair_register(Part<kMmas>& registers, int run, int pair, int lower) {
+  return registers[2 * run + pair / 2][pair % 2 * 2 + lower];
+}
+
+JAXGEMM_DEVICE constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
+JAXGEMM_DEVICE constexpr uint32_t all_four(uint32_t byte) { return byte * 0x1010101; }
+
+// (word & mask) ^ flip. With two constants, the compiler would spend two instructions.
+JAXGEMM_DEVICE uint32_t masked_and_flipped(uint32_t word, uint32_t mask, uint32_t flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flip));
+  return word;
+}
+
+// A fragment's rows lie in the stage as they do in the matrix.
+struct PlainRows {
+  static constexpr int kLower = 8;  // How far the lower row lies below the upper.
+
+  // Of the fragment that starts at `down`, in the stage.
+  static JAXGEMM_DEVICE int first(int down) { return down; }
+
+  // Where, in bytes, the scales of a stage's row start. Rows past the edge borrow the last one's.
+  static JAXGEMM_DEVICE int64_t offset(const ScaleParams& b, const Params& params, const Tile& tile,
+                                       int row) {
+    return b.scales.offset(tile.batch, min(tile.col + row, params.cols - 1) >> b.row_shift) *
+           b.element_bytes;
+  }
+};
+
+// A stage's 4-bit codes: a run of 32 takes 16 bytes.
+template <class Rows, int kStepElements>
+class NibbleRows {
+ public:
+  static constexpr int kRuns = kStepElements / 32;
+
+  // For a thread that reads from `byte` of each of its runs.
+  JAXGEMM_DEVICE NibbleRows(int down, int byte)
+      : first_(run_offset(Rows::first(down) + lane_index() / 4, 0) + byte) {}
+
+  // For a warp that reads with `load_words`.
+  JAXGEMM_DEVICE explicit NibbleRows(int down)
+      : first_(
+            run_offset(Rows::first(down) + lane_index() % 8 + lane_index() / 8 % 2 * Rows::kLower,
+                       lane_index() / 16)) {}
+
+  JAXGEMM_DEVICE void start_step(const uint8_t* stage) { stage_ = stage; }
+
+  template <class T>
+  JAXGEMM_DEVICE T read(int run, int lower, int byte = 0) const {
+    return *reinterpret_cast<const T*>(run_of(run) + lower * Rows::kLower * kRowBytes + byte);
+  }
+
+  // `prepare` has gathered a thread's eight codes of a run in one word. Those of the upper and the
+  // lower row alternate.
+  JAXGEMM_DEVICE void load_words(uint32_t (&words)[2 * kRuns]) const {
+#pragma unroll
+    for (int i = 0; i < kRuns / 2; ++i) {
+      uint32_t* w = words + 4 * i;
+      cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(run_of(2 * i)), w[0],
+                                    w[1], w[2], w[3]);
+    }
+  }
+
+ private:
+  static constexpr int kRowBytes = kStepElements / 2;
+
+  // The swizzle permutes a row's runs by the number of the 128 bytes that the row lies in.
+  static JAXGEMM_DEVICE uint32_t run_offset(uint32_t row, int run) {
+    return kept(row * kRowBytes + (run ^ row * kRowBytes / kLineBytes % kRuns) * 16);
+  }
+
+  JAXGEMM_DEVICE const uint8_t* run_of(int run) const { return stage_ + (first_ ^ run * 16); }
+
+  const uint32_t first_;
+  const uint8_t* stage_ = nullptr;
+};
+
+// A stage's 8-bit codes, for steps of 128.
+template <class Rows>
+class ByteRows {
+ public:
+  JAXGEMM_DEVICE explicit ByteRows(int down) : row_(Rows::first(down) + lane_index() / 4) {}
+
+  JAXGEMM_DEVICE void start_step(const uint8_t* stage) {
+    stage_ = stage + row_ * kLineBytes + lane_index() % 4 * 2;
+  }
+
+  JAXGEMM_DEVICE uint32_t read(int run, int pair, int lower) const {
+    const int unit = 2 * run + pair / 2;
+    return *reinterpret_cast<const uint16_t*>(stage_ + (unit ^ row_ % 8) * 16 +
+                                              lower * Rows::kLower * kLineBytes + pair % 2 * 8);
+  }
+
+ private:
+  const int row_;
+  const uint8_t* stage_ = nullptr;
+};
+
+}  // namespace jaxgemm::sm90

@@ -1,0 +1,128 @@
+"""The kernels that decode weights in registers, on every kind of scale and zero point."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgemm
+from jaxgemm._cuda.plan.problem import Choice
+from tests.families import force, host_operand
+from tests.reference import (
+    BF16,
+    BLOCKS,
+    F16,
+    F32,
+    FP8_SUM,
+    INTEGER_FORMATS,
+    ROUNDED_TO_BF16,
+    assert_close,
+    relative_error,
+    to_float64,
+)
+
+N = 200
+WIDENING_TILES = "256x128", "128x128"
+
+
+def integers(rng, format, k, scale_type, zero_points):
+    """`zero_points` is their range, or None."""
+    top, blocks = 2 ** (int(format[3]) - 1), -(-k // (BLOCKS[format][1] or k))
+    codes = rng.integers(-top, top, (N, k)).astype(jnp.int4 if top == 8 else np.int8)
+    scales = (2 ** rng.uniform(-8, -4, (N, blocks))).astype(scale_type)
+    zeros = zero_points and rng.integers(*zero_points, scales.shape).astype(np.int8)
+    return jaxgemm.ScaledArray(codes, scales, format, zero_points=zeros)
+
+
+def assert_each_column_close(x, weights, name, bound):
+    """Plain and prepared."""
+    weights = [form for w in weights for form in (w, jaxgemm.prepare(w))]
+    options = {"preferred_element_type": F32, "kernel": name}
+    outs = jax.jit(lambda x, ws: [jaxgemm.matmul(x, w.mT, **options) for w in ws])(x, weights)
+    for out, w in zip(outs, weights, strict=True):
+        expected = to_float64(x) @ to_float64(w).T
+        np.testing.assert_array_equal(np.isnan(out), np.isnan(expected))
+        assert np.nanmax(relative_error(out, expected, axis=0)) < bound, w
+
+
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
+@pytest.mark.parametrize("route", ["integers{}_128x128", "integers{}_16x64", "half_64x64"])
+def test_integers(backend, rng, format, route):
+    kinds = [(BF16, None), (BF16, (-128, 128)), (F16, (-8, 8)), (F32, None), (F32, (-8, 8))]
+    for k in (100, 1440) if backend == "kernels" else (100,):
+        weights = [integers(rng, format, k, *kind) for kind in kinds]
+        name = f"sm90_{route.format(format[3])}"
+        assert_each_column_close(host_operand(rng, (99, k), BF16), weights, name, ROUNDED_TO_BF16)
+
+
+@pytest.mark.parametrize(
+    "name", ["sm90_weights8_128x128", "sm90_weights8_16x64", "sm90_half_64x64"]
+)
+def test_fp8_with_a_scale_for_each_row(backend, rng, name):
+    w = host_operand(rng, (N, 400), "fp8_row")
+    weights = [
+        jaxgemm.ScaledArray(w.values, w.scales.astype(t), w.format) for t in (F32, BF16, F16)
+    ]
+    assert_each_column_close(host_operand(rng, (99, 400), BF16), weights, name, ROUNDED_TO_BF16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["int4_1x128", "int4_row"])
+@pytest.mark.parametrize("tile", WIDENING_TILES)
+def test_integers_on_fp8_cores(rng, format, tile):
+    kinds = [(BF16, None), (BF16, (-8, 9)), (F16, (-8, 8)), (F32, (-128, 128))]
+    for k in (100, 1440):
+        x = host_operand(rng, (300, k), "fp8_1x128")
+        weights = [integers(rng, format, k, *kind) for kind in kinds]
+        assert_each_column_close(x, weights, f"sm90_fp8_integers4_{tile}", FP8_SUM)
+
+
+def with_codes(w, change):
+    codes = np.array(w.scales).view(np.uint8).astype(np.int32)
+    return jaxgemm.ScaledArray(w.values, np.clip(change(codes), 0, 255).astype(np.uint8), w.format)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", WIDENING_TILES)
+@pytest.mark.parametrize("apart", [8, 16, 17, 20, 60])
+def test_mx_scales_that_lie_far_apart(rng, tile, apart):
+    """The activations are zero where the weights are large, so only the small ones count."""
+    k = 1440
+    w, blocks = host_operand(rng, (N, k), "mxfp4"), np.arange(k // 32)
+    for is_large in (blocks % 3 == 1, blocks < 4, blocks >= 40):
+        dense = rng.standard_normal((300, k), np.float32) * ~is_large.repeat(32)
+        far = with_codes(w, lambda codes, large=is_large: codes + apart * large)
+        x = jaxgemm.quantize(dense, "fp8_1x128")
+        assert_each_column_close(x, [far], f"sm90_fp8_weights4_{tile}", FP8_SUM)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", WIDENING_TILES)
+def test_mx_scales_of_zero_blocks_and_nan(rng, tile):
+    dense = rng.standard_normal((N, 1440), np.float32) * 2.0 ** np.arange(-100, 100)[:, None]
+    dense[::7, :160] = dense[3::7, 640:672] = 0
+    dense[5, 3] = dense[70, 900] = np.nan
+    w = jax.device_get(jaxgemm.quantize(dense.astype(np.float32), "mxfp4"))
+    x = host_operand(rng, (300, 1440), "fp8_1x128")
+    assert_each_column_close(x, [w], f"sm90_fp8_weights4_{tile}", FP8_SUM)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("sm90_integers4_16x64", (BF16, "int4_1x32")),
+        ("sm90_integers8_64x128", (BF16, "int8_1x64")),
+        ("sm90_fp8_integers4_128x128", ("fp8_1x128", "int4_row")),
+        ("sm90_fp8_weights4_192x128", ("fp8_row", "mxfp4")),
+    ],
+)
+def test_prepared_weights_with_a_split_k(rng, monkeypatch, name, kinds):
+    x, w = (host_operand(rng, (3, n, 2880), kind) for n, kind in zip((70, N), kinds, strict=True))
+    for cluster_n, splits in itertools.product((1, 2), (1, 3)):
+        force(monkeypatch, Choice(name, 1, cluster_n, splits))
+        jax.clear_caches()
+        out = jaxgemm.matmul(x, jaxgemm.prepare(w).mT, preferred_element_type=F32)
+        assert_close(out, to_float64(x) @ to_float64(w).mT, ROUNDED_TO_BF16)
