@@ -110,7 +110,17 @@ QUANTIZED_WEIGHTS = [
     Case("nvfp4", (1, 16, 28672, 8192), 3.0),
     Case("mxfp4", (1, 128, 8192, 8192), 1.5),
     Case("mxfp4", (1, 4096, 8192, 8192), 0.9),
+    *(Case("int8_row", (1, m, 8192, 8192), 1.75) for m in (1, 16)),
+    Case("fp8_row", (1, 16, 8192, 8192)),
 ]
+
+FOUR_BITS = [
+    Case("bfloat16", (1, m, n, k))
+    for n, k in ((8192, 8192), (28672, 4096), (4096, 14336))
+    for m in (1, 16, 64, 256, 512, 2048)
+]
+
+ROW_SCALES = [Case("fp8_row", (1, 8192, 8192, 8192), 1.0)]
 
 # A matrix M x K. The goals are 0.85 and 0.75 of a copy's time.
 QUANTIZE = [
@@ -118,6 +128,7 @@ QUANTIZE = [
     Case("mxfp4", (1, 8192, 1, 8192), 1 / 0.75),
     Case("nvfp4", (1, 8192, 1, 8192)),
     Case("fp8_1x128", (1, 8192, 1, 8192)),
+    Case("fp8_row", (1, 8192, 1, 8192)),
     Case("mxfp8", (1, 8192, 1, 8192), label="axis=-2", axis=-2),
 ]
 

@@ -31,6 +31,7 @@ class Suite(NamedTuple):
     others: tuple[str, ...] = ()  # Shown for comparison.
     axes: str = "B x M x N x K"
     draw: Callable[[int, int], list[Case]] | None = None  # Other cases, from a seed and a count.
+    ours: tuple[str, ...] = (OURS,)  # The table's speed-ups are the first one's.
 
 
 def jitted(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:

@@ -14,7 +14,8 @@ try:
 except ImportError:
     torch = None
 
-NAMES = ("cuBLAS", "cuBLASLt", "torch._grouped_mm")  # Left out of the tables without PyTorch.
+# Left out of the tables without PyTorch.
+NAMES = ("cuBLAS", "cuBLASLt", "torch._grouped_mm", "torch._scaled_mm")
 
 
 def available() -> bool:
@@ -92,3 +93,11 @@ def block_fp8(a: jaxgemm.ScaledArray, b: jaxgemm.ScaledArray) -> Callable[[], An
         ]
 
     return multiply
+
+
+@_peer
+def row_scaled(a: jaxgemm.ScaledArray, b: jaxgemm.ScaledArray) -> Callable[[], Any]:
+    """`a[0] @ b[0].mT`."""
+    x, w, x_scales, w_scales = (to_torch(x[0]) for x in (a.values, b.values, a.scales, b.scales))
+    operands = x, w.t(), x_scales, w_scales.t()
+    return functools.partial(torch._scaled_mm, *operands, out_dtype=torch.bfloat16)

@@ -60,6 +60,22 @@ def like_a_layer(rng: random.Random) -> Sizes:
             return 1, tokens, n, k
 
 
+def like_decoding(rng: random.Random) -> Sizes:
+    """Up to 64 tokens times a layer that takes 8 us or more to read in 8 bits."""
+    while True:
+        n, k = (_width(rng) for _ in range(2))
+        if 2e7 < n * k < 3e8:
+            return 1, round(2 ** rng.uniform(0, 6)), n, k
+
+
+def like_experts(rng: random.Random) -> Sizes:
+    """The batch counts the groups."""
+    while True:
+        groups, (_, tokens, n, k) = rng.choice([4, 8, 16, 32, 64]), like_a_layer(rng)
+        if groups * max(n * k, tokens * n, tokens * k) < 2.5e8 and groups * tokens * n * k < 6e11:
+            return groups, tokens, n, k
+
+
 def like_a_weight_gradient(rng: random.Random) -> Sizes:
     _, tokens, n, k = like_a_layer(rng)
     return 1, k, n, tokens

@@ -37,27 +37,31 @@ class Runner:
                     yield f"{_describe(case)}, {name}: {error:.2f} of the allowed error{memory}"
 
     def table(self, suite: Suite) -> Iterator[str]:
-        columns, speed_ups = self._columns(suite), {}
+        columns, ours = self._columns(suite), suite.ours[0]
+        speed_ups: dict[str, dict[Case, float]] = {name: {} for name in suite.ours}
         peers = [name for name in suite.peers if name in columns]
         yield row("case", suite.axes, *columns, f"over {' or '.join(peers) or '(no peer)'}", "goal")
         yield row(*["---"] * 2, *["---:"] * (len(columns) + 2))
         for case in suite.cases:
             cells, times = self._measure(suite, case)
             # Without its fastest peer a case would look better than it is.
-            if all(name in times for name in (OURS, *peers)) and peers:
-                speed_ups[case] = min(times[name] for name in peers) / times[OURS]
+            if all(name in times for name in peers) and peers:
+                for name in times.keys() & speed_ups.keys():
+                    speed_ups[name][case] = min(times[peer] for peer in peers) / times[name]
             yield row(
                 case.name,
                 _sizes(case),
                 *(cells[name] for name in columns),
-                f"{speed_ups[case]:.3f}x" if case in speed_ups else "",
+                f"{speed_ups[ours][case]:.3f}x" if case in speed_ups[ours] else "",
                 f"{case.goal:.2f}x" if case.goal else "",
             )
         yield ""
-        averaged = [speed_ups.get(case) for case in suite.cases if case.in_mean]
-        if len(averaged) > 1 and all(averaged):
-            without = "".join(f", without {case.label}" for case in suite.cases if not case.in_mean)
-            yield f"Geometric mean{without}: {statistics.geometric_mean(averaged):.3f}x."
+        without = "".join(f", without {case.label}" for case in suite.cases if not case.in_mean)
+        for name, own in speed_ups.items():
+            averaged = [own.get(case, 0) for case in suite.cases if case.in_mean]
+            if len(averaged) > 1 and all(averaged):
+                of = f" of {name}" * (len(speed_ups) > 1)
+                yield f"Geometric mean{of}{without}: {statistics.geometric_mean(averaged):.3f}x."
         yield f"Microseconds on {_machine()}."
 
     def summary(self, suite: Suite) -> Iterator[str]:
@@ -85,7 +89,7 @@ class Runner:
         yield f"Geometric means on {_machine()}."
 
     def _columns(self, suite: Suite) -> tuple[str, ...]:
-        names = (OURS, *suite.peers, *(() if self.quick else suite.others))
+        names = (*suite.ours, *suite.peers, *(() if self.quick else suite.others))
         return tuple(name for name in names if name not in cublas.NAMES or cublas.available())
 
     def _measure(self, suite: Suite, case: Case) -> tuple[dict[str, str], dict[str, float]]:
@@ -98,7 +102,7 @@ class Runner:
                 times[name], cells[name] = timing.microseconds, f"{timing.microseconds:.1f}"
                 if contender.peak_bytes:
                     cells[name] += f" (peak {contender.peak_bytes() / 2**30:.2f} GiB)"
-                if self.show_kernels and name == OURS:
+                if self.show_kernels and name in suite.ours:
                     for kernel, microseconds in timing.kernels:
                         print(f"    {microseconds:8.1f}  {kernel[:150]}", file=sys.stderr)
         return cells, times

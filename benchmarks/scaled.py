@@ -19,7 +19,7 @@ def _decoded(q: Any) -> jax.Array:
         return q
     format, (batch, rows, depth) = q._blocks.format, q.shape
     scales = q.scales.astype(F32).repeat(format.block_rows, axis=1)[:, :rows, :, None]
-    dense = q.values.reshape(batch, rows, -1, format.block_cols).astype(F32) * scales
+    dense = q.values.reshape(batch, rows, scales.shape[2], -1).astype(F32) * scales
     return dense.astype(BF16).reshape(batch, rows, depth)
 
 
@@ -63,6 +63,7 @@ def _scaled(case: Case, a_format: str | None, b_format: str) -> dict[str, Conten
         "bf16": Contender(unquantized, checks.error_of_product(x, w)),
     }
     contenders["cuBLASLt"] = Contender(cublas.block_fp8(a, b), error)
+    contenders["torch._scaled_mm"] = Contender(cublas.row_scaled(a, b), error)
     return contenders
 
 
@@ -70,12 +71,33 @@ def block_fp8(case: Case) -> dict[str, Contender]:
     return _scaled(case, "fp8_1x128", "fp8_128x128")
 
 
-def microscaling(case: Case) -> dict[str, Contender]:
+def both_in_format(case: Case) -> dict[str, Contender]:
     return _scaled(case, case.kind, case.kind)
 
 
 def quantized_weights(case: Case) -> dict[str, Contender]:
     return _scaled(case, None, case.kind)
+
+
+def four_bits(case: Case) -> dict[str, Contender]:
+    _, m, n, k = case.sizes
+    x, w = normal((m, k)), normal((n, k), seed=1)
+
+    def from_fp8(x: jax.Array, w: jaxgemm.ScaledArray) -> jax.Array:
+        return _ours(jaxgemm.quantize(x, "fp8_1x128"), w)
+
+    contenders = {"bf16": Contender(jitted(jnp.inner, x, w), checks.error_of_product(x, w))}
+    for name, format in (("mxfp4", "mxfp4"), ("int4", "int4_1x128")):
+        q = _prepared(w, format)
+        contenders[name] = Contender(jitted(_ours, x, q), checks.error_of_product(x, q))
+        error = checks.error_of_product(jaxgemm.quantize(x, "fp8_1x128"), q)
+        contenders[f"FP8 x {name}"] = Contender(jitted(from_fp8, x, q), error)
+    return contenders
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _prepared(w: jax.Array, format: str) -> jaxgemm.ScaledArray:
+    return jaxgemm.prepare(jaxgemm.quantize(w, format, zero_points="int" in format), layout=2)
 
 
 def quantize(case: Case) -> dict[str, Contender]:

@@ -54,7 +54,7 @@ SUITES = {
     "mx": Suite(
         "Microscaling",
         cases.MICROSCALING,
-        scaled.microscaling,
+        scaled.both_in_format,
         ("JAX decode", "lax.scaled_dot"),
         ("bf16",),
     ),
@@ -64,6 +64,19 @@ SUITES = {
         scaled.quantized_weights,
         ("bf16",),
         ("JAX decode",),
+    ),
+    "four-bits": Suite(
+        "4-bit weights",
+        cases.FOUR_BITS,
+        scaled.four_bits,
+        ("bf16",),
+        ours=("mxfp4", "int4", "FP8 x mxfp4", "FP8 x int4"),
+    ),
+    "row-scales": Suite(
+        "FP8 with a scale for each row",
+        cases.ROW_SCALES,
+        scaled.both_in_format,
+        ("torch._scaled_mm",),
     ),
     "quantize": Suite("Quantize", cases.QUANTIZE, scaled.quantize, ("copy",)),
     "grouped": Suite(
