@@ -41,7 +41,8 @@ def _step(caches: Any, linear: Any, layers: Any, x: jax.Array, position: jax.Arr
     updated = []
     for weights, cache in zip(layers, caches, strict=True):
         attending = functools.partial(attend, cache, position)
-        x, cache = llama.block(weights, x, position[None], linear, attending)
+        mlp = jaxgemm.mlp if linear is _fused_linear else None
+        x, cache = llama.block(weights, x, position[None], linear, attending, mlp)
         updated.append(cache)
     return updated, x
 
@@ -51,9 +52,17 @@ def _quantized_and_decoded(weights: llama.Weights, format: str) -> tuple[Any, An
     """Both hold the same numbers, so every contender must give the same result."""
     matrices = {name: jaxgemm.quantize(w, format) for name, w in weights.items() if w.ndim == 2}
     return (
-        weights | {name: jaxgemm.prepare(q) for name, q in matrices.items()},
+        jax.tree.map(_prepared, llama.for_mlp(weights | matrices), is_leaf=_is_scaled),
         weights | {name: jaxgemm.dequantize(q, BF16) for name, q in matrices.items()},
     )
+
+
+def _is_scaled(x: Any) -> bool:
+    return isinstance(x, jaxgemm.ScaledArray)
+
+
+def _prepared(x: Any) -> Any:
+    return jaxgemm.prepare(x) if _is_scaled(x) else x
 
 
 def inputs(case: Case) -> tuple[jax.Array, jax.Array, Any]:
@@ -79,6 +88,6 @@ def step(case: Case) -> dict[str, Contender]:
 
     return {
         OURS: contender(_fused_linear, quantized),
-        "jaxgemm bf16": contender(_fused_linear, dense),
+        "jaxgemm bf16": contender(_fused_linear, list(map(llama.for_mlp, dense))),
         "JAX bf16": contender(_plain_linear, dense),
     }

@@ -41,20 +41,32 @@ def block(
     positions: jax.Array,
     linear: Callable[..., jax.Array],
     attend: Callable[..., tuple[jax.Array, Any]],
+    mlp: Callable[..., jax.Array] | None = None,
 ) -> tuple[jax.Array, Any]:
     """The block's result for `x[batch, time, width]`, and the cache that `attend` returned.
 
     Args:
         linear: `linear(x, weight, residual=None)` is `x @ weight.T + residual`.
         attend: Takes Q, K and V as `[batch, time, heads, HEAD_SIZE]`.
+        mlp: As `jaxgemm.mlp`, for weights that have been through `for_mlp`.
     """
     heads, kv_heads = head_counts(x.shape[-1])
     qkv = linear(_normalize(x, weights["attention_norm"]), weights["qkv"])
     q, k, v = jnp.split(qkv.reshape(*x.shape[:2], -1, HEAD_SIZE), [heads, heads + kv_heads], 2)
     mixed, cache = attend(_rotate(q, positions), _rotate(k, positions), v)
     x = linear(mixed.reshape(x.shape), weights["out"], x)
-    gate, up = jnp.split(linear(_normalize(x, weights["mlp_norm"]), weights["gate_up"]), 2, -1)
+    normal = _normalize(x, weights["mlp_norm"])
+    if mlp is not None:
+        return mlp(normal, weights["gate"], weights["up"], weights["down"], residual=x), cache
+    gate, up = jnp.split(linear(normal, weights["gate_up"]), 2, -1)
     return linear(jax.nn.silu(gate) * up, weights["down"], x), cache
+
+
+def for_mlp(weights: Weights) -> Weights:
+    """With the MLP's three matrices apart, and `[in, out]`."""
+    others = dict(weights)
+    joined, hidden = others.pop("gate_up"), weights["down"].shape[1]
+    return others | {"gate": joined[:hidden].T, "up": joined[hidden:].T, "down": weights["down"].T}
 
 
 def separated(weights: Weights) -> Weights:

@@ -50,7 +50,8 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, None]:
 
 def _block(recipe: str | None, weights: llama.Weights, x: jax.Array) -> jax.Array:
     linear = llama.linear_with(_dot_general(recipe))
-    return llama.block(weights, x, jnp.arange(x.shape[1]), linear, attend)[0]
+    mlp = functools.partial(jaxgemm.mlp, recipe=recipe) if recipe else None
+    return llama.block(weights, x, jnp.arange(x.shape[1]), linear, attend, mlp)[0]
 
 
 def step(model: Any, state: Any, x: jax.Array, target: jax.Array) -> Any:
@@ -69,15 +70,16 @@ def initial_state(weights: Any) -> Any:
     return weights, _OPTIMIZER.init(weights)
 
 
-def _initial_state(sizes: Sizes) -> Any:
-    return initial_state(llama.random_weights(sizes[3], sizes[2], F32))
+def _initial_state(recipe: str | None, sizes: Sizes) -> Any:
+    weights = llama.random_weights(sizes[3], sizes[2], F32)
+    return initial_state(llama.for_mlp(weights) if recipe else weights)
 
 
 @functools.cache
 def _compiled_step(recipe: str | None, sizes: Sizes) -> Any:
     x = jax.ShapeDtypeStruct((*sizes[:2], sizes[3]), BF16)
     jitted = jax.jit(functools.partial(step, functools.partial(_block, recipe)), donate_argnums=0)
-    return jitted.lower(_initial_state(sizes), x, x).compile()
+    return jitted.lower(_initial_state(recipe, sizes), x, x).compile()
 
 
 def _peak_bytes(compiled: Any) -> int:
@@ -88,18 +90,21 @@ def _peak_bytes(compiled: Any) -> int:
 
 def block_step(case: Case) -> dict[str, Contender]:
     x, target = (normal((*case.sizes[:2], case.sizes[3]), seed=seed) for seed in (20, 40))
-    start = functools.partial(_initial_state, case.sizes)
 
     def gradients(result: Any) -> Any:
         (_, moments), dx = result  # After one step, the first moment is a tenth of the gradient.
-        return optax.tree_utils.tree_get(moments, "mu"), dx
+        first = optax.tree_utils.tree_get(moments, "mu")
+        return llama.for_mlp(first) if "gate_up" in first else first, dx
 
     @functools.cache
     def expected() -> Any:
-        return gradients(_compiled_step(None, case.sizes)(start(), x, target))
+        return gradients(
+            _compiled_step(None, case.sizes)(_initial_state(None, case.sizes), x, target)
+        )
 
     def contender(recipe: str | None) -> Contender:
         compiled = functools.partial(_compiled_step, recipe, case.sizes)
+        start = functools.partial(_initial_state, recipe, case.sizes)
         return Contender(
             carrying(lambda *args: compiled()(*args), start, x, target),
             lambda result: checks.distance(gradients(result), expected()) / BLOCK_BOUND,

@@ -1,9 +1,11 @@
 """Trains a byte-level language model in bf16 and in each FP8 recipe, and compares held-out losses.
 
-All three start from the same weights and see the same batches. The default text is the source of
-Python's standard library (copyright the Python Software Foundation, under the PSF License), read
-from this installation. Needs Flax, Optax and Matplotlib. The defaults are for a GPU; on a CPU, try
-`--steps 40 --batch 8 --width 64 --layers 1`.
+The baseline is plain JAX. The others run their MLPs on `jaxgemm.mlp`, and with a recipe their other
+layers on jaxgemm too. All start from the same weights and see the same batches.
+
+The default text is the source of Python's standard library (copyright the Python Software
+Foundation, under the PSF License), read from this installation. Needs Flax, Optax and Matplotlib.
+The defaults are for a GPU; on a CPU, try `--steps 40 --batch 8 --width 64 --layers 1`.
 """
 
 import argparse
@@ -39,27 +41,35 @@ def rotate(x: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
+def plain_mlp(x: jax.Array, *weights: jax.Array, residual: jax.Array) -> jax.Array:
+    gate, up, down = (w.astype(x.dtype) for w in weights)
+    return (jax.nn.silu(x @ gate) * (x @ up)) @ down + residual
+
+
 class Block(nnx.Module):
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, mlp: Any, rngs: nnx.Rngs) -> None:
         self.attention_norm, self.mlp_norm = (nnx.RMSNorm(width, rngs=rngs) for _ in range(2))
         self.qkv, self.out = Linear(width, 3 * width, rngs=rngs), Linear(width, width, rngs=rngs)
-        self.up = Linear(width, 4 * width, rngs=rngs)
-        self.down = Linear(4 * width, width, rngs=rngs)
+        shapes = (width, 3 * width), (width, 3 * width), (3 * width, width)
+        draw = nnx.initializers.lecun_normal()
+        self.gate, self.up, self.down = (nnx.Param(draw(rngs.params(), x)) for x in shapes)
+        self.mlp = mlp
 
     def __call__(self, x: jax.Array) -> jax.Array:
         heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, HEAD_SIZE)
         q, k, v = jnp.split(heads, 3, axis=2)
         mixed = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
         x += self.out(mixed.reshape(x.shape))
-        return x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
+        normal = self.mlp_norm(x).astype(jnp.bfloat16)
+        return self.mlp(normal, self.gate[...], self.up[...], self.down[...], residual=x)
 
 
 class Transformer(nnx.Module):
-    def __init__(self, width: int, layers: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, layers: int, mlp: Any, rngs: nnx.Rngs) -> None:
         unit = nnx.initializers.normal(1)
         self.embed = nnx.Embed(VOCABULARY, width, embedding_init=unit, rngs=rngs)
         keys = jax.random.split(rngs.params(), layers)
-        self.blocks = nnx.vmap(lambda key: Block(width, nnx.Rngs(key)))(keys)
+        self.blocks = nnx.vmap(lambda key: Block(width, mlp, nnx.Rngs(key)))(keys)
         self.norm = nnx.RMSNorm(width, rngs=rngs)
         self.head = Linear(width, VOCABULARY, rngs=rngs)
 
@@ -119,7 +129,7 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
     figure = Figure((8, 3), layout="constrained")
     losses, gaps = figure.subplots(1, 2)
     baseline = np.array([*curves["bf16"].values()])
-    for (name, curve), style in zip(curves.items(), ("-", "--", ":"), strict=True):
+    for (name, curve), style in zip(curves.items(), ("-", "-.", "--", ":"), strict=True):
         steps, values = np.array([*curve.items()]).T
         losses.plot(steps, values, style, label=name)
         gaps.plot(steps, 100 * (values / baseline - 1), style)
@@ -156,18 +166,21 @@ def main(arguments: list[str] | None = None) -> dict[str, Curve]:
     rate = optax.warmup_cosine_decay_schedule(0, 1e-3, options.steps // 10, options.steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.95))
 
-    def create() -> Transformer:
-        return Transformer(options.width, options.layers, nnx.Rngs(0))
+    def create(mlp: Any = plain_mlp) -> Transformer:
+        return Transformer(options.width, options.layers, mlp, nnx.Rngs(0))
 
     def initial_state() -> Any:
         weights = nnx.state(create())
         return weights, optimizer.init(weights)
 
-    models = {"bf16": nnx.eval_shape(create)}
+    def fused(recipe: str | None) -> Transformer:
+        return nnx.eval_shape(lambda: create(functools.partial(jaxgemm.mlp, recipe=recipe)))
+
+    models = {"bf16": nnx.eval_shape(create), "fused": fused(None)}
     for recipe in RECIPES:
         # The output layer stays in bf16, as is usual in FP8 training.
         models[recipe] = jaxgemm.flax.accelerate(
-            models["bf16"], recipe, where=lambda path, layer: path != ("head",)
+            fused(recipe), recipe, where=lambda path, layer: path != ("head",)
         )
 
     print(f"Compiling for {jax.devices()[0].device_kind}")
@@ -188,7 +201,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Curve]:
         print(f"{name:>9}: held-out loss {loss:.4f} ({gaps[name]:+.2%})")
     print(f"The curves are in {options.plot}.")
     if not all(abs(gap) <= TOLERANCE for gap in gaps.values()):
-        raise SystemExit(f"A recipe's held-out loss is not within {TOLERANCE:.0%} of bf16's.")
+        raise SystemExit(f"A held-out loss is not within {TOLERANCE:.0%} of bf16's.")
     return curves
 
 

@@ -5,15 +5,18 @@ import jax.numpy as jnp
 
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
+from jaxgemm._arrays.gating import Gating
 from jaxgemm._arrays.nibbles import Layout, relaid
 from jaxgemm._cuda import library
 from jaxgemm._cuda.emit.call import block_cols
 from jaxgemm._portable.dequantize import dequantize, scales_as_float32
-from jaxgemm._portable.quantize import quantize, quantize_both
-from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FORMATS, I4
+from jaxgemm._portable.quantize import quantize, quantize_both, quantize_slopes
+from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FORMATS, FP8_ROWS, I4
 
 
 def call(target, arguments, results, attributes, overwrites=None):
+    if target == library.CHAIN:
+        return _chain(arguments, results, attributes)
     inputs = {name: jnp.einsum(f"{x.layout}->ijrc", x.array) for name, x in arguments.items()}
     for name in "ab":
         if f"{name}_source" in inputs:
@@ -26,6 +29,45 @@ def call(target, arguments, results, attributes, overwrites=None):
         arrays[name] = jnp.einsum(f"ijrc->{results[name].layout}", value).astype(arrays[name].dtype)
         assert arrays[name].shape == results[name].array.shape
     return arrays
+
+
+def _chain(*parts):
+    first = [{k: v for k, v in x.items() if not k.startswith("second_")} for x in parts]
+    second = [{k[7:]: v for k, v in x.items() if k.startswith("second_")} for x in parts]
+    arrays = call(library.GEMM, *first)
+    for read, written in (("a", "out"), ("a_scales", "out_scales")):
+        if written in arrays:
+            second[0][read] = first[1][written]._replace(array=arrays[written])
+    return arrays | {f"second_{k}": v for k, v in call(library.GEMM, *second).items()}
+
+
+def _with_step(inputs, results, attributes):
+    """Rows past the last group give zeros, as do the activations and slopes of zeros."""
+    step = attributes.get("step")
+    if step is None:
+        return _gemm(inputs, results, attributes)
+    u = _gemm(inputs, results, attributes | {"activation": "none"})["out"]
+    if step == "keep":
+        return {"out": _gemm(inputs, results, attributes)["out"], "u": u}
+    gating = Gating(attributes["gating"], attributes.get("limit"))
+    if step == "slope":
+        both = gating.gradients(inputs["g"], inputs["u"], u.astype(BF16))
+        return dict(zip(("g_gradient", "out"), both, strict=True))
+    own = {k: v for k, v in inputs.items() if k != "bias"} | {"bias": inputs.get("gate_bias")}
+    own |= {"b" + k[4:]: v for k, v in inputs.items() if k.startswith("gate") and k != "gate_bias"}
+    g, u = (gating.rounded(x, BF16) for x in (_gemm(own, results, attributes)["out"], u))
+    outputs = {"out": gating.hidden(g, u)} | ({"g": g, "u": u} if "g" in results else {})
+    if "out_scales" in results:
+        options = {"rounding": attributes["scale_rounding"], "transposed": False}
+        blocks = quantize(outputs["out"], format=FP8_ROWS, **options)
+        outputs |= {"out": blocks.values, "out_scales": blocks.scales}
+    return outputs
+
+
+def _quantize_slopes(inputs, results, attributes):
+    gating = Gating(attributes["gating"], attributes.get("limit"))
+    forms = quantize_slopes(*inputs.values(), gating=gating, rounding=attributes["scale_rounding"])
+    return dict(zip(results, jax.tree.leaves(forms), strict=True))
 
 
 def _repacked(name, inputs, workspace, attributes):
@@ -130,7 +172,8 @@ def _dequantize(inputs, results, attributes):
 
 
 _TARGETS = {
-    library.GEMM: _gemm,
+    library.GEMM: _with_step,
+    library.QUANTIZE_SLOPES: _quantize_slopes,
     library.MX_GEMM: lambda *call: _gemm(*call, block=32),
     library.QUANTIZE: _quantize,
     library.QUANTIZE_BOTH: _quantize_both,

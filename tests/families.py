@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgemm._cuda import planner
 from jaxgemm._cuda.families import family_of
-from jaxgemm._cuda.plan.table import kernel_table
+from jaxgemm._cuda.plan.table import all_kernels, kernel_table
 from tests.reference import BF16, EXACT, F32, FP8_SUM, ROUNDED_TO_BF16, TF32, operand
 
 
@@ -63,7 +63,9 @@ def force(monkeypatch, choice):
     """Runs this choice wherever its family can, even if the planner would refuse the schedule."""
 
     def plan(product, gpu, pick=None, default=planner.plan):
-        launches = planner.launches(product, gpu, [family_of(choice.kernel)])
+        family = family_of(choice.kernel)
+        fits = family.layer_step is (product.step and product.step.kind)
+        launches = planner.launches(product, gpu, [family] * fits)
         whole = [x for _, x in launches if x.out.tensor.labels == product.out.labels]
         offers = [planner.offer(product, gpu, launch, choice) for launch in whole]
         return min(offers, key=lambda x: x.microseconds) if offers else default(product, gpu, pick)
@@ -80,6 +82,7 @@ def tile_of(name):
     return family_of(name).tile(kernel_table()[name])
 
 
+STEP_KERNELS = [name for name, kernel in all_kernels().items() if kernel.has_step]
 PERSISTENT = [name for name, kernel in kernel_table().items() if kernel.folder == "sm90"]
 
 

@@ -14,12 +14,15 @@ import numpy as np
 import pytest
 
 import jaxgemm
+from jaxgemm._arrays.gating import Gating
 from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan.problem import Choice, Problem
-from jaxgemm._cuda.plan.table import kernel_table
+from jaxgemm._cuda.plan.table import all_kernels, kernel_table
+from tests.csrc import test_layer_steps as layer_steps
 from tests.families import (
     FAMILIES,
     PERSISTENT,
+    STEP_KERNELS,
     force,
     host_operand,
     one_kernel_of_each_family,
@@ -105,6 +108,23 @@ def integers(x, w):
     return outs
 
 
+def layers(x, w):
+    """The chained call, and the pass of training in FP8."""
+    x, weights = jnp.tile(x, (8, 1))[:1030], (jnp.tile(w[0], 8)[:, :512],) * 2
+    weights += (weights[0].T,)
+    small = [jaxgemm.prepare(jaxgemm.quantize(w, "mxfp4", axis=-2)) for w in weights]
+    layer = functools.partial(jaxgemm.mlp, recipe="fp8_block")
+    return jaxgemm.mlp(x[:5], *small), gradients(lambda x, w: layer(x, *w), x, weights)
+
+
+def with_step(rng, name):
+    rows, cols = all_kernels()[name][-2:]
+    for choice in (Choice(name), Choice(name, 2, 2, splits=2)):
+        layer_steps.check(
+            choice, *layer_steps.case(rng, name, Gating("silu"), rows + 3, cols + 8, 1696)
+        )
+
+
 def small_members(x, w):
     """Each layout has its own loads."""
     w = w[:, :20, :36]
@@ -129,6 +149,7 @@ _OTHERS = (
     guard,
     unaligned,
     integers,
+    layers,
     small_members,
     many_tiles,
 )
@@ -145,6 +166,7 @@ def other(rng, name):
 
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
-    for name in sys.argv[1:] or [*one_kernel_of_each_family(), *OTHERS]:
-        (other if name in OTHERS else product)(rng, name)
+    steps = {all_kernels()[name].family: name for name in reversed(STEP_KERNELS)}.values()
+    for name in sys.argv[1:] or [*one_kernel_of_each_family(), *steps, *OTHERS]:
+        (other if name in OTHERS else with_step if name in STEP_KERNELS else product)(rng, name)
         print(name, "ran", flush=True)

@@ -131,18 +131,20 @@ JAXGEMM_DEVICE void add_aligned_floats(float (&sums)[kCount], float weight, cons
 }
 
 template <class Sum, int kCount>
+JAXGEMM_DEVICE void add_row(Sum (&sums)[kCount], Sum weight, const Matrix& term,
+                            const FragmentPlace& place) {
+  ColumnValues<Sum, kCount> row;
+  with_element<Sum>(term.dtype, [&](auto zero) { row.template load<decltype(zero)>(term, place); });
+  row.apply(sums, [&](Sum& upper, Sum& lower, Sum value) {
+    upper += weight * value;
+    lower += weight * value;
+  });
+}
+
+template <class Sum, int kCount>
 JAXGEMM_DEVICE void add_term(Sum (&sums)[kCount], Sum weight, const Matrix& term,
                              const FragmentPlace& place) {
-  if (term.row_stride == 0) {
-    ColumnValues<Sum, kCount> row;
-    with_element<Sum>(term.dtype,
-                      [&](auto zero) { row.template load<decltype(zero)>(term, place); });
-    row.apply(sums, [&](Sum& upper, Sum& lower, Sum value) {
-      upper += weight * value;
-      lower += weight * value;
-    });
-    return;
-  }
+  if (term.row_stride == 0) return add_row(sums, weight, term, place);
   if (kCount > 16 && term.col_stride == 0) {  // A bias, in a swapped kernel.
     Sum rows[2];
     with_element<Sum>(term.dtype, [&](auto zero) {
@@ -163,13 +165,16 @@ JAXGEMM_DEVICE void add_term(Sum (&sums)[kCount], Sum weight, const Matrix& term
   });
 }
 
-// SiLU and GELU are both x * sigmoid(x * (linear + cubic * x^2)).
+// One special function where the exact one needs two, and good to 11 bits, of which bf16 keeps 8.
+JAXGEMM_DEVICE float sigmoid_of_twice(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return 0.5f + 0.5f * x;
+}
+
 template <class Sum, int kCount>
 JAXGEMM_DEVICE void apply_gate(Sum (&sums)[kCount], bool gelu, DType result,
                                const FragmentPlace& place) {
-  constexpr double kGeluLinear = 1.5957691216057308;  // 2 * sqrt(2 / pi)
-  constexpr double kNegligible = 1e-30;               // Zero would make NaN of an infinite x.
-  const Sum linear = gelu ? kGeluLinear : 1, cubic = gelu ? 0.044715 * kGeluLinear : kNegligible;
+  const Sum linear = gelu ? kGeluLinear : 1, cubic = gelu ? kGeluCubic : kNegligibleCubic;
   const auto each = [&](auto& values, Sum scale, auto gate) {
 #pragma unroll
     for (Sum& x : values) x *= gate(x * (scale * linear + scale * cubic * x * x));
@@ -178,11 +183,7 @@ JAXGEMM_DEVICE void apply_gate(Sum (&sums)[kCount], bool gelu, DType result,
     if constexpr (std::is_same_v<Sum, double>) {
       each(piece, -1, [](double y) { return 1 / (1 + exp(y)); });
     } else if (result == DType::kBF16) {
-      // One special function where the other needs two, and good to 11 bits, of which bf16 keeps 8.
-      each(piece, 0.5f, [](float y) {
-        asm("tanh.approx.f32 %0, %0;" : "+f"(y));
-        return 0.5f + 0.5f * y;
-      });
+      each(piece, 0.5f, [](float y) { return sigmoid_of_twice(y); });
     } else {
       each(piece, -1, [](float y) { return __fdividef(1, 1 + __expf(y)); });
     }
@@ -201,9 +202,10 @@ JAXGEMM_DEVICE void activate(Sum (&sums)[kCount], const Output& output,
   }
 }
 
+// All that comes before the activation.
 template <class Sum, int kCount>
-JAXGEMM_DEVICE void fuse(Sum (&sums)[kCount], const Output& output, const FragmentPlace& place) {
-  if (!output.fuses) return;
+JAXGEMM_DEVICE void fuse_terms(Sum (&sums)[kCount], const Output& output,
+                               const FragmentPlace& place) {
   const Fusion& f = output.fusion;
   if (f.row_factors || f.col_factors || f.alpha) apply_factors(sums, f, place);
 #pragma unroll 1
@@ -222,6 +224,12 @@ JAXGEMM_DEVICE void fuse(Sum (&sums)[kCount], const Output& output, const Fragme
     }
     add_term(sums, weight, term, place);
   }
+}
+
+template <class Sum, int kCount>
+JAXGEMM_DEVICE void fuse(Sum (&sums)[kCount], const Output& output, const FragmentPlace& place) {
+  if (!output.fuses) return;
+  fuse_terms(sums, output, place);
   activate(sums, output, place);
 }
 

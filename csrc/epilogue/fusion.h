@@ -7,6 +7,11 @@ namespace jaxgemm {
 
 enum class Activation { kNone, kRelu, kGelu, kSilu };
 
+// SiLU and GELU are both x * sigmoid(x * (linear + cubic * x^2)).
+constexpr double kGeluLinear = 1.5957691216057308;  // 2 * sqrt(2 / pi)
+constexpr double kGeluCubic = 0.044715 * kGeluLinear;
+constexpr double kNegligibleCubic = 1e-30;  // Zero would make NaN of an infinite x.
+
 // out = activation(alpha * row_factors * col_factors * sums + beta * c + bias)
 //
 // Every matrix is optional, and broadcasts against the result. `c` and `bias` may have any of the

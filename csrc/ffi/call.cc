@@ -131,7 +131,8 @@ void Call::mark_read(std::vector<std::string_view>& unread, std::string_view nam
   unread.erase(std::remove(unread.begin(), unread.end(), name), unread.end());
 }
 
-const Call::Buffer* Call::find(std::string_view name) const {
+const Call::Buffer* Call::find(std::string_view own_name) const {
+  const std::string name = prefixed(own_name);
   mark_read(unread_buffers_, name);
   for (const Buffer& buffer : buffers_) {
     if (buffer.name == name) return &buffer;

@@ -33,6 +33,17 @@ class Call {
   void replace_misplaced(std::string_view overwritable, ffi::ScratchAllocator& pool);
   void write_back() const;
 
+  // While it lasts, every name of a buffer or an attribute gets this prefix. That tells apart the
+  // products of a call that launches several.
+  class Part {
+   public:
+    Part(const Call& call, std::string_view prefix) : call_(call) { call.prefix_ = prefix; }
+    ~Part() { call_.prefix_.clear(); }
+
+   private:
+    const Call& call_;
+  };
+
   Matrix matrix(std::string_view name) const;
   // An empty matrix if the call has no such buffer.
   Matrix optional_matrix(std::string_view name) const;
@@ -42,7 +53,7 @@ class Call {
   // An optional attribute. Absent, it counts as `fallback`.
   template <class T>
   T attribute_or(std::string_view name, T fallback) const {
-    return attributes_.contains(name) ? attribute<T>(name) : fallback;
+    return attributes_.contains(prefixed(name)) ? attribute<T>(name) : fallback;
   }
 
   // The position of an optional attribute's value among `names`. Absent, it is the first.
@@ -73,13 +84,15 @@ class Call {
   };
 
   template <class T>
-  T attribute(std::string_view name) const {
+  T attribute(std::string_view own_name) const {
+    const std::string name = prefixed(own_name);
     const auto value = attributes_.get<T>(name);
     mark_read(unread_attributes_, name);
     require(value.has_value(), "the attribute '", name, "' is missing or has the wrong type");
     return *value;
   }
 
+  std::string prefixed(std::string_view name) const { return prefix_ + std::string(name); }
   static void mark_read(std::vector<std::string_view>& unread, std::string_view name);
   const Buffer* find(std::string_view name) const;
   // What is wrong with the place of a buffer, if anything.
@@ -88,6 +101,7 @@ class Call {
   ffi::Context context_;
   ffi::Dictionary attributes_;
   std::vector<Buffer> buffers_;
+  mutable std::string prefix_;
   mutable std::vector<std::string_view> unread_buffers_, unread_attributes_;
 };
 

@@ -3,21 +3,18 @@
 #include "product/gemm.h"
 
 #include "ffi/call.h"
+#include "ffi/options.h"
 #include "passes/mx/route.h"
 #include "passes/repack/repack.h"
 
 namespace jaxgemm {
 namespace {
 
-// A call that launches several products tells their attributes apart by a prefix.
-const GemmKernel& read_kernel(const Call& call, const std::string& prefix = "") {
-  return find_gemm_kernel(call.text(prefix + "kernel"));
-}
+const GemmKernel& read_kernel(const Call& call) { return find_gemm_kernel(call.text("kernel")); }
 
-Schedule read_schedule(const Call& call, const std::string& prefix = "") {
-  const auto read = [&](const char* name) { return call.integer(prefix + name); };
-  return {read("cluster_m"), read("cluster_n"), read("splits"), read("band"),
-          read("blocks_per_sm")};
+Schedule read_schedule(const Call& call) {
+  return {call.integer("cluster_m"), call.integer("cluster_n"), call.integer("splits"),
+          call.integer("band"), call.integer("blocks_per_sm")};
 }
 
 Fusion read_fusion(const Call& call) {
@@ -69,38 +66,98 @@ Repack read_repack(const Call& call, const std::string& name) {
   return repack;
 }
 
+LayerStep read_step(const Call& call, const GemmProblem& p) {
+  using Kind = LayerStep::Kind;
+  LayerStep step;
+  step.kind = call.option<Kind>("step", {"none", "keep", "gate", "slope"});
+  if (step.kind == Kind::kNone) return step;
+  step.u = call.optional_matrix("u");
+  if (step.kind == Kind::kKeep) return step;
+  step.g = call.optional_matrix("g");
+  step.gate = read_gate(call);
+  if (step.kind == Kind::kSlope) {
+    step.g_gradient = call.matrix("g_gradient");
+    return step;
+  }
+  step.gate_b = read_values(call, "gate");
+  step.gate_scales = call.optional_matrix("gate_scales");
+  step.gate_zero_points = call.optional_matrix("gate_zero_points");
+  step.gate_fusion.bias = call.optional_matrix("gate_bias");
+  step.gate_fusion.row_factors = p.fusion.row_factors;
+  step.gate_fusion.col_factors = call.optional_matrix("gate_factors").transposed();
+  step.out_scales = call.optional_matrix("out_scales");
+  if (step.out_scales) step.rounding = read_rounding(call);
+  return step;
+}
+
+// One product, with what must run before it.
+struct Gemm {
+  Repack a, b;
+  GemmProblem problem;
+  const GemmKernel& kernel;
+  Schedule schedule;
+
+  // If there is a product `before`, its result is this one's first operand.
+  explicit Gemm(const Call& call, const GemmProblem* before = nullptr)
+      : a(before ? Repack{{}, before->out, {}} : read_repack(call, "a")),
+        b(read_repack(call, "b")),
+        kernel(read_kernel(call)),
+        schedule(read_schedule(call)) {
+    problem.a = a.operand();
+    problem.b = b.operand();
+    problem.awaits_a = a || before;
+    problem.awaits_b = bool(b);
+    problem.out = call.matrix("out");
+    problem.a_scales = before ? before->step.out_scales : call.optional_matrix("a_scales");
+    problem.a_scale_cols = call.attribute_or("a_scale_cols", kScaleBlock);
+    problem.b_scales = call.optional_matrix("b_scales");
+    if (problem.b_scales) {
+      problem.b_scale_rows = call.integer("b_scale_rows");
+      problem.b_scale_cols = call.integer("b_scale_cols");
+      problem.b_zero_points = call.optional_matrix("b_zero_points");
+    }
+    problem.b_interleaved = call.attribute_or("b_interleaved", 0);
+    problem.fusion = read_fusion(call);
+    problem.fusion.row_factors = call.optional_matrix("a_factors");
+    problem.fusion.col_factors = call.optional_matrix("b_factors").transposed();
+    problem.groups = read_groups(call, problem);
+    problem.step = read_step(call, problem);
+    require(problem.step.kind == kernel.step, "the kernel '", kernel.name,
+            "' was built for another step than this call's");
+    kernel.check(problem, schedule);
+  }
+
+  void launch(cudaStream_t stream) const {
+    launch_repack(a, b, stream);
+    kernel.launch(problem, schedule, stream);
+  }
+};
+
 void load_gemm(const Call& call) {
   read_kernel(call).load();
   if (call.optional_matrix("a_source") || call.optional_matrix("b_source")) load_repack();
 }
 
 void run_gemm(const Call& call) {
-  const Repack a = read_repack(call, "a"), b = read_repack(call, "b");
-  GemmProblem problem;
-  problem.a = a.operand();
-  problem.b = b.operand();
-  problem.awaits_a = bool(a);
-  problem.awaits_b = bool(b);
-  problem.out = call.matrix("out");
-  problem.a_scales = call.optional_matrix("a_scales");
-  problem.a_scale_cols = call.attribute_or("a_scale_cols", kScaleBlock);
-  problem.b_scales = call.optional_matrix("b_scales");
-  if (problem.b_scales) {
-    problem.b_scale_rows = call.integer("b_scale_rows");
-    problem.b_scale_cols = call.integer("b_scale_cols");
-    problem.b_zero_points = call.optional_matrix("b_zero_points");
-  }
-  problem.b_interleaved = call.attribute_or("b_interleaved", 0);
-  problem.fusion = read_fusion(call);
-  problem.fusion.row_factors = call.optional_matrix("a_factors");
-  problem.fusion.col_factors = call.optional_matrix("b_factors").transposed();
-  problem.groups = read_groups(call, problem);
+  const Gemm gemm(call);
+  gemm.launch(call.stream());
+}
 
-  const GemmKernel& kernel = read_kernel(call);
-  const Schedule schedule = read_schedule(call);
-  kernel.check(problem, schedule);
-  launch_repack(a, b, call.stream());
-  kernel.launch(problem, schedule, call.stream());
+// Two products in a row. The second sets itself up, and fetches its weights, as the first ends.
+constexpr std::string_view kSecond = "second_";
+
+void load_chain(const Call& call) {
+  load_gemm(call);
+  const Call::Part part(call, kSecond);
+  load_gemm(call);
+}
+
+void run_chain(const Call& call) {
+  const Gemm first(call);
+  const Call::Part part(call, kSecond);
+  const Gemm second(call, &first.problem);
+  first.launch(call.stream());
+  second.launch(call.stream());
 }
 
 mx::Operand read_mx_operand(const Call& call, const std::string& name, const Repack& values) {
@@ -112,10 +169,18 @@ mx::Operand read_mx_operand(const Call& call, const std::string& name, const Rep
           call.matrix(name + "_decoded")};
 }
 
+constexpr std::string_view kExact = "exact_";
+
+mx::Product read_mx_product(const Call& call, std::string_view prefix) {
+  const Call::Part part(call, prefix);
+  return {read_kernel(call), read_schedule(call)};
+}
+
 void load_mx_gemm(const Call& call) {
   read_kernel(call).load();
-  read_kernel(call, "exact_").load();
   mx::load_route();
+  const Call::Part part(call, kExact);
+  read_kernel(call).load();
 }
 
 void run_mx_gemm(const Call& call) {
@@ -129,8 +194,8 @@ void run_mx_gemm(const Call& call) {
       read_fusion(call),
       {call.words("any_redone", 1), call.words("redone", out.batch_size() * words_per_member),
        words_per_member},
-      {read_kernel(call), read_schedule(call)},
-      {read_kernel(call, "exact_"), read_schedule(call, "exact_")}};
+      read_mx_product(call, ""),
+      read_mx_product(call, kExact)};
   mx::check_route(route);
   launch_repack(a, b, call.stream());
   mx::launch_route(route, call.stream());
@@ -140,4 +205,5 @@ void run_mx_gemm(const Call& call) {
 }  // namespace jaxgemm
 
 JAXGEMM_HANDLER(jaxgemm_gemm_v1, load_gemm, run_gemm, "c");
+JAXGEMM_HANDLER(jaxgemm_chain_v1, load_chain, run_chain, "");
 JAXGEMM_HANDLER(jaxgemm_mx_gemm_v1, load_mx_gemm, run_mx_gemm, "");

@@ -2,6 +2,7 @@
 #include "passes/quantize/quantize.h"
 
 #include "ffi/call.h"
+#include "ffi/options.h"
 
 namespace jaxgemm {
 namespace {
@@ -13,8 +14,7 @@ Conversion read_conversion(const Call& call) {
 }
 
 QuantizeProblem read_quantize(const Call& call) {
-  return {read_conversion(call), call.optional_matrix("tensor_amax"),
-          call.option<Rounding>("scale_rounding", {"nearest", "down", "up", "exact_up"})};
+  return {read_conversion(call), call.optional_matrix("tensor_amax"), read_rounding(call)};
 }
 
 void prepare_quantize(const Call& call) {
@@ -43,6 +43,29 @@ void run_quantize_both(const Call& call) {
   launch_quantize_both(problem, call.stream());
 }
 
+void prepare_quantize_slopes(const Call&) { load_quantize_slopes(); }
+
+void run_quantize_slopes(const Call& call) {
+  const Matrix g = call.matrix("g");
+  const auto form = [&](const std::string& name, const Matrix& dense) {
+    const Conversion c{dense, call.matrix(name + "values"), call.matrix(name + "scales"), {}, 1,
+                       128};
+    return QuantizeProblem{c, {}, read_rounding(call)};
+  };
+  const auto both = [&](const std::string& name) {
+    return QuantizeBoth{form(name, g), form(name + "transposed_", g.transposed())};
+  };
+  const QuantizeSlopes problem{read_gate(call),
+                               g,
+                               call.matrix("u"),
+                               call.matrix("hidden_gradient"),
+                               both("g_gradient_"),
+                               both("u_gradient_"),
+                               form("hidden_transposed_", g.transposed())};
+  check_quantize_slopes(problem);
+  launch_quantize_slopes(problem, call.stream());
+}
+
 void prepare_rescale(const Call&) { load_rescale(); }
 
 void run_rescale(const Call& call) {
@@ -65,5 +88,6 @@ void run_dequantize(const Call& call) {
 
 JAXGEMM_HANDLER(jaxgemm_quantize_v1, prepare_quantize, run_quantize, "");
 JAXGEMM_HANDLER(jaxgemm_quantize_both_v1, prepare_quantize_both, run_quantize_both, "");
+JAXGEMM_HANDLER(jaxgemm_quantize_slopes_v1, prepare_quantize_slopes, run_quantize_slopes, "");
 JAXGEMM_HANDLER(jaxgemm_rescale_v1, prepare_rescale, run_rescale, "values");
 JAXGEMM_HANDLER(jaxgemm_dequantize_v1, prepare_dequantize, run_dequantize, "");

@@ -30,7 +30,7 @@ void check_scales(const char* name, DType values, const Matrix& scales, int bloc
           scale_rows, " rows and ", blocks, " columns");
 }
 
-void check_fusion(const GemmProblem& p) {
+void check_fusion(const Fusion& f, const GemmProblem& p) {
   const bool doubles = p.out.dtype == DType::kF64;
   const DType sum = doubles ? DType::kF64 : DType::kF32;
   const auto check = [&](const char* name, const Matrix& m, int rows, int cols, bool any_type) {
@@ -41,13 +41,49 @@ void check_fusion(const GemmProblem& p) {
     require(m.dtype == sum || (any_type && !doubles && is_half(m.dtype)), name, " ", m, " must be ",
             sum);
   };
-  const Fusion& f = p.fusion;
   check("a_factors", f.row_factors, p.m(), 1, false);
   check("b_factors", f.col_factors, 1, p.n(), false);
   check("alpha", f.alpha, 1, 1, false);
   check("beta", f.beta, 1, 1, false);
   check("c", f.c, p.m(), p.n(), true);
   check("bias", f.bias, p.m(), p.n(), true);
+}
+
+void check_step(const GemmProblem& p) {
+  using Kind = LayerStep::Kind;
+  const LayerStep& s = p.step;
+  if (s.kind == Kind::kNone) return;
+  require(p.out.row_major() && has_aligned_lines(p.out) && !p.row_mask &&
+              p.groups.axis != Groups::Axis::kDepth &&
+              p.out.dtype == (s.out_scales ? DType::kE4M3 : DType::kBF16),
+          "a layer's step needs a result of aligned rows, in bf16 or with scales, not ", p.out);
+  for (const Matrix* m : {&s.g, &s.u, &s.g_gradient}) {
+    require(!*m || (m->dtype == DType::kBF16 && lie_alike(*m, p.out)), *m,
+            " must be bf16, and lie as the result ", p.out, " does");
+  }
+  require(
+      s.kind == Kind::kKeep ? bool(s.u) : bool(s.g) == bool(s.u) && (s.g || s.kind == Kind::kGate),
+      "this step lacks its buffer 'g' or 'u'");
+  const Fusion& f = p.fusion;
+  require(s.kind == Kind::kKeep ||
+              (!f.alpha && !f.c && f.activation == Activation::kNone && f.bias.rows == 1 &&
+               s.gate_fusion.bias.rows == 1 && (s.kind == Kind::kGate || !f.bias)),
+          "a gate takes only factors and rows of biases, and its slopes only factors");
+  if (s.kind != Kind::kGate) return;
+
+  const auto check_twin = [](const Matrix& gate, const Matrix& up) {
+    require(bool(gate) == bool(up) && (!up || (gate.dtype == up.dtype && lie_alike(gate, up))),
+            "the gate's ", gate, " must be just like b's ", up);
+  };
+  check_twin(s.gate_b, p.b);
+  check_twin(s.gate_scales, p.b_scales);
+  check_twin(s.gate_zero_points, p.b_zero_points);
+  check_fusion(s.gate_fusion, p);
+  const Matrix& scales = s.out_scales;
+  require(!scales || (scales.dtype == DType::kF32 && scales.outer == p.out.outer &&
+                      scales.inner == p.out.inner && scales.rows == p.m() &&
+                      int64_t{scales.cols} * kScaleBlock == p.n()),
+          "the result ", p.out, " must be whole blocks, and ", scales, " one f32 for each");
 }
 
 void check_groups(const GemmProblem& p) {
@@ -79,7 +115,8 @@ const GemmKernel& find_gemm_kernel(std::string_view name) {
 }
 
 void check_problem(const GemmProblem& p) {
-  require(p.a.dtype == DType::kF64 ? p.out.dtype == DType::kF64 : is_wide(p.out.dtype),
+  require(p.a.dtype == DType::kF64 ? p.out.dtype == DType::kF64
+                                   : is_wide(p.out.dtype) || p.step.out_scales,
           "the result must be f32, bf16 or f16 (f64, of f64 operands), not ", p.out.dtype);
   require(p.a.rows >= p.m() && p.b.rows >= p.n(), "operands ", p.a, " and ", p.b,
           " have too few rows for the result ", p.out);
@@ -88,7 +125,8 @@ void check_problem(const GemmProblem& p) {
   check_scales("a_scales", p.a.dtype, p.a_scales, 1, p.a_scale_cols, p.m(), p);
   check_scales("b_scales", p.b.dtype, p.b_scales, p.b_scale_rows, p.b_scale_cols, p.n(), p);
   check_zero_points(p.b_zero_points, p.b.dtype, p.b_scales);
-  check_fusion(p);
+  check_fusion(p.fusion, p);
+  check_step(p);
   check_groups(p);
 }
 

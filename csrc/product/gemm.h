@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "common/device.h"
-#include "epilogue/fusion.h"
+#include "epilogue/layer_step.h"
 #include "formats/blocks.h"
 
 namespace jaxgemm {
@@ -54,6 +54,7 @@ struct GemmProblem {
   int b_scale_cols = kScaleBlock;  // by this many columns, or kWholeRow.
   bool b_interleaved = false;      // 4-bit, in the order that `prepare` gives it.
   Fusion fusion;
+  LayerStep step;
   RowMask row_mask;  // Optional.
   Groups groups;     // Optional.
   // Whether the kernel launched just before writes that operand.
@@ -82,6 +83,7 @@ struct GemmKernel {
   // Loads the kernel on the current device.
   void (*load)();
   void (*launch)(const GemmProblem&, const Schedule&, cudaStream_t);
+  LayerStep::Kind step = LayerStep::Kind::kNone;
 };
 
 bool register_gemm_kernel(const GemmKernel& kernel);

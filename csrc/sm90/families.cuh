@@ -51,13 +51,16 @@ constexpr int weight_slices(int bits, int rows, int cols) {
   return rows <= 4 * bits ? 256 / cols : 1;
 }
 
-template <int kBits, int kRows, int kCols>
-using weights = RegisterMainloop<WeightFeed<kBits, weight_step(kBits, kRows)>, kRows, kCols,
+template <int kBits, int kRows, int kCols, class Rows = PlainRows>
+using weights = RegisterMainloop<WeightFeed<kBits, weight_step(kBits, kRows), Rows>, kRows, kCols,
                                  weight_slices(kBits, kRows, kCols)>;
 
-template <int kBits, int kRows, int kCols>
-using integers = RegisterMainloop<IntegerFeed<kBits, kCols, weight_step(kBits, kRows)>, kRows,
+template <int kBits, int kRows, int kCols, class Rows = PlainRows>
+using integers = RegisterMainloop<IntegerFeed<kBits, kCols, weight_step(kBits, kRows), Rows>, kRows,
                                   kCols, weight_slices(kBits, kRows, kCols)>;
+
+template <bool kIntegers, int kRows, int kCols, class Rows = PlainRows>
+using widened = WidenedMainloop<WideningFeed<kIntegers, kCols, Rows>, kRows, kCols>;
 
 template <int kRows, int kCols>
 using weights4 = weights<4, kRows, kCols>;
@@ -72,9 +75,44 @@ template <int kRows, int kCols>
 using integers8 = integers<8, kRows, kCols>;
 
 template <int kRows, int kCols>
-using fp8_weights4 = WidenedMainloop<WideningFeed</*kIntegers=*/false, kCols>, kRows, kCols>;
+using fp8_weights4 = widened</*kIntegers=*/false, kRows, kCols>;
 
 template <int kRows, int kCols>
-using fp8_integers4 = WidenedMainloop<WideningFeed</*kIntegers=*/true, kCols>, kRows, kCols>;
+using fp8_integers4 = widened</*kIntegers=*/true, kRows, kCols>;
+
+template <int kRows, int kCols>
+using half_keeping = WithStep<half<kRows, kCols>, LayerStep::Kind::kKeep>;
+
+template <int kRows, int kCols>
+using half_sloping = WithStep<half<kRows, kCols>, LayerStep::Kind::kSlope>;
+
+// A gated tile's width counts the columns of both weights.
+template <class Mainloop>
+using gated = WithStep<Mainloop, LayerStep::Kind::kGate>;
+
+template <int kRows, int kCols>
+using half_gated = gated<half<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using fp8_block_gated =
+    gated<PromotedMainloop<cute::float_e4m3_t, Scaling::kPerBlock, kRows, kCols, /*kGated=*/true>>;
+
+template <int kRows, int kCols>
+using weights4_gated = gated<weights<4, kRows, kCols, GatedRows<kCols / 2>>>;
+
+template <int kRows, int kCols>
+using weights8_gated = gated<weights<8, kRows, kCols, GatedRows<kCols / 2>>>;
+
+template <int kRows, int kCols>
+using integers4_gated = gated<integers<4, kRows, kCols, GatedRows<kCols / 2>>>;
+
+template <int kRows, int kCols>
+using integers8_gated = gated<integers<8, kRows, kCols, GatedRows<kCols / 2>>>;
+
+template <int kRows, int kCols>
+using fp8_weights4_gated = gated<widened<false, kRows, kCols, GatedRows<kCols / 2>>>;
+
+template <int kRows, int kCols>
+using fp8_integers4_gated = gated<widened<true, kRows, kCols, GatedRows<kCols / 2>>>;
 
 }  // namespace jaxgemm::sm90::family

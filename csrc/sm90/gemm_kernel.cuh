@@ -13,18 +13,19 @@
 #include "sm90/load/pipeline.cuh"
 #include "sm90/load/scale_pipeline.cuh"
 #include "sm90/schedule/tile_queue.cuh"
-#include "sm90/store/epilogue.cuh"
+#include "sm90/store/layer_steps.cuh"
 
 namespace jaxgemm::sm90 {
 
 // By the first four consumer warps, while the producer works out its first tile.
 template <class Mainloop>
-JAXGEMM_DEVICE void set_up(const Params& params, int warp) {
+JAXGEMM_DEVICE void set_up(const ParamsOf<Mainloop>& params, int warp) {
   if (warp >= kWarpsPerGroup || !cute::elect_one_sync()) return;
   if (warp == 0) {
     init_pipeline<typename Mainloop::Stage>(params, Mainloop::kTileWarps);
     cutlass::arch::fence_barrier_init();
   } else if (warp == 1) {
+    if constexpr (Mainloop::kWeights > 1) cute::prefetch_tma_descriptor(&params.gate_maps.map);
     params.head_start.request();
   } else if (warp == 2) {
     TileQueue::init();
@@ -59,7 +60,8 @@ template <class Mainloop>
 JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int warp,
                             StartGate& gate) {
   using Copier = typename Mainloop::Copier;
-  StageWriter<typename Mainloop::Stage> operand(params, role, /*of_b=*/warp == 1);
+  StageWriter<typename Mainloop::Stage, Mainloop::kWeights> operand(params, role,
+                                                                    /*of_b=*/warp == 1);
   Copier copier(params, warp - kStageWriters);
   TileWalk<Mainloop> walk(params, role);
   const bool idle = warp >= kStageWriters && std::is_same_v<Copier, NoCopier>;
@@ -81,10 +83,10 @@ JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int war
 }
 
 template <class Mainloop>
-JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int warp,
+JAXGEMM_DEVICE void consume(const ParamsOf<Mainloop>& params, const BlockRole& role, int warp,
                             StartGate& gate) {
   Mainloop mainloop(params, role, warp);
-  Epilogue<Mainloop> epilogue(params, role, warp);
+  EpilogueOf<Mainloop> epilogue(params, role, warp);
   gate.pass();
   TileQueue queue;
   typename Mainloop::Accumulator sums;
@@ -120,7 +122,7 @@ JAXGEMM_DEVICE void consume(const Params& params, const BlockRole& role, int war
 
 template <class Mainloop>
 __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kMaxBlocksPerSm) __cluster_dims__()
-    gemm_kernel(const __grid_constant__ Params params) {
+    gemm_kernel(const __grid_constant__ ParamsOf<Mainloop> params) {
   const int warp = warp_index();
   // Copying all of B takes many addresses at once.
   constexpr int kProducerRegisters = Mainloop::Stage::kLoadsB ? Mainloop::kProducerRegisters : 96;
@@ -147,7 +149,8 @@ GemmKernel describe_kernel(std::string_view name) {
       Mainloop::kMaxBlocksPerSm, Mainloop::kStepElements,  Mainloop::Stage::kBytes,
       Mainloop::kScaleBytes,     Mainloop::kStoreBytes,    Mainloop::kTileWarps * Mainloop::kPasses,
       Mainloop::kPasses,         Mainloop::Shape::kSlices, Mainloop::kSwapped,
-      Mainloop::Stage::kLoadsB,  Mainloop::kTeams,         Mainloop::kHasSlots};
+      Mainloop::Stage::kLoadsB,  Mainloop::kTeams,         Mainloop::kHasSlots,
+      Mainloop::kLayerStep};
   static constexpr auto load = [] {
     load_kernel<gemm_kernel<Mainloop>, Gpu::kHopper>(shared_bytes_per_block(1));
   };
@@ -165,7 +168,8 @@ GemmKernel describe_kernel(std::string_view name) {
             load();
             launch(reinterpret_cast<const void*>(gemm_kernel<Mainloop>), kTraits, problem, schedule,
                    stream);
-          }};
+          },
+          Mainloop::kLayerStep};
 }
 
 }  // namespace jaxgemm::sm90

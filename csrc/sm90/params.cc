@@ -48,7 +48,8 @@ struct SharedLayout {
     const bool borrows = splits > 1 && kernel.has_slots;
     // With a short K most loads miss L2, and one more stage gains more than a slower store loses.
     passes_share_slots =
-        !borrows && (steps <= kShortSteps || kernel.teams > 1) &&
+        !borrows && kernel.step == LayerStep::Kind::kNone &&
+        (steps <= kShortSteps || kernel.teams > 1) &&
         stages_beside(kernel.store_bytes / kernel.passes) > stages_beside(kernel.store_bytes);
     const int store_bytes =
         borrows ? 0 : kernel.store_bytes / (passes_share_slots ? kernel.passes : 1);
@@ -121,11 +122,11 @@ OperandMaps make_maps(const Matrix& m, const OperandParams& o) {
   return {map(o.lines), map(o.edge_lines)};
 }
 
-ScaleParams make_scales(const KernelTraits& kernel, const Matrix& m, int block_rows,
-                        int block_cols) {
+ScaleParams make_scales(const KernelTraits& kernel, const Matrix& m, const Matrix& of_gate,
+                        int block_rows, int block_cols) {
   const int bytes = bit_width(m.dtype) / 8;
-  return {m, __builtin_ctz(block_rows), block_cols, bytes,
-          kernel.step_elements / block_cols * bytes};
+  return {m,          of_gate.data, __builtin_ctz(block_rows),
+          block_cols, bytes,        kernel.step_elements / block_cols * bytes};
 }
 
 // Whether the result's memory holds `c`, and adding to it is all that is left of the fusion.
@@ -157,8 +158,19 @@ void describe_result(const KernelTraits& kernel, const GemmProblem& p, Params& p
   params.slot_map =
       make_tensor_map(p.out, {kernel.swapped ? kernel.tile_rows : kWarpRows, kLineBytes});
   const int wide = wide_slots(kernel.tile_cols);
-  store.has_wide_map = !kernel.swapped && wide > 1 && p.n() >= kernel.tile_cols;
+  store.has_wide_map = !kernel.swapped && kernel.step == LayerStep::Kind::kNone && wide > 1 &&
+                       p.n() >= kernel.tile_cols;
   if (store.has_wide_map) params.wide_map = make_tensor_map(p.out, {kWarpRows, kLineBytes, wide});
+}
+
+void describe_step(const GemmProblem& p, StepParams& params) {
+  const LayerStep& step = params.step = p.step;
+  if (step.gate_b) params.gate_maps = make_maps(step.gate_b, params.b());
+  const auto map = [&](const Matrix& m) {
+    return m && params.store.use_tma ? make_tensor_map(m, {kWarpRows, kLineBytes}) : CUtensorMap{};
+  };
+  params.g_map = map(step.kind == LayerStep::Kind::kSlope ? step.g_gradient : step.g);
+  params.u_map = map(step.u);
 }
 
 // Whether each tile is a whole product of 16-bit matrices, so that memory alone sets the pace.
@@ -167,30 +179,33 @@ bool only_streams(const Params& params) {
   return streams(params.a()) && streams(params.b()) && !params.is_irregular;
 }
 
-Params make_params(const KernelTraits& kernel, const GemmProblem& p, const Schedule& schedule,
-                   const SharedLayout& shared) {
+StepParams make_params(const KernelTraits& kernel, const GemmProblem& p, const Schedule& schedule,
+                       const SharedLayout& shared) {
   const auto view = [&](const Matrix& m) {
     return p.groups.axis == Groups::Axis::kDepth ? sliding_along_depth(m) : m;
   };
   const int span_rows = kernel.tile_rows * schedule.cluster_m;
-  const int span_cols = kernel.tile_cols * schedule.cluster_n;
+  const int span_cols = kernel.result_cols() * schedule.cluster_n;
   const auto unshared = [&](const Matrix& m) { return m.batch_size() == p.out.batch_size(); };
-  Params params{};
+  StepParams params{};
   params.operands[0] = make_operand(kernel, view(p.a),
                                     {p.m(), kernel.tile_rows, schedule.cluster_n == 2,
                                      p.n() <= span_cols && unshared(p.a), p.row_groups() > 0});
   params.operands[1] = !kernel.loads_b
                            ? without_loads(p.b)
                            : make_operand(kernel, view(p.b),
-                                          {p.n(), kernel.tile_cols, schedule.cluster_m == 2,
+                                          {p.n(), kernel.result_cols(), schedule.cluster_m == 2,
                                            p.m() <= span_rows && unshared(p.b), false});
   params.maps[0] = make_maps(view(p.a), params.a());
   params.maps[1] = make_maps(view(p.b), params.b());
   params.splits = Divisor(schedule.splits);
   describe_result(kernel, p, params);
-  params.a_scales = make_scales(kernel, p.a_scales, 1, kScaleBlock);
-  params.b_scales = make_scales(kernel, p.b_scales, p.b_scale_rows, p.b_scale_cols);
-  params.b_zero_points = make_scales(kernel, p.b_zero_points, 1, p.b_scale_cols);
+  describe_step(p, params);
+  params.a_scales = make_scales(kernel, p.a_scales, {}, 1, kScaleBlock);
+  params.b_scales =
+      make_scales(kernel, p.b_scales, p.step.gate_scales, p.b_scale_rows, p.b_scale_cols);
+  params.b_zero_points =
+      make_scales(kernel, p.b_zero_points, p.step.gate_zero_points, 1, p.b_scale_cols);
   params.skewed_b = p.b;
   params.b_interleaved = p.b_interleaved;
   params.scheduler = TileScheduler(p.out, span_rows, span_cols, schedule.band, p.row_groups());
@@ -229,8 +244,12 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
           " ways here, not ", s.splits);
   require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= 2, "an SM holds 1 or 2 blocks, not ",
           s.blocks_per_sm);
+  require(!(kernel.swapped && p.step.gate_fusion.row_factors),
+          "this kernel's gate takes no factors of a");
+  require(!p.step.out_scales || (!kernel.swapped && kernel.result_cols() == kScaleBlock),
+          "this kernel cannot quantize its result");
   SharedLayout(kernel, p, fitted(kernel, p, s));
-  check_tiles(p, s, kernel.tile_rows, kernel.tile_cols);
+  check_tiles(p, s, kernel.tile_rows, kernel.result_cols());
 }
 
 void launch(const void* function, const KernelTraits& kernel, const GemmProblem& problem,
@@ -243,7 +262,7 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
   const int resident = std::max(sm_count() * schedule.blocks_per_sm / cluster_size, 1);
   const int tiles =
       TileScheduler::count(problem.out, kernel.tile_rows * schedule.cluster_m,
-                           kernel.tile_cols * schedule.cluster_n, problem.row_groups());
+                           kernel.result_cols() * schedule.cluster_n, problem.row_groups());
   // No more of them than finish in the same number of waves: the others would only draw power, and
   // so lower the clock. With groups the count of tiles is only a bound.
   const int waves = ceil_div(tiles, resident);
@@ -251,7 +270,7 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
                        : problem.row_groups() ? std::min(tiles, resident)
                                               : ceil_div(tiles, waves);
   const SharedLayout shared(kernel, problem, schedule);
-  Params params = make_params(kernel, problem, schedule, shared);
+  StepParams params = make_params(kernel, problem, schedule, shared);
   // Once every SM streams, a few stages keep memory busy, and more only slow it down.
   if (waves > 1 && is_persistent && only_streams(params)) {
     params.stages = std::min(params.stages, kStreamingStages * kernel.slices);

@@ -38,7 +38,8 @@ struct OperandParams {
 
 struct ScaleParams {
   Matrix scales;
-  int row_shift;  // log2 of the rows that share a scale.
+  const void* of_gate;  // The same of a gate's weight.
+  int row_shift;        // log2 of the rows that share a scale.
   int block_cols;
   int element_bytes;
   int step_bytes;  // Of a row's scales, that one step passes. 0 if one serves the whole row.
@@ -81,6 +82,13 @@ struct Params {
   JAXGEMM_HOST_DEVICE const OperandParams& b() const { return operands[1]; }
 };
 
+// For a kernel with a LayerStep. The others are spared its bytes.
+struct StepParams : Params {
+  LayerStep step;
+  OperandMaps gate_maps;
+  CUtensorMap g_map, u_map;  // Of kSlope's gradient, the first.
+};
+
 // What the host must know of one compiled kernel.
 struct KernelTraits {
   int tile_rows, tile_cols, threads, max_blocks_per_sm;
@@ -89,6 +97,10 @@ struct KernelTraits {
   bool swapped, loads_b;
   int teams;
   bool has_slots;
+  LayerStep::Kind step;
+
+  // A gated tile has as many columns of each weight as of the result.
+  int result_cols() const { return tile_cols / (step == LayerStep::Kind::kGate ? 2 : 1); }
 };
 
 void check_schedule(const KernelTraits& kernel, const GemmProblem& problem,

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/warp.h"
+#include "epilogue/layer_step.h"
 
 namespace jaxgemm::sm90 {
 
@@ -73,6 +74,10 @@ struct TileShape {
   static constexpr JAXGEMM_HOST_DEVICE int consumer_registers(int producer) {
     return (kRegistersAtLaunch * (kConsumers + 1) - producer) / kConsumers / 8 * 8;
   }
+
+  // See store/layer_steps.cuh.
+  static constexpr LayerStep::Kind kLayerStep = LayerStep::Kind::kNone;
+  static constexpr int kWeights = 1;
 
   using Fragment = float[kAcross / 2];
   using Accumulator = Fragment[kPasses];

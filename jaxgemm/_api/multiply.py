@@ -53,7 +53,7 @@ def multiply(
     warn_of_wrong_axis(a, b, axes)
     a, b, axes = in_stored_order(a, b, axes, precision)
     a, b = promote(a, b, dtype)
-    (a_stored, lhs), (b_stored, rhs) = _stored(a, axes.lhs), _stored(b, axes.rhs)
+    (a_stored, lhs), (b_stored, rhs) = stored(a, axes.lhs), stored(b, axes.rhs)
     axes = Axes(lhs, rhs, axes.out)
     options = {"epilogue": epilogue, "kernel": kernel, "out_sharding": out_sharding}
     out = product(a_stored, b_stored, axes, dtype=dtype, precision=precision, **options)
@@ -78,7 +78,7 @@ def _without_private_axes(
     return jnp.einsum(dense.astype(wide), labels, kept), kept
 
 
-def _stored(x: Factor, labels: Labels) -> tuple[Operand, Labels]:
+def stored(x: Factor, labels: Labels) -> tuple[Operand, Labels]:
     if not isinstance(x, ScaledArray):
         return x, labels
     return x._blocks, oriented(labels, x._transposed)

@@ -10,12 +10,18 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jaxgemm._api.blocked_axis import users_level
-from jaxgemm._primitives import grouped, local_product, product
+from jaxgemm._primitives import grouped, local_product, product, stepped
 from jaxgemm._spec.axes import grouped_axes
 
 PRODUCTS = {
     op.primitive
-    for op in (product._product, local_product.operation, grouped._product, grouped._outer_product)
+    for op in (
+        product._product,
+        local_product.operation,
+        stepped.operation,
+        grouped._product,
+        grouped._outer_product,
+    )
 }
 
 
@@ -58,5 +64,5 @@ class _SeeingProducts:
             dimension_numbers=axes.dimension_numbers(),
             precision=params["precision"],
             preferred_element_type=params["dtype"],
-            out_sharding=params["out_sharding"],
+            out_sharding=next(iter(jax.tree.leaves(params["out_sharding"])), None),
         )

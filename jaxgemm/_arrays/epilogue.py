@@ -43,6 +43,9 @@ class Epilogue:
         named = {"alpha": self.alpha, "beta": self.beta, "c": self.c, "bias": self.bias}
         return {name: term for name, term in named.items() if term is not None}
 
+    def or_none(self) -> "Epilogue | None":
+        return self if self.terms or self.activation else None
+
     def replace(self, **changes: Any) -> "Epilogue":
         return dataclasses.replace(self, **changes)
 

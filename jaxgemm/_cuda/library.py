@@ -22,7 +22,19 @@ DEQUANTIZE = "jaxgemm_dequantize_v1"
 QUANTIZE_BOTH = "jaxgemm_quantize_both_v1"
 RESCALE = "jaxgemm_rescale_v1"
 AXPY = "jaxgemm_axpy_v1"
-TARGETS = (GEMM, MX_GEMM, QUANTIZE, DEQUANTIZE, QUANTIZE_BOTH, RESCALE, AXPY)
+CHAIN = "jaxgemm_chain_v1"
+QUANTIZE_SLOPES = "jaxgemm_quantize_slopes_v1"
+TARGETS = (
+    GEMM,
+    MX_GEMM,
+    CHAIN,
+    QUANTIZE,
+    DEQUANTIZE,
+    QUANTIZE_BOTH,
+    QUANTIZE_SLOPES,
+    RESCALE,
+    AXPY,
+)
 
 _OLDEST_JAXLIB = (0, 10, 2)
 _FILE_NAME = "libjaxgemm.so"

@@ -10,8 +10,10 @@ import numpy as np
 
 from jaxgemm._arrays.blocks import Blocks, Operand
 from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._arrays.layer_step import Kind
 from jaxgemm._cuda import planner
 from jaxgemm._cuda.device import H100, Gpu
+from jaxgemm._cuda.emit.layer_step import can_chain, emit_chain, emit_with_step
 from jaxgemm._cuda.emit.product import Arrays, emit
 from jaxgemm._cuda.plan.launch import Plan
 from jaxgemm._cuda.plan.product import Product, Tensor
@@ -37,7 +39,7 @@ def product(
     **params: Any,
 ) -> jax.Array:
     arrays = Arrays(lhs, rhs, epilogue)
-    return _lower(describe(arrays, **params), arrays, gpu, kernel)
+    return emit(_planned(describe(arrays, **params), arrays, gpu, kernel), arrays, gpu)
 
 
 def grouped_product(
@@ -52,7 +54,41 @@ def grouped_product(
 ) -> jax.Array:
     """Without `rhs_is_nk`, the outer product."""
     arrays = Arrays(lhs, rhs, epilogue, group_sizes)
-    return _lower(describe(arrays, axes=grouped_axes(rhs_is_nk), **params), arrays, gpu, None)
+    described = describe(arrays, axes=grouped_axes(rhs_is_nk), **params)
+    return emit(_planned(described, arrays, gpu), arrays, gpu)
+
+
+def with_step(*operands: Any, gpu: Gpu, **params: Any) -> tuple[Any, ...] | None:
+    """None, if the step is to be composed of plain products."""
+    arrays, plan = _planned_with_step(*operands, gpu=gpu, **params)
+    return emit_with_step(plan, arrays, gpu) if plan and plan.launch else None
+
+
+def chain(
+    first: tuple[Any, ...], params: dict[str, Any], then: Arrays, gpu: Gpu, **later: Any
+) -> jax.Array | None:
+    """`with_step` and then a product of its result, if one call can do both."""
+    arrays, plan = _planned_with_step(*first, gpu=gpu, **params)
+    second = _planned(describe(then, **later), then, gpu)
+    return emit_chain(plan, arrays, second, then, gpu) if plan and can_chain(plan, second) else None
+
+
+def _planned_with_step(
+    lhs: Operand,
+    rhs: Operand,
+    epilogue: Epilogue,
+    *more: Any,
+    gpu: Gpu,
+    gate_labels: Labels,
+    **params: Any,
+) -> tuple[Arrays, Plan | None]:
+    arrays = Arrays(lhs, rhs, epilogue.or_none(), of_step=more)
+    if params["step"].kind is Kind.GATE:
+        _, up, _, _, (gate, _) = _types(arrays)
+        are_rows = all(x.size == x.shape[-1] for x in jax.tree.leaves((epilogue, more[1])))
+        if gate != up or gate_labels != params["axes"].rhs or not are_rows:
+            return arrays, None
+    return arrays, _planned(describe(arrays, **params), arrays, gpu)
 
 
 def check_kernel(lhs: Operand, rhs: Operand, *, kernel: str, **params: Any) -> None:
@@ -63,9 +99,9 @@ def check_kernel(lhs: Operand, rhs: Operand, *, kernel: str, **params: Any) -> N
 
 
 def describe(
-    arrays: Arrays, *, axes: Axes, dtype: np.dtype, precision: Precision, **hints: bool
+    arrays: Arrays, *, axes: Axes, dtype: np.dtype, precision: Precision, **hints: Any
 ) -> Product:
-    lhs, rhs, epilogue, sizes = _types(arrays)
+    lhs, rhs, epilogue, sizes, _ = _types(arrays)
     if sizes is None:
         shape, groups = axes.out_shape(lhs.shape, rhs.shape), None
     else:
@@ -86,7 +122,7 @@ def _types(arrays: Arrays) -> Arrays:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
 
 
-def _lower(product: Product, arrays: Arrays, gpu: Gpu, kernel: str | None) -> jax.Array:
+def _planned(product: Product, arrays: Arrays, gpu: Gpu, kernel: str | None = None) -> Plan:
     job, listener = Job(product, _types(arrays), gpu, kernel), lowered.get()
     winner = search.known_winner(job)
     tunes = os.environ.get("JAXGEMM_AUTOTUNE", "0") not in ("", "0") and listener is None
@@ -98,4 +134,4 @@ def _lower(product: Product, arrays: Arrays, gpu: Gpu, kernel: str | None) -> ja
     plan = planner.plan(product, gpu, winner.pick if winner else kernel)
     if listener is not None:
         listener.append((job, plan, winner))
-    return emit(plan, arrays, gpu)
+    return plan

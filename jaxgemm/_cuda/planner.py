@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from jax import lax
 
+from jaxgemm._arrays.layer_step import Kind
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families import all_families, family_of
 from jaxgemm._cuda.plan import forms
-from jaxgemm._cuda.plan.costs import fitted_costs, steps_after, steps_before
+from jaxgemm._cuda.plan.costs import fitted_costs, steps_after, steps_before, streaming_time
 from jaxgemm._cuda.plan.family import BAND_ROWS, Family, ranked
 from jaxgemm._cuda.plan.launch import Launch, Plan, Step
 from jaxgemm._cuda.plan.problem import Choice
@@ -24,6 +25,8 @@ class CannotRun(ValueError):
 
 
 def plan(product: Product, gpu: Gpu, pick: Pick = None) -> Plan:
+    if product.step:
+        return _with_step(product, gpu)
     if pick == XLA:
         return _by_xla(product, "it was measured to be quicker")
     if 0 in (*product.a.shape, *product.b.shape, *product.out.shape):
@@ -45,7 +48,7 @@ def plan(product: Product, gpu: Gpu, pick: Pick = None) -> Plan:
 def offers(product: Product, gpu: Gpu, pick: Pick = None) -> Iterator[Plan]:
     """For each way to launch the product, its quickest schedule among those that `pick` allows."""
     name = pick.kernel if isinstance(pick, Choice) else pick
-    families = [family_of(name)] if name else [x for x in all_families() if x.suits(product)]
+    families = [family_of(name)] if name else [x for x in _families(product) if x.suits(product)]
     found = list(launches(product, gpu, families))
     for family, launch in [x for x in found if not _is_reserve(product, *x)] or found:
         problem = launch.problem
@@ -61,8 +64,8 @@ def launches(
 ) -> Iterator[tuple[Family, Launch]]:
     if _why_no_kernel(product, gpu):
         return
-    for form in forms.as_sums(product, gpu):
-        for family in all_families() if families is None else families:
+    for form in (product,) if product.step else forms.as_sums(product, gpu):
+        for family in _families(product) if families is None else families:
             if family.runs_on(gpu):
                 yield from ((family, launch) for launch in family.launches(form, gpu))
 
@@ -73,6 +76,28 @@ def offer(product: Product, gpu: Gpu, launch: Launch, choice: Choice) -> Plan:
     kernel = Step(text, family_of(choice.kernel).time(x, gpu, choice, fitted_costs()))
     steps = *steps_before(launch, gpu), *launch.steps, kernel, *steps_after(product, launch, gpu)
     return Plan(product, steps, launch, choice)
+
+
+def _families(product: Product) -> list[Family]:
+    return all_families(product.step.kind if product.step else None)
+
+
+def _with_step(product: Product, gpu: Gpu) -> Plan:
+    """With no launch, the step is composed of plain products, which have plans of their own."""
+    assert product.step
+    is_empty = 0 in (*product.a.shape, *product.b.shape)
+    fused = None if is_empty else min(offers(product, gpu), key=_time, default=None)
+    plain = plan(product.replace(step=None), gpu)
+    # The products, and how many arrays of the result's size XLA then moves.
+    count, arrays = {Kind.KEEP: (1, 5), Kind.GATE: (2, 3), Kind.SLOPE: (1, 5)}[product.step.kind]
+    times = [streaming_time(gpu, n * product.out.bytes) for n in (arrays, 1.5)]
+    apart = count * plain.microseconds + times[0] + times[1] * bool(product.step.rounding)
+    if fused and plain.launch and fused.microseconds <= apart:
+        return fused
+    reason = "that is quicker here" if fused else "no kernel fuses these operands and sizes"
+    return Plan(
+        product, (Step(f"unfused: XLA runs the step between plain products, since {reason}"),)
+    )
 
 
 def _time(plan: Plan) -> float:

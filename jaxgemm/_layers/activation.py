@@ -7,30 +7,25 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm._api.signatures import ShapeError
 from jaxgemm._arrays.epilogue import ACTIVATIONS, sums_dtype
+from jaxgemm._arrays.gating import GATINGS, capped
 
-Gating = Callable[[jax.Array, jax.Array], jax.Array]
-
-_GATINGS: dict[str, Gating] = {
-    **{name: functools.partial(lambda f, g, u: f(g) * u, f) for name, f in ACTIVATIONS.items()},
-    "gpt_oss": lambda g, u: g * jax.nn.sigmoid(1.702 * g) * (u + 1),
-}
+GatingFunction = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    function: str | Gating
+    function: str | GatingFunction
     limit: float | None
 
     @classmethod
     def checked(cls, function: Any, limit: Any, has_gate: bool) -> "Activation":
-        if not callable(function) and not (isinstance(function, str) and function in _GATINGS):
+        if not callable(function) and not (isinstance(function, str) and function in GATINGS):
             raise ValueError(
-                f"Unknown activation {function!r}. Use {', '.join(map(repr, _GATINGS))}, or a "
+                f"Unknown activation {function!r}. Use {', '.join(map(repr, GATINGS))}, or a "
                 "function of the gate's and the up projection's results."
             )
         if limit is not None and (isinstance(limit, bool) or not isinstance(limit, numbers.Real)):
@@ -62,9 +57,8 @@ class Activation:
         self, g: jax.Array | None, u: jax.Array, dtype: np.dtype, scale: jax.Array | None = None
     ) -> jax.Array:
         """The hidden rows times `scale`, in `dtype`."""
-        if g is not None and self.limit is not None:
-            g = jnp.where(g > self.limit, self.limit, g).astype(dtype)
-            u = jnp.where(jnp.abs(u) > self.limit, jnp.sign(u) * self.limit, u).astype(dtype)
+        if g is not None:
+            g, u = capped(g, u, self.limit, dtype)
         if callable(self.function):
             assert g is not None
             return _finished(None, dtype, None, _checked(self.function(g, u), u), scale)
@@ -87,6 +81,6 @@ def _finished(
 ) -> jax.Array:
     hidden = u.astype(sums_dtype(dtype))
     if name is not None:
-        gated = _GATINGS[name]
+        gated = GATINGS[name]
         hidden = ACTIVATIONS[name](hidden) if g is None else gated(g.astype(hidden.dtype), hidden)
     return (hidden if scale is None else hidden * scale.astype(hidden.dtype)).astype(dtype)

@@ -119,13 +119,12 @@ def _check_shapes(x: tuple[int, ...], shapes: dict[str, tuple[int, ...]], stacke
         )
 
 
-def note_composed(name: str, x: jax.Array, weights: Weights, options: Options, *steps: str) -> None:
+def note_layer(name: str, x: jax.Array, weights: Weights, options: Options, *steps: str) -> None:
     kinds = (f"{getattr(w, 'format', x.dtype)}{list(w.shape)}" for w, *_ in filter(None, weights))
     recipe = f", {options.recipe.name}" if options.recipe else ""
-    reason = "no kernel fuses it" if options.activation.name else "its activation is a function"
     sizes = f"{x.dtype}{list(x.shape)} through {', '.join(kinds)}"
-    note(
-        f"{name}: {sizes}; {options.activation}{recipe}",
-        f"unfused: composed of separate products, since {reason}",
-        *steps,
-    )
+    note(f"{name}: {sizes}; {options.activation}{recipe}", *steps)
+
+
+def unfused(reason: str) -> str:
+    return f"unfused: composed of separate products, since {reason}"

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jaxgemm._api.gemm import check_term
 from jaxgemm._api.linear import linear
 from jaxgemm._api.signatures import matmul_axes
-from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.meshes import sharding_like
-from jaxgemm._layers.activation import Gating
+from jaxgemm._layers import fused
+from jaxgemm._layers.activation import GatingFunction
 from jaxgemm._layers.layer import (
     Options,
     Projection,
@@ -21,7 +21,8 @@ from jaxgemm._layers.layer import (
     checked_weights,
     floats,
     layer_jit,
-    note_composed,
+    note_layer,
+    unfused,
 )
 from jaxgemm._primitives.bilinear import ANY_SHARDING
 from jaxgemm._scaled.array import ScaledArray
@@ -33,7 +34,7 @@ def mlp(
     up: ArrayLike | ScaledArray,
     down: ArrayLike | ScaledArray,
     *,
-    activation: str | Gating = "silu",
+    activation: str | GatingFunction = "silu",
     limit: float | None = None,
     biases: tuple[ArrayLike | None, ArrayLike | None, ArrayLike | None] | None = None,
     residual: ArrayLike | None = None,
@@ -66,25 +67,42 @@ def mlp(
         if jnp.iscomplexobj(residual):
             raise TypeError(f"`residual` must be real, not {jnp.result_type(residual)}.")
         residual = jnp.asarray(residual, jnp.result_type(x.dtype, residual))
-    return composed(options, x, weights, residual)
+    return run(options, x, weights, residual)
 
 
 @layer_jit
-def composed(
-    options: Options, x: jax.Array, weights: Weights, residual: jax.Array | None
-) -> jax.Array:
+def run(options: Options, x: jax.Array, weights: Weights, residual: jax.Array | None) -> jax.Array:
+    weights = Weights._make(each and each.cast(x.dtype) for each in weights)
+    dtype = x.dtype if residual is None else residual.dtype
+
+    def down(hidden: jax.Array, weights: Weights, residual: jax.Array | None) -> jax.Array:
+        return _project(options, hidden, weights.down, dtype, options.out_sharding, c=residual)
+
+    def composed(x: jax.Array, weights: Weights, residual: jax.Array | None) -> jax.Array:
+        return down(_hidden(options, x, weights), weights, residual)
+
+    if weights.gate is None and options.recipe is None:
+        note_layer("mlp", x, weights, options, "fused: the first product runs the activation")
+    elif reason := fused.obstacle(options, x, weights):
+        note_layer("mlp", x, weights, options, unfused(reason), "pass: the activation")
+    else:
+        note_layer(
+            "mlp", x, weights, options, "fused, unless the gated product below says otherwise"
+        )
+        if fused.is_on_mesh(options, x, weights):
+            return down(fused.hidden(options, x, weights), weights, residual)
+        return fused.layer(options, composed, x, weights, residual)
+    return composed(x, weights, residual)
+
+
+def _hidden(options: Options, x: jax.Array, weights: Weights) -> jax.Array:
     activation, project = options.activation, functools.partial(_project, options)
     if weights.gate is None and options.recipe is None:
-        note_composed("mlp", x, weights, options)
-        hidden = project(x, weights.up, x.dtype, activation=activation.name)
-    else:
-        note_composed("mlp", x, weights, options, "pass: the activation")
-        dtype = activation.input_dtype(x.dtype)
-        u = project(x, weights.up, dtype)
-        g = weights.gate and project(x, weights.gate, dtype, sharding_like(jax.typeof(u)))
-        hidden = activation.hidden(g, u, x.dtype)
-    dtype = x.dtype if residual is None else residual.dtype
-    return project(hidden, weights.down, dtype, options.out_sharding, c=residual)
+        return project(x, weights.up, x.dtype, activation=activation.name)
+    dtype = activation.input_dtype(x.dtype)
+    u = project(x, weights.up, dtype)
+    g = weights.gate and project(x, weights.gate, dtype, sharding_like(jax.typeof(u)))
+    return activation.hidden(g, u, x.dtype)
 
 
 def _project(
@@ -95,9 +113,8 @@ def _project(
     out_sharding: Any = None,
     **more: Any,
 ) -> jax.Array:
-    weight, bias, _ = projection.cast(x.dtype)
+    weight, bias, _ = projection
     sharding = ANY_SHARDING if out_sharding is None else out_sharding
-    terms = Epilogue(bias=bias, **more)
-    epilogue = jax.tree.map(lambda term: jnp.expand_dims(term, range(x.ndim - term.ndim)), terms)
+    epilogue = fused.terms(x.ndim, bias=bias, **more)
     axes = matmul_axes(x.shape, weight.shape)
     return linear(x, weight, axes, epilogue, options.recipe, options.precision, dtype, sharding)

@@ -13,7 +13,7 @@ from jaxgemm._api.multiply import as_factor
 from jaxgemm._api.ragged_dot import ragged_product
 from jaxgemm._api.signatures import ShapeError
 from jaxgemm._arrays.meshes import varying_alike
-from jaxgemm._layers.activation import Gating
+from jaxgemm._layers.activation import GatingFunction
 from jaxgemm._layers.experts_on_mesh import on_mesh
 from jaxgemm._layers.layer import (
     Options,
@@ -22,7 +22,8 @@ from jaxgemm._layers.layer import (
     checked_weights,
     floats,
     layer_jit,
-    note_composed,
+    note_layer,
+    unfused,
 )
 from jaxgemm._layers.routing import Routing
 from jaxgemm._primitives.quantized_grouped import QUANTIZED_WEIGHTS
@@ -37,7 +38,7 @@ def moe(
     up: ArrayLike | ScaledArray,
     down: ArrayLike | ScaledArray,
     *,
-    activation: str | Gating = "silu",
+    activation: str | GatingFunction = "silu",
     limit: float | None = None,
     biases: tuple[ArrayLike | None, ArrayLike | None, ArrayLike | None] | None = None,
     recipe: str | None = None,
@@ -80,7 +81,8 @@ def _moe(
     options: Options, x: jax.Array, experts: jax.Array, scores: jax.Array, weights: Weights
 ) -> jax.Array:
     passes = "pass: XLA sorts and gathers the rows, runs the activation, and sums the results"
-    note_composed("moe", x, weights, options, passes)
+    reason = "no kernel fuses it" if options.activation.name else "its activation is a function"
+    note_layer("moe", x, weights, options, unfused(reason), passes)
     weights = Weights._make(each and each.cast(x.dtype) for each in weights)
     return on_mesh(functools.partial(_on_device, options), options, x, experts, scores, weights)
 

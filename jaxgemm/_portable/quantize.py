@@ -1,4 +1,4 @@
-"""Dense -> block-scaled. csrc/passes/quantize/scale_rules.cuh follows the same rules to the bit."""
+"""Dense -> block-scaled. csrc/formats/scale_rules.cuh follows the same rules to the bit."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._arrays.blocks import Blocks, for_each_element
+from jaxgemm._arrays.gating import Gating
 from jaxgemm._arrays.resize import resized
 from jaxgemm._portable.float_bits import (
     E8M0_NAN,
@@ -22,7 +23,7 @@ from jaxgemm._portable.float_bits import (
     times_power_of_two,
     to_bits,
 )
-from jaxgemm._spec.formats import BF16, E4M3, E8M0_CODES, F16, F32, Format, Rule
+from jaxgemm._spec.formats import BF16, E4M3, E8M0_CODES, F16, F32, FP8_ROWS, Format, Rule
 
 # Each rule takes the bits of the elements and of the blocks' largest magnitudes, and a function
 # that repeats something of a block for its elements. It returns the scaled elements and the scales.
@@ -82,6 +83,15 @@ def quantize_both(x: jax.Array, *, format: Format, rounding: str) -> tuple[Block
     if format.block_rows == format.block_cols:
         return blocks, jax.tree.map(jnp.matrix_transpose, blocks)
     return blocks, quantize(x, format=format, rounding=rounding, transposed=True)
+
+
+def quantize_slopes(
+    g: jax.Array, u: jax.Array, of_hidden: jax.Array, *, gating: Gating, rounding: str
+) -> tuple[Blocks, ...]:
+    """In `fp8_1x128`: g's gradient and its transpose, u's likewise, and the hidden rows' one."""
+    both = functools.partial(quantize_both, format=FP8_ROWS, rounding=rounding)
+    of_g, of_u = gating.gradients(g, u, of_hidden)
+    return *both(of_g), *both(of_u), both(gating.hidden(g, u))[1]
 
 
 def finite_amax(x: jax.Array) -> jax.Array:

@@ -94,6 +94,17 @@ def summed_over_devices(
     return share.total(partial.astype(int) if result == np.bool_ else partial).astype(dtype)
 
 
+def on_share(
+    lowering: Callable[..., jax.Array], share: Share, *operands: Any, dtype: np.dtype, **params: Any
+) -> jax.Array:
+    if not share.summed:
+        return lowering(*operands, dtype=dtype, **params)
+    result = params.get("rounded_to", dtype)
+    partial = functools.partial(lowering, *operands[:2], **params)
+    multiply = functools.partial(summed_over_devices, partial, share, result, params["precision"])
+    return operands[2].after(multiply, dtype) if operands[2:] else multiply(dtype=dtype)
+
+
 def product_tangent(
     multiply: Callable[..., jax.Array], operands: Sequence[Any], tangents: Sequence[Any]
 ) -> jax.Array | None:
@@ -101,6 +112,23 @@ def product_tangent(
     (lhs, rhs, *_), (lhs_tangent, rhs_tangent, *_) = operands, tangents
     pairs = ((lhs_tangent, rhs), (lhs, rhs_tangent))
     return total(multiply(a, b) for a, b in pairs if a is not None and b is not None)
+
+
+def tangent_of(
+    function: Callable[..., Any], operands: Sequence[Any], tangents: Sequence[Any]
+) -> Any:
+    """Of `function(*operands)`. None stands for zero, in place of a leaf or of a whole operand."""
+    leaves, tree = jax.tree.flatten(list(operands))
+    moves: list[Any] = []
+    for x, t in zip(operands, tangents, strict=True):
+        own = jax.tree.structure(x)
+        moves += [None] * own.num_leaves if t is None else own.flatten_up_to(t)
+    moving = {i: t for i, t in enumerate(moves) if t is not None}
+
+    def of_moving(some: dict[int, jax.Array]) -> Any:
+        return function(*tree.unflatten(some.get(i, x) for i, x in enumerate(leaves)))
+
+    return jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])[1] if moving else None
 
 
 def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:

@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgemm._arrays.blocks import Blocks
+from jaxgemm._arrays.gating import Gating
 from jaxgemm._arrays.meshes import explicit_spec, where_even
 from jaxgemm._cuda.emit import conversions as cuda
 from jaxgemm._portable import quantize as portable
@@ -20,7 +21,9 @@ from jaxgemm._primitives.define import Operation
 from jaxgemm._sharding.share import Share
 from jaxgemm._sharding.splits import Signature
 from jaxgemm._spec.axes import oriented
-from jaxgemm._spec.formats import BF16, F16, F32, I8, Format
+from jaxgemm._spec.formats import BF16, F16, F32, FP8_ROWS, I8, Format
+
+_SLOPES_TURNED = 0, 1, 0, 1, 1
 
 
 def quantizable(x: jax.Array) -> jax.Array:
@@ -51,6 +54,13 @@ def quantize_both(
     sharding = None if both[0] is None else both
     params = {"format": format, "rounding": rounding, "row_axes": row_axes}
     return _quantize_both(x, out_sharding=sharding, **params)
+
+
+def quantize_slopes(
+    g: jax.Array, u: jax.Array, of_hidden: jax.Array, gating: Gating, rounding: str
+) -> tuple[Blocks, ...]:
+    """A gate's backward pass, on no mesh: see the portable one."""
+    return _quantize_slopes(g, u, of_hidden, out_sharding=None, gating=gating, rounding=rounding)
 
 
 def _turned(per_axis: tuple[Any, ...], rows: int) -> tuple[Any, ...]:
@@ -127,6 +137,15 @@ def _both_types(x: Any, *, row_axes: int, **params: Any) -> tuple[Blocks, ...]:
     return tuple(_quantized_type(x, transposed=turned, **params) for turned in (0, row_axes))
 
 
+def _slopes_types(g: Any, *_: Any, **__: Any) -> tuple[Blocks, ...]:
+    return tuple(_quantized_type(g, format=FP8_ROWS, transposed=x) for x in _SLOPES_TURNED)
+
+
+def _slopes_signature(g: Any, *_: Any, **__: Any) -> Signature:
+    labels = tuple(range(g.ndim))
+    return Signature([labels] * 3, [_turned(labels, x) for x in _SLOPES_TURNED])
+
+
 def _dequantized_type(blocks: Blocks, *, dtype: np.dtype, transposed: bool) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(oriented(blocks.shape, transposed), dtype)
 
@@ -141,7 +160,7 @@ def _batch_in_front(function: Callable[..., Any]) -> Callable[..., Any]:
         to_front: Callable[..., Any], operands: list[Any], dims: list[Any], **params: Any
     ) -> Any:
         del params["out_sharding"]  # It follows from the operand's.
-        return function(to_front(operands[0], dims[0]), **params)
+        return function(*map(to_front, operands, dims), **params)
 
     return rule
 
@@ -161,6 +180,13 @@ _quantize_both = Operation(
 _quantize_both.define_partitioning(_signature)
 _quantize_both.define_batching(_batch_in_front(quantize_both))
 _quantize_both.forbid_differentiation("twice through `quantized_dot_general`")
+
+_quantize_slopes = Operation(
+    "quantize_slopes", _slopes_types, portable.quantize_slopes, cuda.quantize_slopes
+)
+_quantize_slopes.define_partitioning(_slopes_signature)
+_quantize_slopes.define_batching(_batch_in_front(quantize_slopes))
+_quantize_slopes.forbid_differentiation("twice through `mlp` with a recipe")
 
 _dequantize = Operation("dequantize", _dequantized_type, portable_dequantize, cuda.dequantize)
 _dequantize.define_partitioning(_signature)

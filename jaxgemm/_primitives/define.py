@@ -139,7 +139,7 @@ class Operation:
         batching.fancy_primitive_batchers[self.primitive] = batcher
 
     def define_jvp(self, rule: Callable[..., Any]) -> None:
-        """`rule(operands, tangents, **params)` returns an array and its tangent. None is zero."""
+        """`rule(operands, tangents, **params)` returns the result and its tangent. None is zero."""
 
         def jvp(primals: Any, tangents: Any, *, structure: Structure, **params: Any) -> Any:
             tangents = structure.of(None if isinstance(t, ad.Zero) else t for t in tangents)
@@ -147,9 +147,14 @@ class Operation:
                 raise _not_differentiable("with respect to a ScaledArray")
             tangents = [None if isinstance(t, Blocks) else t for t in tangents]
             out, tangent = rule(structure.of(primals), tangents, **params)
-            if tangent is None or not jnp.issubdtype(out.dtype, jnp.inexact):
-                tangent = ad.Zero(jax.typeof(out).to_tangent_aval())
-            return [out], [tangent]
+            outs, tree = jax.tree.flatten(out)
+            own = [None] * len(outs) if tangent is None else tree.flatten_up_to(tangent)
+            return outs, [
+                ad.Zero(jax.typeof(x).to_tangent_aval())
+                if t is None or not jnp.issubdtype(x.dtype, jnp.inexact)
+                else t
+                for x, t in zip(outs, own, strict=True)
+            ]
 
         ad.primitive_jvps[self.primitive] = jvp
 

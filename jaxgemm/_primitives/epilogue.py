@@ -36,6 +36,7 @@ def placed(epilogue: Epilogue, sharding: NamedSharding | None) -> Epilogue:
 
 def jvp(
     multiply: Callable[..., jax.Array],
+    keeping: Callable[[], tuple[jax.Array, ...]] | None,
     epilogue: Epilogue,
     tangents: Epilogue,
     operands_term: jax.Array | None,
@@ -43,6 +44,7 @@ def jvp(
 ) -> tuple[jax.Array, jax.Array | None]:
     """The result and its tangent, from one call of `multiply(epilogue=..., dtype=...)`.
 
+    `keeping()` may serve instead: it gives the result, and the same before its activation.
     `operands_term` is `alpha` times the tangent of the sums. None stands for zero.
     """
     wide, activation = sums_dtype(dtype), epilogue.activation
@@ -54,12 +56,15 @@ def jvp(
         terms.append(tangents.beta * epilogue.c_as_read(wide))
 
     # Fuse all that the derivative does not look inside. ReLU's slope shows in its result.
+    result = None
     if tangents.alpha is not None:
         sums = multiply(epilogue=None, dtype=wide)
         terms.append(tangents.alpha * sums)
         out = affine.apply(sums)
     elif activation in (None, "relu"):
         out = multiply(epilogue=epilogue, dtype=dtype)
+    elif keeping is not None:
+        result, out = keeping()
     else:
         out = multiply(epilogue=affine, dtype=wide)
 
@@ -67,10 +72,19 @@ def jvp(
         jnp.broadcast_to, shape=out.shape, out_sharding=sharding_like(jax.typeof(out))
     )
     tangent = total(like_out(x.astype(wide)) for x in terms if x is not None)
+    if result is not None and activation is not None:
+        return result, None if tangent is None else _through(activation, out, tangent)
     if activation is not None:
         out, slope = jax.jvp(ACTIVATIONS[activation], (out,), (jnp.ones_like(out),))
         tangent = None if tangent is None else tangent * slope.astype(wide)
     return out.astype(dtype), None if tangent is None else tangent.astype(dtype)
+
+
+# The backward pass keeps `kept` as it is, and not its wider slope.
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+def _through(activation: str, kept: jax.Array, tangent: jax.Array) -> jax.Array:
+    wide = kept.astype(tangent.dtype)
+    return jax.jvp(ACTIVATIONS[activation], (wide,), (tangent,))[1].astype(kept.dtype)
 
 
 def transposed(

@@ -17,7 +17,7 @@ from jaxgemm._cuda.emit import conversions as cuda
 from jaxgemm._portable import product as portable_product
 from jaxgemm._portable import quantize as portable
 from jaxgemm._primitives import product as whole
-from jaxgemm._primitives.bilinear import result_sharding
+from jaxgemm._primitives.bilinear import on_share, result_sharding
 from jaxgemm._primitives.define import Operation
 from jaxgemm._spec.axes import Axes, Labels, oriented
 from jaxgemm._spec.formats import Format
@@ -76,6 +76,6 @@ def _batch(
 
 _portably = functools.partial(_lowering, portable.quantize, portable_product.product)
 operation = Operation("local_product", whole.result_type, _portably, _for_cuda)
-operation.define_partitioning(whole.signature, whole.on_share)
+operation.define_partitioning(whole.signature, on_share)
 operation.define_batching(_batch)
 operation.forbid_differentiation("twice through `quantized_dot_general`")

@@ -5,11 +5,13 @@ the mapped axis lies, and a gradient is the same product with two of the three r
 An `Epilogue` is an optional third operand.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import ad
@@ -17,20 +19,23 @@ from jax.sharding import PartitionSpec
 
 from jaxgemm._arrays.blocks import Blocks, Operand
 from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
+from jaxgemm._arrays.layer_step import Kind, LayerStep
 from jaxgemm._arrays.meshes import sharding_like
 from jaxgemm._cuda import lower
 from jaxgemm._portable import product as portable
 from jaxgemm._primitives import epilogue as epilogue_rules
+from jaxgemm._primitives import stepped
 from jaxgemm._primitives.bilinear import (
     gradient_operands,
+    on_share,
     product_tangent,
     result_sharding,
-    summed_over_devices,
+    tangent_of,
 )
 from jaxgemm._primitives.define import Operation
-from jaxgemm._sharding.share import Share
 from jaxgemm._sharding.splits import Signature
 from jaxgemm._spec.axes import Axes, Labels
+from jaxgemm._spec.formats import BF16
 from jaxgemm._spec.precision import Precision
 
 
@@ -87,17 +92,6 @@ def _transposed(side: int, order: Labels, *, axes: Axes, **_: Any) -> dict[str, 
     return {"axes": axes._replace(rhs=labels) if side else axes._replace(lhs=labels)}
 
 
-def on_share(
-    lowering: Callable[..., jax.Array], share: Share, *operands: Any, dtype: np.dtype, **params: Any
-) -> jax.Array:
-    if not share.summed:
-        return lowering(*operands, dtype=dtype, **params)
-    result = params.get("rounded_to", dtype)
-    partial = functools.partial(lowering, *operands[:2], **params)
-    multiply = functools.partial(summed_over_devices, partial, share, result, params["precision"])
-    return operands[2].after(multiply, dtype) if operands[2:] else multiply(dtype=dtype)
-
-
 def _batch(
     to_front: Callable[..., Any],
     operands: list[Any],
@@ -139,7 +133,56 @@ def _jvp(operands: list[Any], tangents: list[Any], *, dtype: np.dtype, **params:
     scaled = functools.partial(multiply, epilogue=Epilogue(epilogue.alpha))
     operands_term = product_tangent(scaled, operands, tangents)
     primal = functools.partial(multiply, lhs, rhs, rounded_to=params.get("rounded_to", dtype))
-    return epilogue_rules.jvp(primal, epilogue, tangents[2], operands_term, dtype)
+    keeping = None
+    if dtype == BF16 and params["kernel"] is None:
+        options = {name: params[name] for name in ("axes", "precision", "out_sharding")}
+        options |= {"step": LayerStep(Kind.KEEP), "dtype": dtype}
+        keeping = functools.partial(stepped.stepped, *operands, **options)
+    return epilogue_rules.jvp(primal, keeping, epilogue, tangents[2], operands_term, dtype)
+
+
+def _stepped_jvp(
+    operands: list[Any], tangents: list[Any], *, step: LayerStep, out_sharding: Any, **params: Any
+) -> Any:
+    """It lies here because it is made of products."""
+    sharding, precision = out_sharding and out_sharding[0], params["precision"]
+    bind = functools.partial(stepped.stepped, *operands, out_sharding=sharding, **params)
+    options = {name: params[name] for name in ("axes", "gate_labels", "dtype")}
+
+    def multiply(lhs: Operand, rhs: Operand, epilogue: Epilogue, **own: Any) -> jax.Array:
+        return product(
+            lhs, rhs, epilogue=epilogue, precision=precision, out_sharding=sharding, **own
+        )
+
+    if step.kind is not Kind.GATE:
+        composed = functools.partial(step.composed, multiply, None, **options)
+        return bind(step=step), tangent_of(composed, operands, tangents)
+    assert step.gating and not step.rounding
+    hidden, g, u = bind(step=dataclasses.replace(step, keeps=True))
+    dg, du = gate_tangents(multiply, operands, tangents, u, **options)
+    count = 1 + 2 * step.keeps
+    return (hidden, g, u)[:count], (step.gating.tangent(g, u, dg, du), dg, du)[:count]
+
+
+def gate_tangents(
+    multiply: Callable[..., jax.Array],
+    operands: Sequence[Any],
+    tangents: Sequence[Any],
+    u: jax.Array,
+    *,
+    axes: Axes,
+    gate_labels: Labels,
+    dtype: np.dtype,
+) -> list[jax.Array]:
+    """Of g and of u."""
+    found = (
+        tangent_of(
+            functools.partial(multiply, axes=axes._replace(rhs=labels), dtype=dtype),
+            *([x[0], x[at], x[at + 1]] for x in (operands, tangents)),
+        )
+        for at, labels in ((3, gate_labels), (1, axes.rhs))
+    )
+    return [jnp.zeros_like(u) if tangent is None else tangent for tangent in found]
 
 
 def _transpose(
@@ -170,3 +213,4 @@ _product.define_transposed_operands(_transposed)
 _product.define_batching(_batch)
 _product.define_jvp(_jvp)
 _product.define_transpose(_transpose)
+stepped.operation.define_jvp(_stepped_jvp)

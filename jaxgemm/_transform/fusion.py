@@ -14,7 +14,7 @@ from jaxgemm._arrays.epilogue import ACTIVATIONS, Epilogue
 from jaxgemm._arrays.meshes import shard_count, sharding_like, with_partitions
 from jaxgemm._layers.activation import Activation
 from jaxgemm._layers.layer import Options, Projection, Weights
-from jaxgemm._layers.mlp import composed
+from jaxgemm._layers.mlp import run
 from jaxgemm._primitives.quantized_product import Recipe
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.axes import Axes, Labels, positions
@@ -145,7 +145,7 @@ def _as_mlp(down: Sums) -> jax.Array | None:
         sharding = with_partitions(sharding, (sharding.spec.partitions[axis] for axis in order))
     assert gate.epilogue.activation
     options = Options(Activation(gate.epilogue.activation, None), up.recipe, up.precision, sharding)
-    out = composed(options, x, Weights._make(projections), down.transposed(order).epilogue.c)
+    out = run(options, x, Weights._make(projections), down.transposed(order).epilogue.c)
     return out.astype(x.dtype).transpose(positions(down.axes.out, labels))
 
 

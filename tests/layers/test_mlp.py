@@ -62,11 +62,11 @@ def test_result_and_gradients(backend, rng, sizes, kinds, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_random_layers(seed):
     rng = np.random.default_rng(seed)
     sizes = rng.integers(40, 700, 4) if seed % 2 else 128 * rng.integers(1, 8, 4)
-    kind = [BF16, "mxfp4", "nvfp4", "fp8_128x128", "mxfp8", "int4_1x128"][seed // 2]
+    kind = [BF16, "mxfp4", "nvfp4", "fp8_128x128", "mxfp8", "int4_1x128"][seed // 3]
     given = arguments(rng, (int(sizes[0]),), *map(int, sizes[1:]), kind, gated=seed % 5 > 0)
     recipe = [None, "fp8_block", "mxfp8"][seed % 3]
     check(rng, given, recipe=recipe, activation=str(rng.choice(["silu", "gelu"])))
@@ -179,7 +179,7 @@ def test_keeps_little_between_the_passes(rng, recipe):
     given = arguments(rng, (256,), 128, 384, 128)
     kept = reference.kept_between_passes(functools.partial(jaxgemm.mlp, recipe=recipe), given)
     hidden = sorted(x.dtype.itemsize for x in kept if x.size == 256 * 384)
-    assert hidden == [1 if recipe else 2, 2, 2]
+    assert hidden == ([2, 2] if recipe else [2, 2, 2])
 
 
 def test_weights_are_read_as_they_lie_and_the_rest_is_fused(rng):
@@ -189,7 +189,7 @@ def test_weights_are_read_as_they_lie_and_the_rest_is_fused(rng):
         return jaxgemm.mlp(x, gate.mT, up.mT, down.mT, residual=x)
 
     text = cuda_text(layer, x, gate, up, down)
-    assert custom_calls(text) == ["gemm"] * 3 and "concatenate" not in text
+    assert custom_calls(text) == ["chain"] and "concatenate" not in text
     compiled = cuda_text(
         functools.partial(jaxgemm.mlp, biases=(None, *biases[1:])), x, None, up, down
     )
@@ -198,13 +198,89 @@ def test_weights_are_read_as_they_lie_and_the_rest_is_fused(rng):
     assert "pad" not in data_movement(text)
 
 
-def test_explain_says_that_it_is_composed(rng):
-    x, *weights, _ = arguments(rng, *SMALL).values()
-    for activation, reason in (("silu", "no kernel fuses it"), (jnp.multiply, "is a function")):
-        layer = jax.jit(functools.partial(jaxgemm.mlp, activation=activation))
-        layer.trace(x, *weights)
-        text = str(jaxgemm.explain(layer, x, *weights))
-        assert "mlp: bfloat16[3, 8, 64]" in text and reason in text and "kernel: " in text
+def types(tokens, d, n, kind):
+    def weight(*shape):
+        w = jnp.zeros(shape, BF16)
+        return w if kind == BF16 else jaxgemm.prepare(jaxgemm.quantize(w, kind, axis=-2), layout=2)
+
+    weights = jax.eval_shape(lambda: (weight(d, n), weight(d, n), weight(n, d)))
+    return jax.ShapeDtypeStruct((tokens, d), BF16), *weights
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "calls"),
+    [
+        *((kind, None, ["chain"]) for kind in (BF16, "mxfp4", "nvfp4", "int4_1x128", "int8_row")),
+        ("fp8_128x128", "fp8_block", ["quantize", "chain"]),
+    ],
+)
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_few_rows_take_one_call(kind, recipe, calls, tokens):
+    layer = functools.partial(jaxgemm.mlp, recipe=recipe)
+    assert custom_calls(cuda_text(layer, *types(tokens, 4096, 14336, kind))) == calls
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_training_leaves_xla_no_activation(recipe, mapped):
+    def step(x, *weights):
+        layer = functools.partial(jaxgemm.mlp, recipe=recipe)
+        layer = jax.vmap(layer, (0, None, None, None)) if mapped else layer
+        out, pullback = jax.vjp(layer, x.reshape(4, -1, x.shape[-1]), *weights)
+        return pullback(out)
+
+    text = cuda_text(step, *types(8192, 4096, 14336, BF16))
+    assert "_gated_" in text and ("quantize_slopes" if recipe else "_sloping_") in text
+    assert "stablehlo.exponential" not in text and "stablehlo.logistic" not in text
+
+
+@pytest.mark.parametrize(
+    ("sizes", "changes", "says"),
+    [
+        ((4096, 1024, 4096), {}, "kernel: sm90_half_gated"),
+        ((4096, 1024, 4099), {}, "unfused: XLA runs the step"),
+        ((64, 64, 96), {"activation": jnp.multiply}, "since its activation is a function"),
+        ((64, 64, 96), {"recipe": "mxfp8"}, "since only 'fp8_block' is fused"),
+    ],
+)
+def test_explain_says_what_is_fused(sizes, changes, says):
+    layer, given = jax.jit(functools.partial(jaxgemm.mlp, **changes)), types(*sizes, BF16)
+    layer.trace(*given)
+    text = str(jaxgemm.explain(layer, *given))
+    assert f"mlp: bfloat16[{sizes[0]}, {sizes[1]}]" in text and says in text
+
+
+def test_forward_mode_and_second_derivatives_of_the_fused_layer(rng):
+    x, *weights, _ = arguments(rng, (4,), 16, 32, 8).values()
+
+    def derivatives(layer, x, *weights):
+        slope = jax.grad(lambda x: layer(x, *weights).sum())
+        forward = jax.jvp(lambda x: layer(x, *weights), (x,), (x,))[1]
+        return forward, jax.jvp(slope, (x,), (x,))[1], jax.grad(lambda x: slope(x).sum())(x)
+
+    ours = jax.jit(functools.partial(derivatives, jaxgemm.mlp))(x, *weights)
+    wanted = derivatives(reference.mlp, *(each.astype(F32) for each in (x, *weights)))
+    for actual, wide in zip(ours, wanted, strict=True):
+        assert_close(actual, to_float64(wide), 3e-2)
+
+
+@pytest.mark.parametrize("mapped", ["x", "gate", "down", "biases", "gate up down biases"])
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_any_argument_may_be_mapped(backend, rng, mapped, recipe):
+    stack = arguments(rng, (2, 8), 32, 128, 16, experts=(2,))
+    axes = {name: 0 if name in mapped.split() else None for name in stack}
+    given = {k: x if axes[k] == 0 else jax.tree.map(lambda y: y[0], x) for k, x in stack.items()}
+
+    def over(layer):
+        return lambda **given: jax.vmap(lambda given: layer(**given), (axes,))(given)
+
+    dy, ours = normal(rng, (2, 8, 16)), over(functools.partial(jaxgemm.mlp, recipe=recipe))
+    wanted, bounds = (
+        expected(over(reference.mlp), given, dy),
+        (0.1, 0.1) if recipe else (1e-2, 2e-2),
+    )
+    assert_matches(jax.jit(functools.partial(with_gradients, ours))(given, dy), wanted, bounds)
+    assert_close(jax.jit(ours)(**given), wanted[0], bounds[0])
 
 
 @pytest.mark.parametrize(

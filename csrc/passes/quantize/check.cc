@@ -64,6 +64,15 @@ void check_rescale(const Rescale& problem) {
           values, " must be e4m3 in whole blocks, and ", factors, " one f32 for each");
 }
 
+void check_quantize_slopes(const QuantizeSlopes& p) {
+  for (const Matrix* m : {&p.g, &p.u, &p.hidden_gradient}) {
+    require(m->dtype == DType::kBF16 && lie_alike(*m, p.g), *m, " must be bf16, and lie as ", p.g);
+  }
+  check_quantize_both(p.g_gradient);
+  check_quantize_both(p.u_gradient);
+  check_quantize(p.hidden);
+}
+
 void check_quantize_both(const QuantizeBoth& p) {
   for (const QuantizeProblem* each : {&p.along_rows, &p.along_cols}) {
     check_quantize(*each);

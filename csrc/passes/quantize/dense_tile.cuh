@@ -133,6 +133,22 @@ class Patch {
     }
   }
 
+  // `address(line, along)` gives a place in a copy of the tile, which lies as the matrix does.
+  template <class F>
+  JAXGEMM_DEVICE void load_copy(F&& address) {
+    const int down = row % kTileSize, across = col % kTileSize;
+#pragma unroll
+    for (int i = 0; i < kLines; ++i) {
+      using Line = std::decay_t<decltype(lines_[i])>;
+#pragma unroll
+      for (int piece = 0; piece < Line::kPieces; ++piece) {
+        const int along = (kTransposed ? down : across) + piece * 128 / bit_width(kType);
+        lines_[i].pieces[piece] = *static_cast<const typename Line::Piece*>(
+            address((kTransposed ? across : down) + i, along));
+      }
+    }
+  }
+
   JAXGEMM_DEVICE float get(int r, int c) const {
     return kTransposed ? lines_[c].get(r) : lines_[r].get(c);
   }

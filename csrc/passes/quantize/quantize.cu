@@ -1,97 +1,9 @@
 // Dense -> block-scaled, in one pass over the input.
 #include "common/device.h"
-#include "passes/quantize/dense_tile.cuh"
-#include "passes/quantize/scale_rules.cuh"
+#include "passes/quantize/quantize_tile.cuh"
 
 namespace jaxgemm {
 namespace {
-
-// Magnitudes are compared as integers, which puts NaN above everything.
-template <int kLanes>
-JAXGEMM_DEVICE float max_across_lanes(float amax) {
-  uint32_t bits = __float_as_uint(amax);
-#pragma unroll
-  for (int lanes = 1; lanes < kLanes; lanes *= 2) {
-    bits = max(bits, __shfl_xor_sync(kAllLanes, bits, lanes));
-  }
-  return __uint_as_float(bits);
-}
-
-// Each orientation has its own shared words, so that one can follow the other with no barrier.
-template <bool kTransposed, int kRows>
-JAXGEMM_DEVICE void max_across_tile(float (&amaxes)[kRows]) {
-  __shared__ uint32_t warp_bits[kTileThreads / 32];
-  uint32_t bits = 0;
-#pragma unroll
-  for (float amax : amaxes) bits = max(bits, __float_as_uint(amax));
-  bits = __reduce_max_sync(kAllLanes, bits);
-  if (threadIdx.x % 32 == 0) warp_bits[threadIdx.x / 32] = bits;
-  __syncthreads();
-#pragma unroll
-  for (uint32_t other : warp_bits) bits = max(bits, other);
-#pragma unroll
-  for (float& amax : amaxes) amax = __uint_as_float(bits);
-}
-
-template <class Rule, DType kDense, bool kTransposed>
-JAXGEMM_DEVICE void quantize_tile(const QuantizeProblem& problem, const TileGrid::Tile& tile) {
-  using Codec = Element<Rule::kElement>;
-  using Source = Patch<kDense, kTransposed, kRunLength>;
-  const Conversion& c = problem.conversion;
-  Source patch(tile);
-  patch.load(c.dense);
-
-  float amaxes[Source::kRows];
-#pragma unroll
-  for (int r = 0; r < Source::kRows; ++r) {
-    const float amax = patch.amax(r);
-    amaxes[r] = max_across_lanes<Rule::kBlockCols / kRunLength>(amax);
-  }
-  if constexpr (!std::is_same_v<Rule, Nvfp4Rule>) {
-    constexpr float kLimit = kCeiling<Rule::kElement, kDense>;
-    bool is_over = false;
-#pragma unroll
-    for (float amax : amaxes) is_over |= amax > kLimit;
-    if (is_over && problem.rounding != Rounding::kNearest) patch.clip(kLimit);
-  }
-  const bool square_blocks = Rule::kBlockCols == kTileSize && c.block_rows == kTileSize;
-  if (square_blocks) max_across_tile<kTransposed>(amaxes);
-
-  // Addresses take 64-bit arithmetic, which done for each row would rival the conversion's.
-  int64_t offset = c.values.offset(patch.batch, patch.row, patch.col);
-  auto* scale = c.scales.at<decltype(Rule::scale)>(
-      patch.batch, square_blocks ? patch.row / kTileSize : patch.row,
-      unsigned(patch.col) / Rule::kBlockCols);
-#pragma unroll
-  for (int r = 0; r < Source::kRows;
-       ++r, offset += c.values.row_stride, scale += c.scales.row_stride) {
-    if (!patch.holds_row(c.values, r)) break;
-    const int row = patch.row + r;
-    const Rule rule(problem, amaxes[r], patch.batch, row);
-
-    Vector<Rule::kElement, kRunLength> codes;
-#pragma unroll
-    for (int word = 0; word < codes.kWords; ++word) {
-      float scaled[Codec::kPerWord];
-#pragma unroll
-      for (int i = 0; i < Codec::kPerWord; ++i) {
-        scaled[i] = rule.apply(patch.get(r, word * Codec::kPerWord + i));
-      }
-      codes.words[word] = is_finite(amaxes[r]) ? Codec::encode_word(scaled) : 0;
-    }
-    codes.store(c.values, offset);
-
-    if (patch.col % Rule::kBlockCols == 0 && (!square_blocks || row % kTileSize == 0)) {
-      *scale = rule.scale;
-    }
-    if constexpr (std::is_same_v<Rule, Nvfp4Rule>) {
-      if (patch.col == 0 && row < c.tensor_scale.rows) {
-        *c.tensor_scale.at<float>(patch.batch, row) =
-            Rule::tensor_scale(problem.tensor_amax, patch.batch, row);
-      }
-    }
-  }
-}
 
 // Ampere converts to FP8 in software, which takes more registers.
 template <DType kDense>

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "epilogue/layer_step.h"
 #include "formats/blocks.h"
 
 namespace jaxgemm {
@@ -20,9 +21,6 @@ struct Conversion {
   int block_rows = 1, block_cols = 32;
 };
 
-// kExactUp is training's rule for block FP8: MX's "up", with no least amax.
-enum class Rounding { kNearest, kDown, kUp, kExactUp };
-
 struct QuantizeProblem {
   Conversion conversion;
   Matrix tensor_amax;  // NVFP4 only: what the tensor scale derives from, in the same shape.
@@ -32,6 +30,14 @@ struct QuantizeProblem {
 // A matrix with contiguous rows, and its transpose, to E4M3 in the same format.
 struct QuantizeBoth {
   QuantizeProblem along_rows, along_cols;
+};
+
+// A gate's backward pass, for training in block FP8. All the matrices have one shape.
+struct QuantizeSlopes {
+  Gate gate;
+  Matrix g, u, hidden_gradient;
+  QuantizeBoth g_gradient, u_gradient;
+  QuantizeProblem hidden;  // Along the columns.
 };
 
 void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, int block_cols);
@@ -48,6 +54,10 @@ void launch_quantize_rows(const Conversion& conversion, cudaStream_t stream);
 
 void load_quantize_both(const Conversion& along_rows);
 void launch_quantize_both(const QuantizeBoth& problem, cudaStream_t stream);
+
+void check_quantize_slopes(const QuantizeSlopes& problem);
+void load_quantize_slopes();
+void launch_quantize_slopes(const QuantizeSlopes& problem, cudaStream_t stream);
 
 void load_dequantize(const Conversion& conversion);
 void launch_dequantize(const Conversion& conversion, cudaStream_t stream);

@@ -1,7 +1,8 @@
 // Dense -> E4M3 with one scale a row. A row is read twice, the second time from the cache.
 #include "common/device.h"
+#include "formats/scale_rules.cuh"
 #include "passes/quantize/dense_tile.cuh"
-#include "passes/quantize/scale_rules.cuh"
+#include "passes/quantize/quantize.h"
 
 namespace jaxgemm {
 namespace {

@@ -9,7 +9,7 @@
 //   start_round(round, rounds)         returns the scales of the upper and the lower row
 //   read(run, registers)
 // One with `kHasWindow` can also keep one scale for a row, for as long as the steps fit under it:
-//   open_window(copied)                    returns those scales
+//   open_window(copied)                    picks those, which `start_round(0, 1)` then returns
 //   start_in_window(step, loaded, copied)  returns whether the warpgroup's do
 #pragma once
 
@@ -47,17 +47,16 @@ class Mxfp4Widener {
   JAXGEMM_DEVICE Mxfp4Widener(const Params& params, const Tile& tile, int down)
       : codes_(params, tile, down),
         nibbles_(down),
-        blocks_left_(params.b_scales.scales.cols - 4 * tile.steps.begin - lane_index() % 4) {}
+        blocks_left_(uniform(params.b_scales.scales.cols - 4 * tile.steps.begin)) {}
 
   // A row's later scales may be a little larger than its first.
-  JAXGEMM_DEVICE float2 open_window(const uint8_t* scales) {
+  JAXGEMM_DEVICE void open_window(const uint8_t* scales) {
     top_ = __vminu2(largest(scales) + both(5), both(kE8M0Nan - 1));
-    return decoded(top_);
   }
 
   JAXGEMM_DEVICE bool start_in_window(int step, const uint8_t* rows, const uint8_t* scales) {
     nibbles_.start_step(rows);
-    own_ = 4 * step < blocks_left_ ? own_codes(scales) : top_;
+    own_ = 4 * step + lane_index() % 4 < blocks_left_ ? own_codes(scales) : top_;
     const uint32_t shifts = top_ - own_;
     factors_ = factors(shifts);
     return !any_in_warpgroup(__vminu2(shifts, both(kExactShift)) != shifts);
@@ -70,7 +69,7 @@ class Mxfp4Widener {
 
   // Of four rounds, each takes one block.
   JAXGEMM_DEVICE float2 start_round(int round, int rounds) {
-    if (rounds == 1) return decoded(top_);
+    if (rounds == 1) return decoded(kept(top_));  // Not worked out ahead, for lack of registers.
     factors_ = round == lane_index() % 4 ? factors(0) : 0;
     return decoded(__shfl_sync(kAllLanes, own_, round, 4));
   }

@@ -38,12 +38,16 @@ JAXGEMM_DEVICE void init_pipeline(const Params& params, int consumer_warps) {
 //
 // All lanes walk it, which keeps the coordinates in the uniform registers that TMA instructions
 // read; one lane issues the copies.
-template <class Stage>
+//
+// With two weights, the gate's fills the first half of B's part of a stage.
+template <class Stage, int kWeights>
 class StageWriter {
  public:
   JAXGEMM_DEVICE StageWriter(const Params& params, const BlockRole& role, bool of_b)
       : operand_(params.operands[of_b]),
         maps_(params.maps[of_b]),
+        to_gate_maps_(
+            kWeights > 1 ? &static_cast<const StepParams&>(params).gate_maps.map - &maps_.map : 0),
         stages_(params.stages),
         cols_(params.cols),
         of_b_(of_b) {
@@ -101,20 +105,26 @@ class StageWriter {
       barriers_->empty[cursor_.index].wait(cursor_.phase ^ 1);
       if (cute::elect_one_sync()) {
         auto* signal = reinterpret_cast<uint64_t*>(&full);
-        full.arrive_and_expect_tx(copies.step_bytes);
-        uint8_t* target = first_stage_ + cursor_.index * Stage::kBytes;
-        int slab_along = along;
+        const int weights = kWeights > 1 && of_b_ ? kWeights : 1;
+        full.arrive_and_expect_tx(weights * copies.step_bytes);
+#pragma unroll
+        for (int weight = 0; weight < weights; ++weight) {
+          const CUtensorMap* map = copies.map + (weights - 1 - weight) * to_gate_maps_;
+          uint8_t* target = first_stage_ + cursor_.index * Stage::kBytes +
+                            weight * (Stage::kCopiedOffset - Stage::kABytes) / 2;
+          int slab_along = along;
 #pragma unroll 1
-        for (int slab = 0; slab < copies.slabs; ++slab) {
-          if constexpr (kMulticast) {
-            cute::SM90_TMA_LOAD_MULTICAST_4D::copy(copies.map, signal, pair_, hint, target,
-                                                   slab_along, line, inner, outer);
-          } else {
-            cute::SM90_TMA_LOAD_4D::copy(copies.map, signal, hint, target, slab_along, line, inner,
-                                         outer);
+          for (int slab = 0; slab < copies.slabs; ++slab) {
+            if constexpr (kMulticast) {
+              cute::SM90_TMA_LOAD_MULTICAST_4D::copy(map, signal, pair_, hint, target, slab_along,
+                                                     line, inner, outer);
+            } else {
+              cute::SM90_TMA_LOAD_4D::copy(map, signal, hint, target, slab_along, line, inner,
+                                           outer);
+            }
+            slab_along += operand.line_length;
+            target += operand.slab_bytes;
           }
-          slab_along += operand.line_length;
-          target += operand.slab_bytes;
         }
       }
       // A lane left behind could miss a whole phase of the barrier.
@@ -127,6 +137,7 @@ class StageWriter {
 
   const OperandParams& operand_;
   const OperandMaps& maps_;
+  const int to_gate_maps_;
   const int stages_, cols_;
   const bool of_b_;
   int first_line_;

@@ -13,10 +13,12 @@ namespace jaxgemm::sm90 {
 
 // One step's scales: one for each row of the tile, then one for each `kGroupCols` columns, if
 // that is not 0.
-template <class TileShape, int kColsPerScale>
+template <class TileShape, int kColsPerScale, bool kHasGate = false>
 struct ScaleLayout {
   using Shape = TileShape;
   static constexpr int kGroupCols = kColsPerScale;
+  static constexpr bool kGated =
+      kHasGate;  // Then the first group is the gate's, and the second up's.
   static constexpr int kGroups = kGroupCols ? Shape::kCols / std::max(kGroupCols, 1) : 0;
   // An odd multiple of 4 floats, so that eight steps of a row land in different banks.
   static constexpr int kStepFloats = round_up(Shape::kRows + kGroups, 4) | 4;
@@ -91,6 +93,15 @@ class ScaleWriter {
   }
 
   JAXGEMM_DEVICE void load_cols(const Tile& tile, int block, float* step) const {
+    if constexpr (Layout::kGated) {
+      static_assert(Layout::kGroups == 2);
+      Matrix scales = params_.b_scales.scales;
+      if (entry_ == 0) scales.data = const_cast<void*>(params_.b_scales.of_gate);
+      // A pair's second tile may lie past the edge.
+      const int count = entry_ < 2 && tile.col < params_.cols;
+      return gather<1>(scales, scales.offset(tile.batch, tile.col / kScaleBlock, block), count,
+                       step + entry_, [](int) { return 0; });
+    }
     const Matrix& scales = params_.b_scales.scales;
     constexpr int kStride = kLanesPerStep * Layout::kGroupCols;
     const int col = tile.col + entry_ * Layout::kGroupCols;

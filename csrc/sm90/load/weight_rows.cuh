@@ -35,11 +35,32 @@ struct PlainRows {
   // Of the fragment that starts at `down`, in the stage.
   static JAXGEMM_DEVICE int first(int down) { return down; }
 
-  // Where, in bytes, the scales of a stage's row start. Rows past the edge borrow the last one's.
+  // The array that has the scales of a stage's row, and where in it, in bytes. Rows past the edge
+  // borrow the last one's.
+  static JAXGEMM_DEVICE const void* start(const ScaleParams& b, int) { return b.scales.data; }
+
   static JAXGEMM_DEVICE int64_t offset(const ScaleParams& b, const Params& params, const Tile& tile,
                                        int row) {
     return b.scales.offset(tile.batch, min(tile.col + row, params.cols - 1) >> b.row_shift) *
            b.element_bytes;
+  }
+};
+
+// The stage has that many rows of a gate's weight, and then the same ones of the up projection. A
+// thread's upper row is the gate's, so that it holds both numbers of each hidden one.
+template <int kHalf>
+struct GatedRows {
+  static constexpr int kLower = kHalf;
+
+  static JAXGEMM_DEVICE int first(int down) { return down / 2; }
+
+  static JAXGEMM_DEVICE const void* start(const ScaleParams& b, int row) {
+    return row < kHalf ? b.of_gate : b.scales.data;
+  }
+
+  static JAXGEMM_DEVICE int64_t offset(const ScaleParams& b, const Params& params, const Tile& tile,
+                                       int row) {
+    return PlainRows::offset(b, params, tile, row < kHalf ? row : row - kHalf);
   }
 };
 

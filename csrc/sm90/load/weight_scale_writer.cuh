@@ -29,7 +29,7 @@ class RowPieces {
         left_(array.scales.cols * array.element_bytes - tile.steps.begin * step_bytes_) {
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-      sources_[i] = reinterpret_cast<uintptr_t>(array.scales.data) +
+      sources_[i] = reinterpret_cast<uintptr_t>(Rows::start(array, first_row + i * kLanes)) +
                     tile.steps.begin * step_bytes_ +
                     Rows::offset(array, params, tile, first_row + i * kLanes);
     }

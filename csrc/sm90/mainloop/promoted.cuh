@@ -16,13 +16,13 @@ namespace jaxgemm::sm90 {
 // How finely B's scales vary along the columns of the result. A's may differ in every row.
 enum class Scaling { kNone, kPerBlock, kPerColumn };
 
-template <class Element, Scaling kScaling, int kRows, int kCols>
+template <class Element, Scaling kScaling, int kRows, int kCols, bool kGated = false>
 class PromotedMainloop : public TileShape<kRows, kCols> {
   static constexpr bool kScaled = kScaling != Scaling::kNone;
   // A tile starts at a multiple of its width, so groups of this many columns never straddle a
   // block.
   static constexpr int kGroupCols =
-      kScaling == Scaling::kPerColumn ? 1 : std::gcd(kCols, kScaleBlock);
+      kScaling == Scaling::kPerColumn ? 1 : std::gcd(kCols / (1 + kGated), kScaleBlock);
   // The total and one partial sum must fit in a thread's registers together.
   static constexpr int kColPasses = kCols > 208 ? 2 : 1;
   static constexpr int kPassCols = kCols / kColPasses;
@@ -34,7 +34,7 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
  public:
   using Shape = TileShape<kRows, kCols>;
   using Stage = StageLayout<kRows * kLineBytes, kCols * kLineBytes>;
-  using Scales = ScaleLayout<Shape, kGroupCols>;
+  using Scales = ScaleLayout<Shape, kGroupCols, kGated>;
   static constexpr int kStepElements = kLineBytes / sizeof(Element);
   static constexpr int kScaleBytes = kScaled ? Scales::kBytes : 0;
   static constexpr bool kIsPlain = false;

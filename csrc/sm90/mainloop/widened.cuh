@@ -34,6 +34,11 @@ class BothScalesWriter {
 
 template <class Feed, int kRows, int kCols>
 class WidenedMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> {
+  // The total and one pass's partial sum must fit in a thread's registers, beside the decoding.
+  static constexpr int kPassRows = kRows > 192 ? kRows / 4 : kRows > 128 ? kRows / 2 : kRows;
+  static constexpr int kWindowPassRows =
+      kRows == 256 && std::is_same_v<typename Feed::Rows, PlainRows> ? 128 : kPassRows;
+
  public:
   using Shape = TileShape<kRows, kCols, true>;
   using Stage =
@@ -76,13 +81,14 @@ class WidenedMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> 
     };
     // The scheduler's slots set the pace, and a promotion with one scale takes half as many.
     if constexpr (Reader::kHasWindow) {
-      const float2 scales = feed.open_window(copied());
+      feed.open_window(copied());
 #pragma unroll 1
       for (bool fits = feed.start_in_window(0, rows(), copied()); fits;) {
-        take_round<(kRows > 128 ? 2 : 1)>(
+        take_round<kWindowPassRows>(
             feed, sums, at, [](float a, int) { return a; },
             [&] { fits = advance() && feed.start_in_window(at.step, rows(), copied()); });
       }
+      const float2 scales = feed.start_round(0, 1);
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) sums[i] *= i & 2 ? scales.y : scales.x;
       if (at.step == steps) return;
@@ -94,9 +100,7 @@ class WidenedMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> 
     do {
       // The scales meet first: either alone may take a sum out of float32's range.
       const auto scale = [b = next_scales](float a, int lower) { return a * (lower ? b.y : b.x); };
-      take_round<(kRows > 192   ? 4
-                  : kRows > 128 ? 2
-                                : 1)>(feed, sums, at, scale, [&] {
+      take_round<kPassRows>(feed, sums, at, scale, [&] {
         if (++at.round == rounds) {
           at.round = 0;
           if (advance()) rounds = feed.start_step(at.step, rows(), copied());
@@ -110,46 +114,49 @@ class WidenedMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> 
     }
   }
 
-  // Calls `prepare_next` under its last wgmmas. It takes as many passes as it needs for the total
-  // and one partial sum to fit in a thread's registers, beside the decoding.
-  template <int kRowPasses, class Reader, class Scale, class F>
+  // Calls `prepare_next` under its last wgmmas.
+  template <int kCount, class Reader, class Scale, class F>
   JAXGEMM_DEVICE void take_round(const Reader& feed, typename Shape::Fragment& sums, Progress& at,
                                  Scale scale, F&& prepare_next) {
-    constexpr int kPassRows = kRows / kRowPasses;
     const int stage = at.stage;
     uint32_t registers[kMmasPerLine][4];
 #pragma unroll
-    for (int pass = 0; pass < kRowPasses; ++pass) {
-      float partial[kPassRows / 2];
-      const OperandTile<cute::float_e4m3_t> a(reader_.a_address(stage), pass * kPassRows);
+    for (int first = 0; first < kRows; first += kCount) {
+      const bool is_last = first + kCount == kRows;
+      float partial[kCount / 2];
+      const OperandTile<cute::float_e4m3_t> a(reader_.a_address(stage), first);
 #pragma unroll
       for (int run = 0; run < kMmasPerLine; ++run) {
         // Each run is decoded while the one before it is multiplied.
-        if (pass == 0) feed.read(run, registers[run]);
+        if (first == 0) feed.read(run, registers[run]);
         pin(registers[run]);
-        if (pass == 0 || run == 0) cute::warpgroup_arrive();
+        if (first == 0 || run == 0) cute::warpgroup_arrive();
         issue_from_registers<typename Reader::Type>(registers[run], a, run, partial, run > 0);
       }
       cute::warpgroup_commit_batch();
-      if (pass == 0 && at.round == 0) {
+      if (first == 0 && at.round == 0) {
         at.a_scales = scale_reader_.next_step(params_, at.step, at.a_scales);
       }
-      if (pass == kRowPasses - 1) prepare_next();
+      if (is_last) prepare_next();
       cute::warpgroup_wait<0>();
       pin(partial);
-      if (pass == kRowPasses - 1) reader_.release(stage, /*held=*/at.round == 0);
+      if (is_last) reader_.release(stage, /*held=*/at.round == 0);
+      promote(sums + first / 2, partial, at.a_scales + first, scale);
+    }
+  }
 
-      const auto* of_rows = reinterpret_cast<const float4*>(at.a_scales + pass * kPassRows);
+  template <int kCount, class Scale>
+  static JAXGEMM_DEVICE void promote(float* totals, const float (&partial)[kCount],
+                                     const float* of_rows, Scale scale) {
 #pragma unroll
-      for (int first = 0; first < kPassRows / 2; first += 8) {
-        const float4 four = of_rows[first / 2 + lane_index() % 4];
-        const float a_scales[] = {four.x, four.y, four.z, four.w};
+    for (int first = 0; first < kCount; first += 8) {
+      const float4 four = reinterpret_cast<const float4*>(of_rows)[first / 2 + lane_index() % 4];
+      const float a_scales[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          float& total = sums[pass * kPassRows / 2 + first + i];
-          total = fmaf(partial[first + i], scale(a_scales[i / 4 * 2 + i % 2], i & 2), total);
-          cute::warpgroup_fence_operand(total);
-        }
+      for (int i = 0; i < 8; ++i) {
+        float& total = totals[first + i];
+        total = fmaf(partial[first + i], scale(a_scales[i / 4 * 2 + i % 2], i & 2), total);
+        cute::warpgroup_fence_operand(total);
       }
     }
   }

@@ -95,7 +95,7 @@ class TileWalk {
     tile = {{origin, params_.rows, role_.steps, false}, 0, origin.batch.inner};
     if (params_.is_irregular && !place_irregular(tile)) return false;
     tile.row += role_.down(params_) * Mainloop::kRows;
-    tile.col += role_.across(params_) * Mainloop::kCols;
+    tile.col += role_.across(params_) * (Mainloop::kCols / Mainloop::kWeights);
     return true;
   }
 

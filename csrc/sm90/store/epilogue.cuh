@@ -26,7 +26,8 @@ class Epilogue {
 
   JAXGEMM_DEVICE void sum_splits(typename Shape::Accumulator& sums, const Tile& tile) const {
     if (!reduction_.active() || !leads()) return;
-    reduction_.sum(sums, Shape::kSwapped ? params_.cols - tile.col : tile.row_end - tile.row);
+    reduction_.sum(sums, Shape::kSwapped ? (params_.cols - tile.col) * Shape::kWeights
+                                         : tile.row_end - tile.row);
   }
 
   JAXGEMM_DEVICE bool changes_sums(const Tile& tile) const { return params_.fuses || tile.blank; }
@@ -47,10 +48,7 @@ class Epilogue {
   }
 
   JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) const {
-    if constexpr (Shape::kHasSlots && Shape::kTeams == 1) {
-      if (params_.slots_offset == kHeaderBytes)
-        meet_all_consumers<Shape>();  // They lie in a stage.
-    }
+    wait_for_borrowed_slots();
     if constexpr (!Shape::kSwapped) {
       staged_.wait_until_drained();
     } else if constexpr (Shape::kHasSlots) {
@@ -80,7 +78,14 @@ class Epilogue {
         : "memory");
   }
 
- private:
+ protected:
+  // They may lie in a stage.
+  JAXGEMM_DEVICE void wait_for_borrowed_slots() const {
+    if constexpr (Shape::kHasSlots && Shape::kTeams == 1) {
+      if (params_.slots_offset == kHeaderBytes) meet_all_consumers<Shape>();
+    }
+  }
+
   JAXGEMM_DEVICE bool leads() const { return Shape::slice_of(warp_) == 0; }
 
   JAXGEMM_DEVICE bool is_own(const FragmentPlace& place, int pass) const {

@@ -11,6 +11,7 @@ from jaxgemm._spec.formats import Format
 
 ROW_MAJOR = "ijrc"
 COLUMN_MAJOR = "ijcr"
+Attribute = int | float | str
 WHOLE_ROW = 2**30  # As a block's length: see csrc/formats/blocks.h.
 
 
@@ -31,12 +32,13 @@ def call(
     target: str,
     arguments: Mapping[str, Buffer],
     results: Mapping[str, Buffer],
-    attributes: Mapping[str, int | str],
+    attributes: Mapping[str, Attribute],
     overwrites: str | None = None,
 ) -> dict[str, jax.Array]:
     """The first result takes the memory of the argument `overwrites`, where XLA can spare it."""
     buffers = ",".join(f"{name}:{x.layout}" for name, x in {**arguments, **results}.items())
-    typed: Any = {name: x if isinstance(x, str) else np.int32(x) for name, x in attributes.items()}
+    kinds = {str: str, float: np.float32}
+    typed: Any = {name: kinds.get(type(x), np.int32)(x) for name, x in attributes.items()}
     types = [result.array for result in results.values()]
     aliases = {list(arguments).index(overwrites): 0} if overwrites else None
     function = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)

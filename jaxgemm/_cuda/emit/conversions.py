@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxgemm._arrays.blocks import Blocks
+from jaxgemm._arrays.gating import Gating
 from jaxgemm._arrays.resize import cropped
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
@@ -76,6 +77,27 @@ def quantize_both(x: jax.Array, *, gpu: Gpu, format: Format, rounding: str) -> t
     out = call(library.QUANTIZE_BOTH, {"dense": Buffer(dense)}, results, attributes)
     turned = out["transposed_values"], out["transposed_scales"], oriented(x.shape, True)
     return _restored(out["values"], out["scales"], x.shape, format), _restored(*turned, format)
+
+
+def quantize_slopes(
+    g: jax.Array, u: jax.Array, of_hidden: jax.Array, *, gpu: Gpu, gating: Gating, rounding: str
+) -> tuple[Blocks, ...]:
+    if g.size == 0 or not gpu.has_kernels:
+        return portable.quantize_slopes(g, u, of_hidden, gating=gating, rounding=rounding)
+    named = {"g": g, "u": u, "hidden_gradient": of_hidden}
+    padded = {name: pad_to_multiples(x, _RUN_LENGTH, _RUN_LENGTH) for name, x in named.items()}
+    arguments = {name: Buffer(_as_matrices(x, fold=False)) for name, x in padded.items()}
+    forms = [(f"{name}_gradient_", turned) for name in "gu" for turned in (False, True)]
+    turned = {name + "transposed_" * x: x for name, x in (*forms, ("hidden_", True))}
+    results: dict[str, Buffer] = {}
+    for name, x in turned.items():
+        results |= _results(oriented(arguments["g"].array.shape, x), FP8_ROWS, name)
+    attributes = {"scale_rounding": rounding, **gating.attributes}
+    out = call(library.QUANTIZE_SLOPES, arguments, results, attributes)
+    return tuple(
+        _restored(out[f"{name}values"], out[f"{name}scales"], oriented(g.shape, x), FP8_ROWS)
+        for name, x in turned.items()
+    )
 
 
 def _results(shape: tuple[int, ...], format: Format, prefix: str = "") -> dict[str, Buffer]:

@@ -13,7 +13,7 @@ from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit import route_log, xla
-from jaxgemm._cuda.emit.call import Buffer, block_cols, call, padded
+from jaxgemm._cuda.emit.call import Attribute, Buffer, block_cols, call, padded
 from jaxgemm._cuda.emit.passes import made
 from jaxgemm._cuda.plan import launch as planned
 from jaxgemm._cuda.plan.layout import View
@@ -27,12 +27,13 @@ class Arrays(NamedTuple):
     rhs: Operand
     epilogue: Epilogue | None = None
     group_sizes: Any = None
+    of_step: tuple[Any, ...] = ()  # The further operands of a LayerStep.
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     arguments: dict[str, Buffer]
     results: dict[str, Buffer]
-    attributes: dict[str, int | str]
+    attributes: dict[str, Attribute]
 
 
 def emit(plan: planned.Plan, arrays: Arrays, gpu: Gpu) -> jax.Array:
@@ -43,7 +44,10 @@ def emit(plan: planned.Plan, arrays: Arrays, gpu: Gpu) -> jax.Array:
         wide = dtype if unfused is None else sums_dtype(dtype)
         out = xla.multiply(product, arrays.lhs, arrays.rhs, arrays.group_sizes, wide, gpu)
     else:
-        out = _launched(plan, launch, arrays, gpu)
+        it = call_of(plan, arrays, gpu)
+        outputs = call(launch.target, *it, "c" if launch.overwrites_c else None)
+        route_log.log(product, launch.out, outputs.get("redone"))
+        out = restored(outputs["out"], launch.out)
         for label in set(launch.out.tensor.labels) - set(product.out.labels):
             out = out.sum(launch.out.tensor.labels.index(label))
     if unfused is not None:
@@ -54,19 +58,17 @@ def emit(plan: planned.Plan, arrays: Arrays, gpu: Gpu) -> jax.Array:
     return out.astype(dtype)
 
 
-def _launched(plan: planned.Plan, launch: planned.Launch, arrays: Arrays, gpu: Gpu) -> jax.Array:
-    assert plan.choice
+def call_of(plan: planned.Plan, arrays: Arrays, gpu: Gpu) -> Call:
+    launch = plan.launch
+    assert launch and plan.choice
     out, view = launch.out, launch.out.view
     results = {"out": (out.shape, out.dtype, view.layout), **launch.workspace}
     typed = {name: Buffer(jax.ShapeDtypeStruct(*x[:2]), x[2]) for name, x in results.items()}
-    it = _Call({}, typed, {**dataclasses.asdict(plan.choice), **launch.attributes})
+    it = Call({}, typed, {**dataclasses.asdict(plan.choice), **launch.attributes})
     for name, x in (("a", launch.a), ("b", launch.b)):
-        _add_operand(it, name, x, arrays[x.tensor.position], launch.target, gpu)
+        add_operand(it, name, x, arrays[x.tensor.position], launch.target, gpu)
     if launch.product.epilogue and arrays.epilogue:
-        sums = sums_dtype(out.dtype)
-        for name, term in arrays.epilogue.terms.items():
-            term = term if sums == F32 and term.dtype in (BF16, F16) else term.astype(sums)
-            it.arguments[name] = _broadcast(term, view, out.tensor.sizes)
+        it.arguments.update({k: term_of(x, out) for k, x in arrays.epilogue.terms.items()})
         it.attributes["activation"] = arrays.epilogue.activation or "none"
     if plan.product.is_grouped:
         sizes, rows = arrays.group_sizes, plan.product.sizes[M]
@@ -74,17 +76,24 @@ def _launched(plan: planned.Plan, launch: planned.Launch, arrays: Arrays, gpu: G
             sizes = jnp.clip(sizes, 0, rows) * (out.size("r") // rows)
         it.arguments["group_sizes"] = Buffer(sizes[:, None, None])
         it.attributes["grouped_axis"] = "rows" if plan.product.row_groups else "depth"
-
-    outputs = call(launch.target, *it, "c" if launch.overwrites_c else None)
-    route_log.log(plan.product, out, outputs.get("redone"))
-    order = view.order if view.transposes(out.tensor.sizes) else view.labels
-    result = outputs["out"].reshape([out.tensor.sizes[label] for label in order])
-    return lax.transpose(result, positions(view.labels, order))
+    return it
 
 
-def _add_operand(
-    it: _Call, name: str, x: planned.Buffer, given: Any, target: str, gpu: Gpu
-) -> None:
+def term_of(term: jax.Array, out: planned.Buffer) -> Buffer:
+    sums = sums_dtype(out.dtype)
+    term = term if sums == F32 and term.dtype in (BF16, F16) else term.astype(sums)
+    return _broadcast(term, out.view, out.tensor.sizes)
+
+
+def restored(result: jax.Array, out: planned.Buffer, block: int = 1) -> jax.Array:
+    """A buffer like `out`, or one with a number for each `block` of its rows, as the tensor."""
+    view, sizes = out.view, out.tensor.sizes
+    order = view.order if view.transposes(sizes) else view.labels
+    shape = [sizes[label] // (block if label == view.labels[-1] else 1) for label in order]
+    return lax.transpose(result.reshape(shape), positions(view.labels, order))
+
+
+def add_operand(it: Call, name: str, x: planned.Buffer, given: Any, target: str, gpu: Gpu) -> None:
     values, scales, factors, zero_points = made(x.tensor, given, gpu)
     view, format, interleaved = x.view, x.tensor.format, int(x.tensor.interleaved)
     of_blocks = {"scales": scales} | ({} if zero_points is None else {"zero_points": zero_points})
@@ -103,7 +112,7 @@ def _add_operand(
         it.attributes[f"{name}_source_interleaved"] = interleaved
     elif format:
         it.arguments.update({f"{name}_{k}": _viewed(v, view) for k, v in of_blocks.items()})
-        if target == library.GEMM:  # The other takes one kind of block.
+        if target == library.GEMM and name in "ab":  # The other target takes one kind of block.
             it.attributes[f"{name}_scale_cols"] = block_cols(format)
             if name == "b":
                 it.attributes.update(b_scale_rows=format.block_rows, b_interleaved=interleaved)

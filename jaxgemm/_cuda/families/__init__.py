@@ -4,8 +4,9 @@ import functools
 import importlib
 import pkgutil
 
+from jaxgemm._arrays.layer_step import Kind
 from jaxgemm._cuda.plan.family import Family
-from jaxgemm._cuda.plan.table import kernel_table
+from jaxgemm._cuda.plan.table import all_kernels
 
 
 @functools.cache
@@ -17,13 +18,13 @@ def _by_kernel() -> dict[str, Family]:
     found = {
         (x.folder, x.name): x() for x in classes if issubclass(x, Family) and hasattr(x, "name")
     }
-    return {name: found[x.folder, x.family] for name, x in kernel_table().items()}
+    return {name: found[x.folder, x.family] for name, x in all_kernels().items()}
 
 
 def family_of(kernel: str) -> Family:
     return _by_kernel()[kernel]
 
 
-def all_families() -> list[Family]:
+def all_families(step: Kind | None = None) -> list[Family]:
     """In the table's order, which breaks ties."""
-    return list(dict.fromkeys(_by_kernel().values()))
+    return [x for x in dict.fromkeys(_by_kernel().values()) if x.layer_step is step]

@@ -12,7 +12,7 @@ from jaxgemm._cuda.plan.forms import Arithmetic
 from jaxgemm._cuda.plan.launch import Launch, arrange
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.product import Pass, Product
-from jaxgemm._cuda.plan.table import Kernel, kernel_table
+from jaxgemm._cuda.plan.table import Kernel, all_kernels
 from jaxgemm._spec.formats import BF16, E4M3, FP8_SQUARES
 
 
@@ -27,7 +27,7 @@ class Promoted(Persistent):
 
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
         """A second pass down the tile reads B again, and other scales."""
-        is_tall = kernel_table()[choice.kernel].tile_m == 256
+        is_tall = all_kernels()[choice.kernel].tile_m == 256
         return super().time(problem, gpu, choice, costs) * (1 + costs["tall_promotion"] * is_tall)
 
     def on_fp8_cores(self, product: Product) -> Iterator[Product]:

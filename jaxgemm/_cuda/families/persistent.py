@@ -9,7 +9,7 @@ from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.costs import CYCLES_PER_MICROSECOND, Costs, slowest
 from jaxgemm._cuda.plan.family import BAND_ROWS, Family
 from jaxgemm._cuda.plan.problem import Choice, Problem
-from jaxgemm._cuda.plan.table import Kernel, kernel_table
+from jaxgemm._cuda.plan.table import Kernel, all_kernels
 from jaxgemm._spec.formats import ceil_div
 
 LINE_BYTES = 128
@@ -216,7 +216,7 @@ def _fusion_cycles(problem: Problem, tile: Tile, costs: Costs) -> float:
 
 @functools.cache
 def _tile_of(family: Persistent, kernel: str) -> Tile:
-    return family.tile(kernel_table()[kernel])
+    return family.tile(all_kernels()[kernel])
 
 
 def _share_in_use(problem: Problem, tile: Tile, choice: Choice) -> float:

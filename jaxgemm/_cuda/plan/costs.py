@@ -59,7 +59,9 @@ def steps_after(product: Product, launch: Launch, gpu: Gpu) -> Iterator[Step]:
         "XLA: applies the epilogue, whose types or shapes the kernels cannot fuse": (
             product.epilogue is not None and launch.product.epilogue is None
         ),
-        f"copy: the result is converted to {product.out.dtype}": out.dtype != out.tensor.dtype,
+        f"copy: the result is converted to {product.out.dtype}": (
+            out.dtype != out.tensor.dtype and "out_scales" not in launch.workspace
+        ),
     }
     time = streaming_time(gpu, out.bytes + product.out.bytes)
     for index, text in enumerate(text for text, holds in texts.items() if holds):

@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import ClassVar
 
+from jaxgemm._arrays.layer_step import Kind
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.costs import Costs, fitted_costs
 from jaxgemm._cuda.plan.launch import Launch
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.product import Product
-from jaxgemm._cuda.plan.table import Kernel, kernel_table
+from jaxgemm._cuda.plan.table import Kernel, all_kernels
 
 BAND_ROWS = 2048  # Of the result, that tiles walk down before they move right.
 
@@ -19,12 +20,13 @@ class Family(abc.ABC):
     folder: ClassVar[str]  # These two are its columns of the kernel table.
     name: ClassVar[str]
     priced_as: ClassVar[str | None] = None  # A family of the same speed, whose constants it shares.
+    layer_step: ClassVar[Kind | None] = None
     rounds_to_bf16: ClassVar[bool] = True  # Whether it does that to any scaled operand.
 
     @functools.cached_property
     def kernels(self) -> list[Kernel]:
         own = self.folder, self.name
-        return [x for x in kernel_table().values() if (x.folder, x.family) == own]
+        return [x for x in all_kernels().values() if (x.folder, x.family) == own]
 
     def runs_on(self, gpu: Gpu) -> bool:
         return gpu.is_hopper

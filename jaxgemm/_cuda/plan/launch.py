@@ -72,7 +72,7 @@ class Launch:
     # For a call that runs more than its kernel.
     target: str = library.GEMM
     workspace: Mapping[str, tuple[Shape, np.dtype, str]] = dataclasses.field(default_factory=dict)
-    attributes: Mapping[str, int | str] = dataclasses.field(default_factory=dict)
+    attributes: Mapping[str, int | float | str] = dataclasses.field(default_factory=dict)
     steps: tuple[Step, ...] = ()
 
     @property

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jaxgemm._cuda.plan.table import kernel_table
+from jaxgemm._cuda.plan.table import all_kernels
 from jaxgemm._spec.formats import ceil_div
 
 # Only the device knows the groups' sizes. These are typical ones, as multiples of the mean.
@@ -71,7 +71,7 @@ class Choice:
         return ", ".join([self.kernel, *(text for text, holds in parts.items() if holds)])
 
     def blocks(self, problem: Problem) -> int:
-        kernel = kernel_table()[self.kernel]
+        kernel = all_kernels()[self.kernel]
         down = problem.rows_of_tiles(kernel.tile_m * self.cluster_m) * self.cluster_m
         across = ceil_div(problem.n, kernel.tile_n * self.cluster_n) * self.cluster_n
         return problem.batch * down * across * self.splits

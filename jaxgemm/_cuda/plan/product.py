@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._arrays.layer_step import LayerStep
 from jaxgemm._spec.axes import Axes, Labels, M
 from jaxgemm._spec.formats import Format
 from jaxgemm._spec.precision import Precision
@@ -85,6 +86,7 @@ class Product:
     epilogue: Epilogue | None = None  # With a ShapeDtypeStruct for each term.
     groups: int | None = None  # Of the axis M, in a product with `grouped_axes`.
     coarse_scales: bool = False  # Both are in powers of two, and may lose their smallest elements.
+    step: LayerStep | None = None  # A gate's weight and terms are just like b's.
     spares_c: bool = False  # Nothing else needs the epilogue's `c`.
 
     def replace(self, **changes: Any) -> "Product":

@@ -20,12 +20,13 @@ class Job(NamedTuple):
     @property
     def is_tunable(self) -> bool:
         sizes = (size for leaf in jax.tree.leaves(self.types) for size in leaf.shape)
-        return self.forced is None and all(isinstance(size, int) and size for size in sizes)
+        is_free = self.forced is None and self.product.step is None
+        return is_free and all(isinstance(size, int) and size for size in sizes)
 
     @property
     def description(self) -> str:
         """Tuning caches are keyed on it, so a change needs a new cache version."""
-        product, (lhs, rhs, epilogue, sizes) = self.product, self.types
+        product, (lhs, rhs, epilogue, sizes, _) = self.product, self.types
         axes = product.axes
         letters = {label: chr(97 + i) for i, label in enumerate(dict.fromkeys(sum(axes, ())))}
         name = "{},{}->{}".format(*("".join(map(letters.__getitem__, labels)) for labels in axes))
@@ -36,6 +37,7 @@ class Job(NamedTuple):
         if epilogue:
             terms = [f"{name} {_type(term)}" for name, term in epilogue.terms.items()]
             parts[:0] = [*terms, *filter(None, [epilogue.activation])]
+        parts += [str(product.step)] * bool(product.step)
         if product.precision != lax.Precision.DEFAULT:
             parts.append(f"precision {product.precision}")
         return ", ".join([f"{name}: {_type(lhs)} x {_type(rhs)} -> {product.out.dtype}", *parts])

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "formats/elements.cuh"
-#include "passes/quantize/quantize.h"
+#include "formats/rounding.h"
 
 namespace jaxgemm {
 
@@ -37,8 +37,8 @@ class MxRule {
   static constexpr DType kElement = kType;
   static constexpr int kBlockCols = 32;
 
-  JAXGEMM_DEVICE MxRule(const QuantizeProblem& problem, float amax, BatchIndex, int) {
-    const int code = scale_exponent<kType>(amax, problem.rounding == Rounding::kUp);
+  JAXGEMM_DEVICE MxRule(Rounding rounding, float amax) {
+    const int code = scale_exponent<kType>(amax, rounding == Rounding::kUp);
     scale = is_finite(amax) ? max(code, 0) : kE8M0Nan;
     reciprocal_ = __uint_as_float((254 - max(code, 0)) << 23);
   }
@@ -56,15 +56,15 @@ class BlockFp8Rule {
   static constexpr DType kElement = DType::kE4M3;
   static constexpr int kBlockCols = 128;
 
-  JAXGEMM_DEVICE BlockFp8Rule(const QuantizeProblem& problem, float amax, BatchIndex, int) {
-    if (problem.rounding == Rounding::kExactUp) {
+  JAXGEMM_DEVICE BlockFp8Rule(Rounding rounding, float amax) {
+    if (rounding == Rounding::kExactUp) {
       const int exponent = max(scale_exponent<kElement>(amax, true), 1);
       scale = __uint_as_float(exponent << 23);
       reciprocal_ = __uint_as_float((254 - exponent) << 23);
     } else {
       constexpr float kLeastAmax = 1e-4f;  // DeepSeek's.
       scale = __fdiv_rn(fminf(fmaxf(amax, kLeastAmax), kGreatestAmax), 448.0f);
-      if (problem.rounding == Rounding::kUp) {
+      if (rounding == Rounding::kUp) {
         scale = __uint_as_float((__float_as_uint(scale) + kMantissaMask) & ~kMantissaMask);
       }
       reciprocal_ = __frcp_rn(scale);
@@ -112,9 +112,8 @@ class Nvfp4Rule {
                      : fmaxf(__fdiv_rn(fminf(amax, kGreatestAmax), 448.0f * 6.0f), 0x1p-114f);
   }
 
-  JAXGEMM_DEVICE Nvfp4Rule(const QuantizeProblem& problem, float amax, BatchIndex batch, int row) {
+  JAXGEMM_DEVICE Nvfp4Rule(float tensor, float amax) {
     using E4M3 = Element<DType::kE4M3>;
-    const float tensor = tensor_scale(problem.tensor_amax, batch, row);
     const float wanted[E4M3::kPerWord] = {
         amax == 0 ? 1.0f : fmaxf(__fdiv_rn(amax, 6.0f * tensor), 0x1p-9f)};
     scale = is_finite(amax) ? E4M3::encode_word(wanted) : E4M3::kNan;

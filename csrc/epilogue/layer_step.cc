@@ -1,0 +1,47 @@
+#include "epilogue/layer_step.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "common/error.h"
+
+namespace jaxgemm {
+namespace {
+
+uint32_t bits_of(float x) {
+  uint32_t bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+
+float from_bf16(uint32_t bits) {
+  float x;
+  bits <<= 16;
+  std::memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+uint32_t nearest_pair(float x) {
+  return ((bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16) * 0x10001;
+}
+
+}  // namespace
+
+Gate::Gate(Kind kind, float limit)
+    : linear(kind == Kind::kGelu     ? kGeluLinear
+             : kind == Kind::kGptOss ? 1.702
+             : kind == Kind::kRelu   ? 1e30
+                                     : 1),
+      cubic(kind == Kind::kGelu ? kGeluCubic : kNegligibleCubic),
+      up_offset(kind == Kind::kGptOss),
+      limit(limit),
+      within(from_bf16(bits_of(limit) >> 16)),
+      beyond(from_bf16((bits_of(limit) >> 16) + std::isfinite(limit))),
+      withins(nearest_pair(within)),
+      caps(nearest_pair(limit)),
+      floors(nearest_pair(kind == Kind::kRelu ? 0 : -INFINITY)),
+      is_plain(kind == Kind::kSilu && !std::isfinite(limit)) {
+  require(limit > 0, "the limit must be positive, not ", limit);
+}
+
+}  // namespace jaxgemm

@@ -1,0 +1,90 @@
+// A gate's backward pass, which writes nothing but the five FP8 forms that the gradients need.
+#include "common/device.h"
+#include "epilogue/gate.cuh"
+#include "passes/quantize/quantize_tile.cuh"
+
+namespace jaxgemm {
+namespace {
+
+constexpr int kUnitCols = 8, kUnitsPerRow = kTileSize / kUnitCols;
+using Unit = Vector<DType::kBF16, kUnitCols>;
+enum Result { kOfG, kOfU, kHidden, kResults };
+constexpr int kSharedBytes = kResults * kTileSize * kUnitsPerRow * sizeof(Unit);
+
+// The swizzle spreads both orientations' reads over the banks.
+JAXGEMM_DEVICE void* in_shared(int result, unsigned row, unsigned col) {
+  extern __shared__ uint4 units[];
+  const unsigned unit = col / kUnitCols ^ col / 64 ^ row / 16;
+  return reinterpret_cast<uint16_t*>(units + (result * kTileSize + row) * kUnitsPerRow + unit) +
+         col % kUnitCols;
+}
+
+template <class Function>
+JAXGEMM_DEVICE void find_gradients(const QuantizeSlopes& p, const TileGrid::Tile& tile,
+                                   Function gate) {
+  constexpr int kStride = kTileThreads / kUnitsPerRow, kInFlight = 4;
+  const int col = threadIdx.x % kUnitsPerRow * kUnitCols;
+#pragma unroll
+  for (int first = 0; first < kTileSize; first += kInFlight * kStride) {
+    Unit g[kInFlight] = {}, u[kInFlight] = {}, of_hidden[kInFlight] = {};
+    const auto row_of = [&](int i) { return first + i * kStride + threadIdx.x / kUnitsPerRow; };
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (tile.row + row_of(i) >= p.g.rows || tile.col + col >= p.g.cols) continue;
+      const int64_t offset = p.g.offset(tile.batch, tile.row + row_of(i), tile.col + col);
+      g[i].load(p.g, offset);
+      u[i].load(p.u, offset);
+      of_hidden[i].load(p.hidden_gradient, offset);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      Unit results[kResults];
+#pragma unroll
+      for (int w = 0; w < Unit::kWords; ++w) {
+        const auto both = gate.gradients(g[i].words[w], u[i].words[w],
+                                         unpack_pair<DType::kBF16>(of_hidden[i].words[w]));
+        results[kOfG].words[w] = both.g;
+        results[kOfU].words[w] = both.u;
+        results[kHidden].words[w] = gate.hidden(g[i].words[w], u[i].words[w]);
+      }
+#pragma unroll
+      for (int result = 0; result < kResults; ++result) {
+        *static_cast<uint4*>(in_shared(result, row_of(i), col)) = results[result].pieces[0];
+      }
+    }
+  }
+}
+
+template <bool kTransposed>
+JAXGEMM_DEVICE void quantize_result(int result, const QuantizeProblem& problem,
+                                    const TileGrid::Tile& tile) {
+  Patch<DType::kBF16, kTransposed, kRunLength> patch(
+      kTransposed ? TileGrid::Tile{tile.batch, tile.col, tile.row} : tile);
+  patch.load_copy([&](int row, int col) { return in_shared(result, row, col); });
+  quantize_patch<BlockFp8Rule>(problem, patch);
+}
+
+__global__ void __launch_bounds__(kTileThreads, 2)
+    quantize_slopes_kernel(const __grid_constant__ QuantizeSlopes p, const TileGrid grid) {
+  const TileGrid::Tile tile = grid.tile(blockIdx.x);
+  with_gate(p.gate, [&](auto gate) { find_gradients(p, tile, gate); });
+  __syncthreads();
+#pragma unroll 1
+  for (int result = 0; result < kResults; ++result) {
+    const QuantizeBoth& both = result == kOfG ? p.g_gradient : p.u_gradient;
+    if (result != kHidden) quantize_result<false>(result, both.along_rows, tile);
+    quantize_result<true>(result, result == kHidden ? p.hidden : both.along_cols, tile);
+  }
+}
+
+}  // namespace
+
+void load_quantize_slopes() { load_kernel<quantize_slopes_kernel>(kSharedBytes); }
+
+void launch_quantize_slopes(const QuantizeSlopes& problem, cudaStream_t stream) {
+  const TileGrid grid(problem.g);
+  launch_kernel(load_kernel<quantize_slopes_kernel>(kSharedBytes),
+                {dim3(grid.count()), kTileThreads, stream, kSharedBytes}, problem, grid);
+}
+
+}  // namespace jaxgemm

@@ -1,0 +1,373 @@
+// The epilogues of kernels with a LayerStep. They are too long, and need too many registers, to be
+// branches of the plain one.
+#pragma once
+
+#include "epilogue/gate.cuh"
+#include "formats/scale_rules.cuh"
+#include "sm90/store/epilogue.cuh"
+#include "sm90/store/slot_ring.cuh"
+
+namespace jaxgemm::sm90 {
+
+template <class Mainloop, LayerStep::Kind kKind>
+struct WithStep : Mainloop {
+  using Mainloop::Mainloop;
+  static constexpr LayerStep::Kind kLayerStep = kKind;
+  static constexpr int kWeights = kKind == LayerStep::Kind::kGate ? 2 : 1;
+  static constexpr int kStoreBytes = Mainloop::kSwapped
+                                         ? Mainloop::kStoreBytes
+                                         : Mainloop::kTileWarps * SlotRing::kSlots * kSlotBytes;
+  static_assert(Mainloop::kPasses == 1 && Mainloop::kTeams == 1);
+};
+
+// Each step does all its work in `store`.
+template <class Shape>
+class StepEpilogue : public Epilogue<Shape> {
+ public:
+  JAXGEMM_DEVICE StepEpilogue(const StepParams& params, const BlockRole& role, int warp)
+      : Epilogue<Shape>(params, role, warp), ring_(params, warp) {}
+
+  JAXGEMM_DEVICE bool changes_sums(const Tile&) const { return false; }
+  JAXGEMM_DEVICE void complete(typename Shape::Accumulator&, const Tile&) const {}
+
+ protected:
+  static constexpr int kPairs = SlotRing::kPairs;
+
+  JAXGEMM_DEVICE const StepParams& params() const {
+    return static_cast<const StepParams&>(this->params_);
+  }
+
+  // Calls body(place), if the fragment is this warp's to store.
+  template <class F>
+  JAXGEMM_DEVICE void with_place(const Tile& tile, F&& body) {
+    this->wait_for_borrowed_slots();
+    const FragmentPlace place = this->place_of(tile, 0);
+    if (!this->is_own(place, 0)) return;
+    tile.blank ? store_zeros(place) : body(place);
+  }
+
+  SlotRing ring_;
+
+ private:
+  // To every result, for the rows past the last group.
+  JAXGEMM_DEVICE void store_zeros(const FragmentPlace& place) const {
+    const LayerStep& step = params().step;
+    constexpr bool kIsSlope = Shape::kLayerStep == LayerStep::Kind::kSlope;
+    const int cols = min(Shape::kCols / Shape::kWeights, place.col_end - place.col);
+    const int row = place.row + lane_index() / 2;
+    if (row >= place.row_end || cols <= 0) return;
+#pragma unroll 1
+    for (int result = 0; result < 3 - kIsSlope; ++result) {
+      const Matrix& m = result == 0   ? params().output.out
+                        : kIsSlope    ? step.g_gradient
+                        : result == 1 ? step.g
+                                      : step.u;
+      const int bytes = bit_width(m.dtype) / 8;
+      auto* line = static_cast<uint8_t*>(m.data) + m.offset(place.batch, row, place.col) * bytes;
+#pragma unroll 1
+      for (int byte = lane_index() % 2 * 16; m && byte < cols * bytes; byte += 32) {
+        *reinterpret_cast<uint4*>(line + byte) = {};
+      }
+    }
+    if (step.out_scales) *step.out_scales.at<float>(place.batch, row, place.col / kScaleBlock) = 1;
+  }
+};
+
+template <class Shape>
+class KeepingEpilogue : public StepEpilogue<Shape> {
+  using StepEpilogue<Shape>::kPairs;
+
+ public:
+  using StepEpilogue<Shape>::StepEpilogue;
+
+  JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) {
+    const StepParams& params = this->params();
+    this->with_place(tile, [&](const FragmentPlace& place) {
+      fuse_terms(sums[0], params.output, place);
+#pragma unroll
+      for (int across = 0; across < Shape::kCols; across += SlotRing::kCols) {
+        auto& piece = reinterpret_cast<float (&)[2 * kPairs]>(sums[0][across / 2]);
+        put(piece, params.u_map, params.step.u, place, across);
+        activate(piece, params.output, place);
+        put(piece, params.slot_map, params.output.out, place, across);
+      }
+    });
+  }
+
+ private:
+  template <class... Target>
+  JAXGEMM_DEVICE void put(const float (&piece)[2 * kPairs], const Target&... target) {
+    uint32_t pairs[kPairs];
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i)
+      pairs[i] = pack_pair<DType::kBF16>(piece[2 * i], piece[2 * i + 1]);
+    this->ring_.put(pairs, target...);
+  }
+};
+
+// The left half of a fragment is the gate's.
+template <class Shape>
+class GatingEpilogue : public StepEpilogue<Shape> {
+  using StepEpilogue<Shape>::kPairs;
+  static constexpr int kCols = Shape::kCols / 2;
+
+ public:
+  using StepEpilogue<Shape>::StepEpilogue;
+
+  JAXGEMM_DEVICE void prefetch(const Tile&) const {}
+
+  JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) {
+    const StepParams& params = this->params();
+    const LayerStep& step = params.step;
+    this->with_place(tile, [&](const FragmentPlace& place) {
+      auto& halves = reinterpret_cast<float (&)[2][kCols / 2]>(sums[0]);
+      add_own_terms(halves[0], step.gate_fusion, place);
+      add_own_terms(halves[1], params.output.fusion, place);
+      uint32_t g[kCols / 4], u[kCols / 4], hidden[kCols / 4];
+      with_gate(step.gate, [&](auto gate) {
+#pragma unroll
+        for (int i = 0; i < kCols / 4; ++i) {
+          g[i] = gate.rounded(halves[0][2 * i], halves[0][2 * i + 1]);
+          u[i] = gate.rounded(halves[1][2 * i], halves[1][2 * i + 1]);
+        }
+        // These drain while the activation runs.
+        if (step.g) {
+          put(g, params.g_map, step.g, place);
+          put(u, params.u_map, step.u, place);
+        }
+#pragma unroll
+        for (int i = 0; i < kCols / 4; ++i) hidden[i] = gate.hidden(g[i], u[i]);
+      });
+      if constexpr (kCols == kScaleBlock) {
+        if (step.out_scales) return quantize(hidden, place);
+      }
+      put(hidden, params.slot_map, params.output.out, place);
+    });
+  }
+
+ private:
+  static JAXGEMM_DEVICE void add_own_terms(float (&sums)[kCols / 2], const Fusion& f,
+                                           const FragmentPlace& place) {
+    if (f.row_factors || f.col_factors) apply_factors(sums, f, place);
+    if (f.bias) add_row(sums, 1.0f, f.bias, place);
+  }
+
+  JAXGEMM_DEVICE void put(const uint32_t (&pairs)[kCols / 4], const CUtensorMap& map,
+                          const Matrix& m, const FragmentPlace& place) {
+#pragma unroll
+    for (int across = 0; across < kCols; across += SlotRing::kCols) {
+      this->ring_.put(pairs + across / 4, map, m, place, across);
+    }
+  }
+
+  // Each of the fragment's rows is one block, and lies in one quad.
+  JAXGEMM_DEVICE void quantize(uint32_t (&pairs)[kCols / 4], const FragmentPlace& place) {
+    const StepParams& params = this->params();
+    const Rounding rounding = params.step.rounding;
+    __nv_bfloat162 most[2] = {};
+#pragma unroll
+    for (int i = 0; i < kCols / 4; ++i) {
+      most[i % 2] = __hmax2_nan(most[i % 2], __habs2(bit_cast<__nv_bfloat162>(pairs[i])));
+    }
+    // As integers, which puts NaN above everything.
+    uint32_t both =
+        __vmaxu2(__byte_perm(bit_cast<uint32_t>(most[0]), bit_cast<uint32_t>(most[1]), 0x5410),
+                 __byte_perm(bit_cast<uint32_t>(most[0]), bit_cast<uint32_t>(most[1]), 0x7632));
+    both = __vmaxu2(both, __shfl_xor_sync(kAllLanes, both, 1));
+    const float2 amaxes =
+        unpack_pair<DType::kBF16>(__vmaxu2(both, __shfl_xor_sync(kAllLanes, both, 2)));
+    const BlockFp8Rule rules[] = {{rounding, amaxes.x}, {rounding, amaxes.y}};
+
+    constexpr float kLimit = kCeiling<DType::kE4M3, DType::kBF16>;
+    if (rounding != Rounding::kNearest && fmaxf(amaxes.x, amaxes.y) > kLimit) {
+      const __nv_bfloat162 limit = __float2bfloat162_rn(kLimit);
+#pragma unroll
+      for (uint32_t& pair : pairs) {
+        pair = bit_cast<uint32_t>(
+            __hmin2(__hmax2(bit_cast<__nv_bfloat162>(pair), __hneg2(limit)), limit));
+      }
+    }
+    const auto codes = [&](int i) {
+      const float2 two = unpack_pair<DType::kBF16>(pairs[i]);
+      const BlockFp8Rule& rule = rules[i % 2];
+      return __nv_cvt_float2_to_fp8x2({rule.apply(two.x), rule.apply(two.y)}, __NV_SATFINITE,
+                                      __NV_E4M3);
+    };
+    this->ring_.put_bytes(codes, params.slot_map, params.output.out, place);
+
+    const int lower = lane_index() % 4, row = place.own_row() + 8 * lower;
+    if (lower < 2 && row < place.row_end && place.col < place.col_end) {
+      *params.step.out_scales.at<float>(place.batch, row, place.col / kScaleBlock) =
+          lower ? rules[1].scale : rules[0].scale;
+    }
+  }
+};
+
+// A thread's upper row is the gate's: see GatedRows. The fragment is 8 columns of the result.
+template <class Shape>
+class SwappedGatingEpilogue : public StepEpilogue<Shape> {
+ public:
+  using StepEpilogue<Shape>::StepEpilogue;
+
+  JAXGEMM_DEVICE void prefetch(const Tile&) const {}
+
+  JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) const {
+    const StepParams& params = this->params();
+    const LayerStep& step = params.step;
+    const int lane = lane_index(), first_col = tile.col + Shape::fragment_down(this->warp_, 0) / 2;
+    if (!this->leads() || first_col >= params.cols || !this->reduction_.owns(0)) return;
+
+    const Output& turned = params.output;
+    const int col = first_col + lane / 4;
+    const auto own = [&](const Matrix& m, int64_t offset, float absent) {
+      return m ? load_as_float(m.data, m.dtype, offset) : absent;
+    };
+    const auto of_gate = [&](const Matrix& m, float absent) {
+      return own(m, m.offset(tile.batch, 0, col), absent);
+    };
+    const auto of_up = [&](const Matrix& m, float absent) {
+      return own(m, m.offset(tile.batch, col), absent);
+    };
+    const float2 factors{of_gate(step.gate_fusion.col_factors, 1),
+                         of_up(turned.fusion.row_factors, 1)};
+    const float2 biases{of_gate(step.gate_fusion.bias, 0), of_up(turned.fusion.bias, 0)};
+
+    const int row = tile.row + lane / 4, rows_left = tile.row_end - row;
+    const int64_t first = turned.out.offset(tile.batch, first_col + lane % 4 * 2, row);
+    const int64_t stride = opaque(turned.out.col_stride);
+    const uint32_t mask = tile.blank ? 0 : ~0u;
+    const bool keeps = bool(step.g);
+    with_gate(step.gate, [&](auto gate) {
+#pragma unroll
+      for (int down = 0; down < Shape::kRows; down += 8) {
+        const auto put = [&](const Matrix& m, uint32_t pair) {
+          pair = transposed_pair(pair & mask);
+          auto* target = static_cast<uint16_t*>(m.data) + first + down * stride;
+          if (down < rows_left) *reinterpret_cast<uint32_t*>(target) = pair;
+        };
+        const float* s = &sums[0][down / 2];
+        const uint32_t g = gate.rounded(s[0] * factors.x + biases.x, s[1] * factors.x + biases.x);
+        const uint32_t u = gate.rounded(s[2] * factors.y + biases.y, s[3] * factors.y + biases.y);
+        put(turned.out, gate.hidden(g, u));
+        if (keeps) {
+          put(step.g, g);
+          put(step.u, u);
+        }
+      }
+    });
+  }
+};
+
+template <class Shape>
+class SlopingEpilogue : public StepEpilogue<Shape> {
+  using StepEpilogue<Shape>::kPairs;
+
+ public:
+  using StepEpilogue<Shape>::StepEpilogue;
+
+  // Half of the lanes take g's rows into L2, and the others u's.
+  JAXGEMM_DEVICE void prefetch(const Tile& tile) const {
+    const FragmentPlace place = this->place_of(tile, 0);
+    const LayerStep& step = this->params().step;
+    const int row = place.row + lane_index() % kFragmentRows;
+    const int cols = min(Shape::kCols, place.col_end - place.col);
+    if (row >= place.row_end || cols <= 0) return;
+    const auto* start =
+        static_cast<const uint16_t*>(lane_index() < kFragmentRows ? step.g.data : step.u.data);
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                     start + step.g.offset(place.batch, row, place.col)),
+                 "r"(2 * cols));
+  }
+
+  JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) {
+    const StepParams& params = this->params();
+    const LayerStep& step = params.step;
+    this->with_place(tile, [&](const FragmentPlace& place) {
+      constexpr int kPieces = Shape::kCols / SlotRing::kCols;
+      Piece g[kPieces], u[kPieces];
+      const int col = place.col + lane_index() % 4 * 8, cols_left = place.col_end - col;
+      const auto offset = [&](int row) {
+        return opaque(step.g.offset(place.batch, min(row, place.row_end - 1), col));
+      };
+      const int64_t offsets[] = {offset(place.own_row()), offset(place.own_row() + 8)};
+      const auto load = [&](int piece) {
+        if (piece >= kPieces) return;
+        g[piece].load(step.g, offsets, piece * SlotRing::kCols, cols_left);
+        u[piece].load(step.u, offsets, piece * SlotRing::kCols, cols_left);
+      };
+      if (params.fuses) apply_factors(sums[0], params.output.fusion, place);
+      load(0);
+      with_gate(step.gate, [&](auto gate) {
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) {
+          const int across = piece * SlotRing::kCols;
+          uint32_t of_g[kPairs], of_u[kPairs];
+          g[piece].sort(of_g);
+          u[piece].sort(of_u);
+          // The next piece has room in place of earlier sums, or else of this one's arithmetic.
+          const bool has_room = piece > (gate.kIsPlain ? 0 : 1);
+          if (has_room) load(piece + 1);
+#pragma unroll
+          for (int i = 0; i < kPairs; ++i) {
+            const float* s = &sums[0][across / 2 + 2 * i];
+            const auto both = gate.gradients(of_g[i], of_u[i], {s[0], s[1]});
+            of_g[i] = both.g;
+            of_u[i] = both.u;
+          }
+          this->ring_.put(of_g, params.g_map, step.g_gradient, place, across);
+          this->ring_.put(of_u, params.slot_map, params.output.out, place, across);
+          if (!has_room) load(piece + 1);
+        }
+      });
+    });
+  }
+
+ private:
+  // One slot's worth of g or u, loaded as widely as can be: see `add_aligned_rows`.
+  class Piece {
+   public:
+    // `offsets` are those of the thread's two rows. Volatile, so that it waits for its registers.
+    JAXGEMM_DEVICE void load(const Matrix& m, const int64_t (&offsets)[2], int across,
+                             int cols_left) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int further = across + i / 2 * 32;
+        uint4& x = loaded_[i] = {};
+        asm volatile(
+            "{.reg .pred p; setp.lt.s32 p, %5, %6; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];}"
+            : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+            : "l"(static_cast<const uint16_t*>(m.data) + offsets[i % 2] + further), "r"(further),
+              "r"(cols_left));
+      }
+    }
+
+    // Into the order of the thread's sums.
+    JAXGEMM_DEVICE void sort(uint32_t (&pairs)[kPairs]) const {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint32_t words[4] = {loaded_[i].x, loaded_[i].y, loaded_[i].z, loaded_[i].w};
+        transpose_in_quad(words);
+#pragma unroll
+        for (int word = 0; word < 4; ++word) pairs[i / 2 * 8 + 2 * word + i % 2] = words[word];
+      }
+    }
+
+   private:
+    uint4 loaded_[4];
+  };
+};
+
+template <class Shape, LayerStep::Kind kKind = Shape::kLayerStep>
+using EpilogueOf = std::conditional_t<
+    kKind == LayerStep::Kind::kNone, Epilogue<Shape>,
+    std::conditional_t<
+        kKind == LayerStep::Kind::kKeep, KeepingEpilogue<Shape>,
+        std::conditional_t<kKind == LayerStep::Kind::kSlope, SlopingEpilogue<Shape>,
+                           std::conditional_t<Shape::kSwapped, SwappedGatingEpilogue<Shape>,
+                                              GatingEpilogue<Shape>>>>>;
+
+template <class Shape>
+using ParamsOf =
+    std::conditional_t<Shape::kLayerStep == LayerStep::Kind::kNone, Params, StepParams>;
+
+}  // namespace jaxgemm::sm90

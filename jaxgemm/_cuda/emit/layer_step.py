@@ -1,0 +1,76 @@
+"""A product with a LayerStep, alone or in one call with the product that reads its result."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgemm._arrays.blocks import Blocks
+from jaxgemm._arrays.layer_step import Kind
+from jaxgemm._cuda import library
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.emit.call import call
+from jaxgemm._cuda.emit.conversions import quantize
+from jaxgemm._cuda.emit.product import Arrays, Call, add_operand, call_of, restored, term_of
+from jaxgemm._cuda.plan.launch import Plan
+from jaxgemm._spec.formats import FP8_ROWS
+
+_SECOND = "second_"
+
+
+def emit_with_step(plan: Plan, arrays: Arrays, gpu: Gpu) -> tuple[Any, ...]:
+    launch, step = plan.launch, plan.product.step
+    assert launch and step
+    outputs = call(launch.target, *_call_with_step(plan, arrays, gpu))
+    first, *more = (restored(outputs[name], launch.out) for name in ("out", *step.more_results))
+    if "out_scales" in outputs:
+        scales = restored(outputs["out_scales"], launch.out, FP8_ROWS.block_length(1))
+        return Blocks(first, scales, None, FP8_ROWS), *more
+    if step.rounding:
+        options: Any = {"format": FP8_ROWS, "rounding": step.rounding, "transposed": False}
+        return quantize(first, gpu=gpu, **options), *more
+    return first, *more
+
+
+def can_chain(first: Plan, second: Plan) -> bool:
+    """Whether the second reads the first's result as it lies, and needs nothing after it."""
+    if not (first.launch and (launch := second.launch) and launch.target == library.GEMM):
+        return False
+    a, written, product = launch.a, first.launch.out, second.product
+    is_whole = launch.product.epilogue == product.epilogue and launch.out.tensor == product.out
+    is_direct = a.tensor == product.a and not a.repacked and not a.view.transposes(a.tensor.sizes)
+    lies_alike = (a.shape, a.dtype, a.view) == (written.shape, written.dtype, written.view)
+    return is_whole and is_direct and lies_alike and launch.out.dtype == product.out.dtype
+
+
+def emit_chain(first: Plan, arrays: Arrays, second: Plan, then: Arrays, gpu: Gpu) -> jax.Array:
+    """`then.lhs` has only types."""
+    assert second.launch
+    unread = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), then.lhs)
+    later = call_of(second, then._replace(lhs=unread), gpu)
+    for name in ("a", "a_scales"):
+        later.arguments.pop(name, None)
+    parts: Any = zip(_call_with_step(first, arrays, gpu), later, strict=True)
+    outputs = call(library.CHAIN, *(own | _prefixed(more) for own, more in parts))
+    return restored(outputs[f"{_SECOND}out"], second.launch.out)
+
+
+def _prefixed(named: Mapping[str, Any]) -> dict[str, Any]:
+    return {_SECOND + name: x for name, x in named.items()}
+
+
+def _call_with_step(plan: Plan, arrays: Arrays, gpu: Gpu) -> Call:
+    launch, step = plan.launch, plan.product.step
+    assert launch and step
+    it = call_of(plan, arrays, gpu)
+    if step.kind is Kind.GATE:
+        gate, epilogue = arrays.of_step
+        add_operand(it, "gate", launch.b, gate, launch.target, gpu)
+        it.arguments.update(
+            {f"gate_{k}": term_of(x, launch.out) for k, x in epilogue.terms.items()}
+        )
+    elif step.kind is Kind.SLOPE:
+        for name, held in zip("gu", arrays.of_step, strict=True):
+            it.arguments[name] = term_of(held.c, launch.out)
+    return it

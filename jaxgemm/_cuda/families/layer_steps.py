@@ -1,0 +1,125 @@
+"""Other families' mainloops, with a layer's step: see csrc/sm90/store/layer_steps.cuh."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jaxgemm._arrays.layer_step import Kind
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.families import block_fp8, dense, weights
+from jaxgemm._cuda.families.persistent import Persistent, Tile
+from jaxgemm._cuda.plan.costs import Costs, streaming_time
+from jaxgemm._cuda.plan.launch import Launch, Step
+from jaxgemm._cuda.plan.problem import Choice, Problem
+from jaxgemm._cuda.plan.product import Product
+from jaxgemm._cuda.plan.table import Kernel
+from jaxgemm._spec.formats import BF16, E4M3, F32
+
+_BLOCK = 128
+
+
+class _WithStep(Persistent):
+    def tile(self, kernel: Kernel) -> Tile:
+        tile = super().tile(kernel)
+        return tile if self.swapped else tile._replace(slot_bytes=512 * tile.m)
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        step = product.step
+        assert step
+        attributes = {"step": step.kind.value, **(step.gating.attributes if step.gating else {})}
+        for launch in super().launches(product, gpu):  # type: ignore[safe-super]
+            out = launch.out
+            has_lines = out.view.layout[-1] == "c" and out.shape[-1] % 8 == 0
+            if out.dtype == BF16 and has_lines and launch.product.epilogue == product.epilogue:
+                like_out = out.shape, BF16, out.view.layout
+                workspace = dict.fromkeys(step.more_results, like_out)
+                yield dataclasses.replace(launch, workspace=workspace, attributes=attributes)
+
+
+class HalfKeeping(_WithStep, dense.Half):
+    name, priced_as, layer_step = "half_keeping", dense.Half.name, Kind.KEEP
+
+    def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+        return super().time(dataclasses.replace(problem, result_bytes=4), gpu, choice, costs)
+
+
+class HalfSloping(_WithStep, dense.Half):
+    name, priced_as, layer_step = "half_sloping", dense.Half.name, Kind.SLOPE
+
+    def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+        heavy = dataclasses.replace(problem, result_bytes=4, c_bytes=2)
+        return super().time(heavy, gpu, choice, costs)
+
+
+class _Gated(_WithStep):
+    """Priced as the product with both weights side by side."""
+
+    layer_step = Kind.GATE
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        for launch in super().launches(product, gpu):
+            # Only b has a twin, and no workspace for that.
+            if launch.b.tensor.position == 1 and not launch.b.repacked:
+                yield from self.with_results(launch, gpu)
+
+    def with_results(self, launch: Launch, gpu: Gpu) -> Iterator[Launch]:
+        if launch.product.step and launch.product.step.rounding:
+            time = streaming_time(gpu, 1.5 * launch.out.bytes)
+            steps = *launch.steps, Step("pass: the hidden rows are quantized", time)
+            launch = dataclasses.replace(launch, steps=steps)
+        if not (self.swapped and launch.a.tensor.factors):
+            yield launch
+
+    def schedules(self, problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
+        if problem.result_bytes == 2 or kernel.tile_n == 2 * _BLOCK:
+            yield from super().schedules(_side_by_side(problem), gpu, kernel)
+
+    def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+        return super().time(_side_by_side(problem), gpu, choice, costs)
+
+
+def _side_by_side(problem: Problem) -> Problem:
+    return dataclasses.replace(problem, n=2 * problem.n, result_bytes=2)
+
+
+class HalfGated(_Gated, dense.Half):
+    name, priced_as = "half_gated", dense.Half.name
+
+
+class Fp8BlockGated(_Gated, block_fp8.Fp8Block):
+    name, priced_as = "fp8_block_gated", block_fp8.Fp8Block.name
+
+    def with_results(self, launch: Launch, gpu: Gpu) -> Iterator[Launch]:
+        yield from super().with_results(launch, gpu)
+        step, out = launch.product.step, launch.out
+        if step and step.rounding and out.tensor.shape[-1] % _BLOCK == 0:
+            scales = (*out.shape[:-1], out.shape[-1] // _BLOCK), F32, out.view.layout
+            yield dataclasses.replace(
+                launch,
+                out=out._replace(dtype=E4M3),
+                workspace={**launch.workspace, "out_scales": scales},
+                attributes={**launch.attributes, "scale_rounding": step.rounding},
+            )
+
+
+class Weights4Gated(_Gated, weights.Weights4):
+    name, priced_as = "weights4_gated", weights.Weights4.name
+
+
+class Weights8Gated(_Gated, weights.Weights8):
+    name, priced_as = "weights8_gated", weights.Weights8.name
+
+
+class Integers4Gated(_Gated, weights.Integers4):
+    name = "integers4_gated"
+
+
+class Integers8Gated(_Gated, weights.Integers8):
+    name = "integers8_gated"
+
+
+class Fp8Weights4Gated(_Gated, weights.Fp8Weights4):
+    name, priced_as = "fp8_weights4_gated", weights.Fp8Weights4.name
+
+
+class Fp8Integers4Gated(_Gated, weights.Fp8Integers4):
+    name, priced_as = "fp8_integers4_gated", weights.Fp8Integers4.name

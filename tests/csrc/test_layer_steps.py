@@ -1,0 +1,155 @@
+"""Every kernel with a layer's step, forced, against the same step composed on the CPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgemm
+from jaxgemm._api.multiply import stored
+from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._arrays.gating import Gating
+from jaxgemm._arrays.layer_step import Kind, LayerStep
+from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.plan.problem import Choice
+from jaxgemm._cuda.plan.table import all_kernels
+from jaxgemm._portable.quantize import quantize
+from jaxgemm._primitives.conversions import quantize_slopes
+from jaxgemm._primitives.stepped import stepped
+from jaxgemm._spec.axes import Axes
+from jaxgemm._spec.formats import FP8_ROWS
+from tests.families import FAMILIES, STEP_KERNELS, force, host_operand
+from tests.reference import BF16, F32, assert_close, cuda_text, same_bits, to_float64
+
+AXES = Axes((0, 1), (2, 1), (0, 2))
+GATINGS = Gating("silu"), Gating("gpt_oss", 1.3), Gating("gelu"), Gating("relu", 2.0)
+CPU = jax.devices("cpu")[0]
+
+
+def case(rng, name, gating, m, n, k, keeps=True, rounding=None, format=None):
+    """A function for the kernel, and its arguments."""
+    kind = family_of(name).layer_step
+    family = FAMILIES[all_kernels()[name].family.rpartition("_")[0]]
+
+    def weight():
+        dense, own = rng.standard_normal((n, k), np.float32) / k**0.5, format or family.b
+        if not isinstance(own, str):
+            return dense.astype(own)
+        with jax.default_device(CPU):
+            q = jaxgemm.quantize(dense, own, zero_points="int" in own)
+            return jax.device_get(jaxgemm.prepare(q))._blocks
+
+    def terms(**shapes):
+        return Epilogue(**{name: host_operand(rng, x, BF16) for name, x in shapes.items()})
+
+    if kind is Kind.KEEP:
+        step, rest = LayerStep(kind), [terms(bias=(1, n), c=(m, n)).replace(activation="gelu")]
+    elif kind is Kind.SLOPE:
+        step, rest = LayerStep(kind, gating), [terms(), terms(c=(m, n)), terms(c=(m, n))]
+    else:
+        step = LayerStep(kind, gating, keeps, rounding)
+        rest = (
+            [terms(bias=(1, n)), weight(), terms(bias=(1, n))]
+            if keeps
+            else [terms(), weight(), terms()]
+        )
+    options = {
+        "axes": AXES,
+        "step": step,
+        "dtype": np.dtype(BF16),
+        "precision": jax.lax.Precision.DEFAULT,
+    }
+    return functools.partial(stepped, **options), (
+        stored(host_operand(rng, (m, k), family.a), ())[0],
+        weight(),
+        *rest,
+    )
+
+
+def run(choice, function, operands):
+    with pytest.MonkeyPatch.context() as patch:
+        force(patch, choice)
+        jax.clear_caches()
+        lowered = jax.jit(function).lower(*operands)
+    assert f'kernel = "{choice.kernel}"' in lowered.as_text()
+    return lowered.compile()(*operands)
+
+
+def on_cpu(function, operands):
+    return jax.jit(function)(*jax.device_put(operands, CPU))
+
+
+def check(choice, function, operands):
+    for actual, wanted in zip(
+        run(choice, function, operands), on_cpu(function, operands), strict=True
+    ):
+        assert_close(actual, to_float64(wanted), 6e-3)
+
+
+@pytest.mark.parametrize("name", STEP_KERNELS)
+def test_the_planner_and_the_handler_take_them(backend, rng, monkeypatch, name):
+    function, operands = case(rng, name, GATINGS[1], 9, 128, 256)
+    wanted = on_cpu(function, operands)
+    force(monkeypatch, Choice(name))
+    jax.clear_caches()
+    for actual, expected in zip(jax.jit(function)(*operands), wanted, strict=True):
+        assert_close(actual, to_float64(expected), 6e-3)
+    assert backend == "emulated" or name in cuda_text(function, *operands)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", STEP_KERNELS)
+def test_edges_and_schedules(rng, name):
+    rows, cols = all_kernels()[name][-2:]
+    cases = (
+        ((1, 1, 1), (1, 8, 160)),
+        ((2, 1, 1), (2 * rows + 5, cols + 24, 416)),
+        ((1, 2, 3), (rows + 1, 3 * cols // 2 - 8, 1184)),
+        ((1, 1, 1), (5 * rows, 30 * cols, 288)),  # Several tiles for each block.
+    )
+    for index, (schedule, sizes) in enumerate(cases):
+        gating = GATINGS[(index + 1) % 4]
+        check(Choice(name, *schedule), *case(rng, name, gating, *sizes, keeps=index != 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("sm90_weights4_gated_16x64", "nvfp4"),
+        ("sm90_weights8_gated_64x128", "fp8_128x128"),
+        ("sm90_weights8_gated_16x64", "fp8_row"),
+        ("sm90_integers4_gated_16x128", "int4_1x32"),
+        ("sm90_fp8_block_gated_128x256", "fp8_row"),
+    ],
+)
+def test_other_formats(rng, name, format):
+    check(Choice(name), *case(rng, name, GATINGS[0], 40, 328, 1440, format=format))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("splits", [1, 2])
+def test_the_hidden_rows_are_quantized_as_quantize_would(splits):
+    choice, outs = Choice("sm90_fp8_block_gated_128x256", splits=splits), []
+    for rounding in (None, "exact_up"):
+        rng = np.random.default_rng(0)
+        outs.append(
+            run(choice, *case(rng, choice.kernel, GATINGS[0], 300, 384, 512, True, rounding))[0]
+        )
+    wanted = quantize(
+        jax.device_put(outs[0], CPU), format=FP8_ROWS, rounding="exact_up", transposed=False
+    )
+    jax.tree.map(same_bits, outs[1], wanted)
+
+
+@pytest.mark.parametrize("gating", GATINGS, ids=str)
+@pytest.mark.parametrize("shape", [(256, 384), (2, 70, 200)])
+def test_quantized_slopes(backend, rng, gating, shape):
+    g, u, dh = (host_operand(rng, shape, BF16) for _ in range(3))
+    forms = jax.jit(lambda *x: quantize_slopes(*x, gating, "exact_up"))(g, u, dh)
+    dg, du = map(to_float64, gating.gradients(*map(jnp.asarray, (g, u, dh))))
+    wanted = dg, dg.mT, du, du.mT, to_float64(gating.hidden(g, u)).mT
+    for blocks, dense in zip(forms, wanted, strict=True):
+        assert_close(jaxgemm.dequantize(jaxgemm.ScaledArray._wrap(blocks, False), F32), dense, 3e-2)
