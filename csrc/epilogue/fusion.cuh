@@ -85,9 +85,8 @@ JAXGEMM_DEVICE void add_aligned_rows(float (&sums)[kCount], float weight, const 
   const int col = place.col + threadIdx.x % 4 * 8;
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
-    // The branch keeps ptxas from loading both rows at once, for which a 192 x 192 tile has no
-    // room.
-    if (kCount == 96 && place.row + 8 * lower >= place.row_end) break;
+    // The branch keeps ptxas from loading both rows at once, for which some tiles have no room.
+    if ((kCount == 80 || kCount == 96) && place.row + 8 * lower >= place.row_end) break;
     const int row = min(place.own_row() + 8 * lower, place.row_end - 1);
     const auto* source = reinterpret_cast<const uint4*>(term.at<uint16_t>(place.batch, row, col));
     uint4 loaded[ceil_div(kCount, 16)] = {};

@@ -52,16 +52,15 @@ void run_quantize_slopes(const Call& call) {
                        128};
     return QuantizeProblem{c, {}, read_rounding(call)};
   };
-  const auto both = [&](const std::string& name) {
-    return QuantizeBoth{form(name, g), form(name + "transposed_", g.transposed())};
+  const auto turned = [&](const std::string& name) {
+    return form(name + "transposed_", g.transposed());
   };
   const QuantizeSlopes problem{read_gate(call),
                                g,
                                call.matrix("u"),
                                call.matrix("hidden_gradient"),
-                               both("g_gradient_"),
-                               both("u_gradient_"),
-                               form("hidden_transposed_", g.transposed())};
+                               {form("g_gradient_", g), form("u_gradient_", g)},
+                               {turned("g_gradient_"), turned("u_gradient_"), turned("hidden_")}};
   check_quantize_slopes(problem);
   launch_quantize_slopes(problem, call.stream());
 }

@@ -64,6 +64,7 @@ void check_step(const GemmProblem& p) {
   require(
       s.kind == Kind::kKeep ? bool(s.u) : bool(s.g) == bool(s.u) && (s.g || s.kind == Kind::kGate),
       "this step lacks its buffer 'g' or 'u'");
+  require(s.kind == Kind::kKeep || p.a.dtype != DType::kF16, "a gate takes no f16 operands");
   const Fusion& f = p.fusion;
   require(s.kind == Kind::kKeep ||
               (!f.alpha && !f.c && f.activation == Activation::kNone && f.bias.rows == 1 &&

@@ -84,14 +84,14 @@ template <int kRows, int kCols>
 using half_keeping = WithStep<half<kRows, kCols>, LayerStep::Kind::kKeep>;
 
 template <int kRows, int kCols>
-using half_sloping = WithStep<half<kRows, kCols>, LayerStep::Kind::kSlope>;
+using half_sloping = WithStep<half<kRows, kCols>, LayerStep::Kind::kSlope, /*kUnderNextTile=*/true>;
 
 // A gated tile's width counts the columns of both weights.
 template <class Mainloop>
 using gated = WithStep<Mainloop, LayerStep::Kind::kGate>;
 
 template <int kRows, int kCols>
-using half_gated = gated<half<kRows, kCols>>;
+using half_gated = WithStep<half<kRows, kCols>, LayerStep::Kind::kGate, /*kUnderNextTile=*/true>;
 
 template <int kRows, int kCols>
 using fp8_block_gated =

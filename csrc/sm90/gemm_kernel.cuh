@@ -13,7 +13,7 @@
 #include "sm90/load/pipeline.cuh"
 #include "sm90/load/scale_pipeline.cuh"
 #include "sm90/schedule/tile_queue.cuh"
-#include "sm90/store/layer_steps.cuh"
+#include "sm90/store/deferred_steps.cuh"
 
 namespace jaxgemm::sm90 {
 
@@ -94,6 +94,9 @@ JAXGEMM_DEVICE void consume(const ParamsOf<Mainloop>& params, const BlockRole& r
   const auto next_tile = [&] {
     tile = &queue.pop();
     const int steps = uniform(tile->steps.size());
+    if constexpr (Mainloop::kDefers) {
+      if (steps == 0) epilogue.finish();
+    }
     epilogue.exit_if(steps == 0);
     return steps;
   };
@@ -112,7 +115,11 @@ JAXGEMM_DEVICE void consume(const ParamsOf<Mainloop>& params, const BlockRole& r
       }
       const int steps = next_tile();
       epilogue.prefetch(*tile);
-      mainloop.multiply(sums, *tile, steps);
+      if constexpr (Mainloop::kDefers) {
+        mainloop.multiply(sums, *tile, steps, [&] { epilogue.proceed(); });
+      } else {
+        mainloop.multiply(sums, *tile, steps);
+      }
       if constexpr (Mainloop::kTeams == 1) epilogue.sum_splits(sums, *tile);
       round = opaque(1);
     } while (kShortFusion || !epilogue.changes_sums(*tile));

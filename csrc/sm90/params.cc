@@ -11,7 +11,7 @@ namespace {
 constexpr int kLargestOwnInbox = 16 * 1024;
 constexpr int kShortSteps = 24;
 constexpr int kStreamingStages = 4;
-constexpr int kSharingStages = 6;
+constexpr int kSharingStages = 6, kSplitFp8Stages = 4;
 constexpr int kComputeBoundSide = 384;
 constexpr int kWriteBoundSteps = 4;
 constexpr int64_t kL2Bytes = 48 << 20;
@@ -49,7 +49,7 @@ struct SharedLayout {
     // With a short K most loads miss L2, and one more stage gains more than a slower store loses.
     passes_share_slots =
         !borrows && kernel.step == LayerStep::Kind::kNone &&
-        (steps <= kShortSteps || kernel.teams > 1) &&
+        (steps <= kShortSteps || kernel.teams > 1 || stages_beside(kernel.store_bytes) < 3) &&
         stages_beside(kernel.store_bytes / kernel.passes) > stages_beside(kernel.store_bytes);
     const int store_bytes =
         borrows ? 0 : kernel.store_bytes / (passes_share_slots ? kernel.passes : 1);
@@ -169,7 +169,7 @@ void describe_step(const GemmProblem& p, StepParams& params) {
   const auto map = [&](const Matrix& m) {
     return m && params.store.use_tma ? make_tensor_map(m, {kWarpRows, kLineBytes}) : CUtensorMap{};
   };
-  params.g_map = map(step.kind == LayerStep::Kind::kSlope ? step.g_gradient : step.g);
+  params.g_map = map(step.g);
   params.u_map = map(step.u);
 }
 
@@ -279,7 +279,8 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
   // not memory, that gains up to 15%.
   if (waves == 1 && kernel.has_slots && !params.is_irregular &&
       std::min(problem.m(), problem.n()) >= kComputeBoundSide) {
-    params.stages = std::min(params.stages, kSharingStages);
+    const bool is_split_fp8 = is_fp8(problem.a.dtype) && schedule.splits > 1;
+    params.stages = std::min(params.stages, is_split_fp8 ? kSplitFp8Stages : kSharingStages);
   }
 
   params.head_start = HeadStart(problem, clusters * cluster_size);

@@ -86,7 +86,7 @@ struct Params {
 struct StepParams : Params {
   LayerStep step;
   OperandMaps gate_maps;
-  CUtensorMap g_map, u_map;  // Of kSlope's gradient, the first.
+  CUtensorMap g_map, u_map;
 };
 
 // What the host must know of one compiled kernel.

@@ -78,6 +78,7 @@ struct TileShape {
   // See store/layer_steps.cuh.
   static constexpr LayerStep::Kind kLayerStep = LayerStep::Kind::kNone;
   static constexpr int kWeights = 1;
+  static constexpr bool kDefers = false;
 
   using Fragment = float[kAcross / 2];
   using Accumulator = Fragment[kPasses];

@@ -36,8 +36,7 @@ struct QuantizeBoth {
 struct QuantizeSlopes {
   Gate gate;
   Matrix g, u, hidden_gradient;
-  QuantizeBoth g_gradient, u_gradient;
-  QuantizeProblem hidden;  // Along the columns.
+  QuantizeProblem along_rows[2], along_cols[3];  // Of g's gradient, u's, and the hidden rows.
 };
 
 void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, int block_cols);

@@ -22,9 +22,9 @@ JAXGEMM_DEVICE void* in_shared(int result, unsigned row, unsigned col) {
 template <class Function>
 JAXGEMM_DEVICE void find_gradients(const QuantizeSlopes& p, const TileGrid::Tile& tile,
                                    Function gate) {
-  constexpr int kStride = kTileThreads / kUnitsPerRow, kInFlight = 4;
+  constexpr int kStride = kTileThreads / kUnitsPerRow, kInFlight = Function::kIsPlain ? 4 : 2;
   const int col = threadIdx.x % kUnitsPerRow * kUnitCols;
-#pragma unroll
+#pragma unroll 1
   for (int first = 0; first < kTileSize; first += kInFlight * kStride) {
     Unit g[kInFlight] = {}, u[kInFlight] = {}, of_hidden[kInFlight] = {};
     const auto row_of = [&](int i) { return first + i * kStride + threadIdx.x / kUnitsPerRow; };
@@ -70,10 +70,12 @@ __global__ void __launch_bounds__(kTileThreads, 2)
   with_gate(p.gate, [&](auto gate) { find_gradients(p, tile, gate); });
   __syncthreads();
 #pragma unroll 1
-  for (int result = 0; result < kResults; ++result) {
-    const QuantizeBoth& both = result == kOfG ? p.g_gradient : p.u_gradient;
-    if (result != kHidden) quantize_result<false>(result, both.along_rows, tile);
-    quantize_result<true>(result, result == kHidden ? p.hidden : both.along_cols, tile);
+  for (int result = kOfG; result < kHidden; ++result) {
+    quantize_result<false>(result, p.along_rows[result], tile);
+  }
+#pragma unroll 1
+  for (int result = kOfG; result < kResults; ++result) {
+    quantize_result<true>(result, p.along_cols[result], tile);
   }
 }
 

@@ -226,7 +226,6 @@ class Int4Widener {
 template <bool kIntegers, int kRows, class RowOrder = PlainRows>
 struct WideningFeed {
   using Rows = RowOrder;
-  using ZeroPointRoom = std::conditional_t<kIntegers, Room<1>, void>;
   static constexpr int kCopiedRowBytes = (1 + kIntegers) * Room<4>::kBytes;
 
   static void check(const GemmProblem& p) {
@@ -237,8 +236,8 @@ struct WideningFeed {
   }
 
   template <class F>
-  static JAXGEMM_DEVICE void with_scale_room(const Params&, F&& body) {
-    body(Room<4>{});
+  static JAXGEMM_DEVICE void with_rooms(const Params&, F&& body) {
+    body(Rooms<Room<4>, std::conditional_t<kIntegers, Room<1>, void>>{});
   }
 
   template <class F>

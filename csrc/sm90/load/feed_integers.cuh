@@ -76,8 +76,8 @@ class IntegerScales {
 
  private:
   using Rows = typename Feed::Rows;
-  using ScaleRoom = typename Feed::ScaleRoom;
-  using ZeroPointRoom = typename Feed::ZeroPointRoom;
+  using ScaleRoom = typename Feed::template RoomsFor<kFine, kWide>::Scales;
+  using ZeroPointRoom = typename Feed::template RoomsFor<kFine, kWide>::ZeroPoints;
   static constexpr int kBlocks = Feed::kStepElements / 32 / kRunsPerBlock;
   static constexpr int kOwn = ceil_div(kBlocks, 2);
 
@@ -153,13 +153,16 @@ class IntegerReader {
 template <int kCodeBits, int kTileCols, int kStep = kScaleBlock, class RowOrder = PlainRows>
 struct IntegerFeed {
   using Rows = RowOrder;
-  using ScaleRoom = Room<kStep / 32 * sizeof(float)>;
-  using ZeroPointRoom = Room<kStep / 32>;
+  // Pieces of one word need no spare one for float32. More room would cost a tall tile a stage.
+  template <bool kFine, bool kWide>
+  using RoomsFor = Rooms<std::conditional_t<kFine && kWide, Pieces<4, kStep / 32>,
+                                            Room<kStep / (kFine ? 32 : 128) * (kWide ? 4 : 2)>>,
+                         Room<kStep / (kFine ? 32 : 128)>>;
   static constexpr int kBits = kCodeBits, kRows = kTileCols;
   static constexpr int kElementBytes = 2;
   static constexpr int kStepElements = kStep;
   static constexpr int kRowBytes = kStep * kBits / 8;
-  static constexpr int kCopiedRowBytes = ScaleRoom::kBytes + ZeroPointRoom::kBytes;
+  static constexpr int kCopiedRowBytes = kStep / 8 + Room<kStep / 32>::kBytes;
   template <class Stage, int>
   using Copier = WeightScaleWriter<IntegerFeed, Stage, kRows>;
 
@@ -169,25 +172,33 @@ struct IntegerFeed {
   }
 
   template <class F>
-  static JAXGEMM_DEVICE void with_scale_room(const Params&, F&& body) {
-    body(ScaleRoom{});
+  static JAXGEMM_DEVICE void with_rooms(const Params& params, F&& body) {
+    with_scales(params, [&](auto fine, auto wide) { body(RoomsFor<fine, wide>{}); });
   }
 
-  // int4 that is not prepared takes the most general loop.
   template <class F>
   static JAXGEMM_DEVICE void with_reader(const Params& params, const Tile& tile, int down,
                                          F&& body) {
-    const auto read = [&](auto fine, auto interleaved) {
-      with_constant(params.b_scales.scales.dtype != DType::kBF16, [&](auto wide) {
-        using Scales = IntegerScales<IntegerFeed, fine, wide>;
-        body(IntegerReader<IntegerFeed, Scales, interleaved>(params, tile, down));
-      });
-    };
-    if constexpr (kBits == 4) {
-      if (!params.b_interleaved) return read(std::true_type{}, std::false_type{});
-    }
-    with_constant(params.b_scales.block_cols < kScaleBlock,
-                  [&](auto fine) { read(fine, std::bool_constant<kBits == 4>{}); });
+    with_scales(params, [&](auto fine, auto wide) {
+      using Scales = IntegerScales<IntegerFeed, fine, wide>;
+      if constexpr (kBits == 4 && fine) {
+        if (!params.b_interleaved)
+          return body(IntegerReader<IntegerFeed, Scales, false>(params, tile, down));
+      }
+      body(IntegerReader<IntegerFeed, Scales, kBits == 4>(params, tile, down));
+    });
+  }
+
+ private:
+  // int4 that is not prepared has only the most general loops.
+  template <class F>
+  static JAXGEMM_DEVICE void with_scales(const Params& params, F&& body) {
+    const bool is_fine =
+        params.b_scales.block_cols < kScaleBlock || (kBits == 4 && !params.b_interleaved);
+    with_constant(is_fine, [&](auto fine) {
+      with_constant(params.b_scales.scales.dtype != DType::kBF16,
+                    [&](auto wide) { body(fine, wide); });
+    });
   }
 };
 

@@ -151,7 +151,6 @@ template <int kBits, int kStep = kScaleBlock, class RowOrder = PlainRows>
 struct WeightFeed {
   using Rows = RowOrder;
   using ScaleRoom = Room<kBits == 4 ? kStep / 16 : 4>;  // Of the finest format.
-  using ZeroPointRoom = void;
   static constexpr int kElementBytes = 2;
   static constexpr int kStepElements = kStep;
   static constexpr int kRowBytes = kStep * kBits / 8;
@@ -165,9 +164,9 @@ struct WeightFeed {
   }
 
   template <class F>
-  static JAXGEMM_DEVICE void with_scale_room(const Params& params, F&& body) {
-    if (kBits == 8 || params.b_scales.block_cols == 16) return body(ScaleRoom{});
-    body(Room<kStep / 32>{});
+  static JAXGEMM_DEVICE void with_rooms(const Params& params, F&& body) {
+    if (kBits == 8 || params.b_scales.block_cols == 16) return body(Rooms<ScaleRoom>{});
+    body(Rooms<Room<kStep / 32>>{});
   }
 
   template <class F>

@@ -12,11 +12,20 @@
 
 namespace jaxgemm::sm90 {
 
-// For up to `kStepBytes` of each row in a step. The sizes that cp.async takes are 4, 8 and 16.
+// The sizes that cp.async takes are 4, 8 and 16.
+template <int kPieceBytes, int kPieces>
+struct Pieces {
+  static constexpr int kPiece = kPieceBytes, kBytes = kPieces * kPiece;
+};
+
+// For up to that many bytes of each row in a step.
 template <int kStepBytes>
-struct Room {
-  static constexpr int kPiece = std::clamp(kStepBytes, 4, 16);
-  static constexpr int kBytes = round_up(kStepBytes, kPiece) + kPiece;
+using Room = Pieces<std::max(kStepBytes, 4), 2>;
+
+template <class ForScales, class ForZeroPoints = void>
+struct Rooms {
+  using Scales = ForScales;
+  using ZeroPoints = ForZeroPoints;  // They follow the scales of all the rows.
 };
 
 // One array's part in that, for one lane and one tile.
@@ -32,6 +41,23 @@ class RowPieces {
       sources_[i] = reinterpret_cast<uintptr_t>(Rows::start(array, first_row + i * kLanes)) +
                     tile.steps.begin * step_bytes_ +
                     Rows::offset(array, params, tile, first_row + i * kLanes);
+    }
+  }
+
+  // Whether one whole piece always holds a row's part of a step.
+  static JAXGEMM_DEVICE bool is_regular(const ScaleParams& array) {
+    return array.step_bytes <= Room::kPiece &&
+           array.scales.cols * array.element_bytes % Room::kPiece == 0;
+  }
+
+  JAXGEMM_DEVICE void copy_regular_step(uint32_t first_target) {
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(first_target +
+                                                                     i * kLanes * Room::kBytes),
+                   "l"(sources_[i] / Room::kPiece * Room::kPiece), "n"(Room::kPiece)
+                   : "memory");
+      sources_[i] += uint32_t(step_bytes_);
     }
   }
 
@@ -66,8 +92,7 @@ class RowPieces {
   uintptr_t sources_[kRowsPerLane];
 };
 
-// A Feed has `Rows`, `with_scale_room(params, f)`, which calls f(a Room), and a `ZeroPointRoom`,
-// which may be void. The zero points follow the scales of all the rows.
+// A Feed has `Rows`, and `with_rooms(params, f)`, which calls f(its Rooms).
 template <class Feed, class Stage, int kRows>
 class WeightScaleWriter {
  public:
@@ -75,38 +100,48 @@ class WeightScaleWriter {
       : params_(params), first_row_(warp * kWarpSize + lane_index()) {}
 
   JAXGEMM_DEVICE void load_tile(const Tile& tile) {
-    Feed::with_scale_room(params_, [&](auto room) { load_steps<decltype(room)>(tile); });
+    Feed::with_rooms(params_, [&](auto rooms) { load_steps<decltype(rooms)>(tile); });
   }
 
   JAXGEMM_DEVICE void finish() { cutlass::arch::cp_async_wait<0>(); }
 
  private:
-  template <class Room>
-  using Pieces = RowPieces<Room, typename Feed::Rows, kRows>;
-
-  template <class ScaleRoom>
+  // These warps share their schedulers with the consumers, so every instruction here counts.
+  template <class Rooms>
   JAXGEMM_DEVICE void load_steps(const Tile& tile) {
-    constexpr bool kMayHaveZeroPoints = !std::is_void_v<typename Feed::ZeroPointRoom>;
+    constexpr bool kMayHaveZeroPoints = !std::is_void_v<typename Rooms::ZeroPoints>;
+    using ScaleRoom = typename Rooms::Scales;
     using ZeroPointRoom =
-        std::conditional_t<kMayHaveZeroPoints, typename Feed::ZeroPointRoom, ScaleRoom>;
-    Pieces<ScaleRoom> scales(params_.b_scales, params_, tile, first_row_);
-    Pieces<ZeroPointRoom> zero_points(params_.b_zero_points, params_, tile, first_row_);
+        std::conditional_t<kMayHaveZeroPoints, typename Rooms::ZeroPoints, ScaleRoom>;
+    RowPieces<ScaleRoom, typename Feed::Rows, kRows> scales(params_.b_scales, params_, tile,
+                                                            first_row_);
+    RowPieces<ZeroPointRoom, typename Feed::Rows, kRows> zero_points(params_.b_zero_points, params_,
+                                                                     tile, first_row_);
+    const bool has_zero_points = kMayHaveZeroPoints && params_.b_zero_points.scales;
+    const bool is_regular = scales.is_regular(params_.b_scales) &&
+                            (!has_zero_points || zero_points.is_regular(params_.b_zero_points));
     Barriers& barriers = *uniform(&sm90::barriers());
     const uint32_t first =
         cute::cast_smem_ptr_to_uint(&barriers) + kHeaderBytes + Stage::kCopiedOffset;
+    const int stages = params_.stages;
+    with_constant(is_regular, [&](auto regular) {
+      const auto copy = [&](auto& pieces, uint32_t target) {
+        regular ? pieces.copy_regular_step(target) : pieces.copy_step(target);
+      };
 #pragma unroll 1
-    for (int steps = tile.steps.size(); steps > 0; --steps) {
-      barriers.empty[cursor_.index].wait(cursor_.phase ^ 1);
-      const uint32_t target = first + cursor_.index * Stage::kBytes;
-      scales.copy_step(target + first_row_ * ScaleRoom::kBytes);
-      if (kMayHaveZeroPoints && params_.b_zero_points.scales) {
-        zero_points.copy_step(target + kRows * ScaleRoom::kBytes +
-                              first_row_ * ZeroPointRoom::kBytes);
+      for (int steps = tile.steps.size(); steps > 0; --steps) {
+        barriers.empty[cursor_.index].wait(cursor_.phase ^ 1);
+        const uint32_t target = first + cursor_.index * Stage::kBytes;
+        copy(scales, target + first_row_ * ScaleRoom::kBytes);
+        if (has_zero_points) {
+          copy(zero_points,
+               target + kRows * ScaleRoom::kBytes + first_row_ * ZeroPointRoom::kBytes);
+        }
+        cutlass::arch::cpasync_barrier_arrive_noinc(
+            reinterpret_cast<uint64_t*>(&barriers.full[cursor_.index]));
+        cursor_.advance(stages);
       }
-      cutlass::arch::cpasync_barrier_arrive_noinc(
-          reinterpret_cast<uint64_t*>(&barriers.full[cursor_.index]));
-      cursor_.advance(params_.stages);
-    }
+    });
   }
 
   const Params& params_;

@@ -8,6 +8,10 @@
 
 namespace jaxgemm::sm90 {
 
+struct Idle {
+  JAXGEMM_DEVICE void operator()() const {}
+};
+
 // Swapped, it puts the result's rows on the side of wgmma that comes in any multiple of 16. Its
 // tiles can then fit the number of tokens, and fill the last wave.
 template <class TileShape>
@@ -36,9 +40,12 @@ class HalfMainloop : public TileShape {
         down_(Shape::warpgroup_down(warp)),
         reader_(params, role, Shape::kSwapped ? 0 : down_, 0, Shape::kSwapped ? down_ : 0) {}
 
-  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile, int steps) {
+  // Calls `meanwhile` under each step's wgmmas, unless this consumer has no rows.
+  template <class F = Idle>
+  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& sums, const Tile& tile, int steps,
+                               F&& meanwhile = {}) {
     const int left = Shape::kSwapped ? params_.cols - tile.col : tile.row_end - tile.row;
-    if (uniform(down_ < left)) return sum_steps(sums, steps, [] {});
+    if (uniform(down_ < left)) return sum_steps(sums, steps, Idle{}, meanwhile);
     // The other consumers have the tensor cores to themselves.
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
@@ -53,14 +60,16 @@ class HalfMainloop : public TileShape {
   //
   // The type and the layouts are part of the instruction. Branching on them once a tile costs
   // nothing, and lets eight loops of a few instructions share one kernel.
-  template <class F>
-  JAXGEMM_DEVICE void sum_steps(typename Shape::Accumulator& sums, int steps, F&& issued) {
-    with_constant(params_.a().dtype == DType::kF16, [&](auto f16) {
+  template <class F, class G = Idle>
+  JAXGEMM_DEVICE void sum_steps(typename Shape::Accumulator& sums, int steps, F&& issued,
+                                G&& meanwhile = {}) {
+    constexpr bool kTakesF16 = std::is_same_v<std::decay_t<G>, Idle>;  // Layers are in bf16.
+    with_constant(kTakesF16 && params_.a().dtype == DType::kF16, [&](auto f16) {
       using Element = std::conditional_t<f16, cute::half_t, cute::bfloat16_t>;
       with_constant(params_.a().k_major || Shape::kSwapped, [&](auto a_k_major) {
         using A = OperandTile<Element, !a_k_major>;
         with_constant(params_.b().k_major, [&](auto b_k_major) {
-          loop<A, OperandTile<Element, !b_k_major>>(sums, steps, issued);
+          loop<A, OperandTile<Element, !b_k_major>>(sums, steps, issued, meanwhile);
         });
       });
     });
@@ -76,8 +85,9 @@ class HalfMainloop : public TileShape {
   static constexpr bool kRunsAhead =
       (Shape::kTileWarps / kWarpsPerGroup - 1) * Shape::kPasses * Shape::kAcross <= 128;
 
-  template <class A, class B, class F>
-  JAXGEMM_DEVICE void loop(typename Shape::Accumulator& sums, int steps, F&& issued) {
+  template <class A, class B, class F, class G>
+  JAXGEMM_DEVICE void loop(typename Shape::Accumulator& sums, int steps, F&& issued,
+                           G&& meanwhile) {
     int step = 0, previous = 0;
     // There is always a step. A path round the loop would make ptxas serialise the wgmmas.
 #pragma unroll 1
@@ -95,8 +105,10 @@ class HalfMainloop : public TileShape {
         }
       }
       cute::warpgroup_commit_batch();
+      if constexpr (!kRunsAhead) meanwhile();
       cute::warpgroup_wait<kRunsAhead>();
       reader_.release(kRunsAhead ? previous : stage, /*held=*/step >= kRunsAhead);
+      if constexpr (kRunsAhead) meanwhile();
       previous = stage;
     } while (++step < steps);
     issued();

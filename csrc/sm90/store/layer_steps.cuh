@@ -9,11 +9,12 @@
 
 namespace jaxgemm::sm90 {
 
-template <class Mainloop, LayerStep::Kind kKind>
+template <class Mainloop, LayerStep::Kind kKind, bool kUnderNextTile = false>
 struct WithStep : Mainloop {
   using Mainloop::Mainloop;
   static constexpr LayerStep::Kind kLayerStep = kKind;
   static constexpr int kWeights = kKind == LayerStep::Kind::kGate ? 2 : 1;
+  static constexpr bool kDefers = kUnderNextTile;  // See deferred_steps.cuh.
   static constexpr int kStoreBytes = Mainloop::kSwapped
                                          ? Mainloop::kStoreBytes
                                          : Mainloop::kTileWarps * SlotRing::kSlots * kSlotBytes;
@@ -106,6 +107,28 @@ class KeepingEpilogue : public StepEpilogue<Shape> {
 };
 
 // The left half of a fragment is the gate's.
+template <int kCount>
+JAXGEMM_DEVICE void add_terms_of_both(float (&sums)[kCount], const StepParams& params,
+                                      const FragmentPlace& place) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    auto& own = reinterpret_cast<float (&)[kCount / 2]>(sums[half * kCount / 2]);
+    const Fusion& f = half == 0 ? params.step.gate_fusion : params.output.fusion;
+    if (f.row_factors || f.col_factors) apply_factors(own, f, place);
+    if (f.bias) add_row(own, 1.0f, f.bias, place);
+  }
+}
+
+template <int kCount, class Function>
+JAXGEMM_DEVICE void round_both(const float (&sums)[kCount], Function gate, uint32_t* g,
+                               uint32_t* u) {
+#pragma unroll
+  for (int i = 0; i < kCount / 4; ++i) {
+    g[i] = gate.rounded(sums[2 * i], sums[2 * i + 1]);
+    u[i] = gate.rounded(sums[kCount / 2 + 2 * i], sums[kCount / 2 + 2 * i + 1]);
+  }
+}
+
 template <class Shape>
 class GatingEpilogue : public StepEpilogue<Shape> {
   using StepEpilogue<Shape>::kPairs;
@@ -120,16 +143,10 @@ class GatingEpilogue : public StepEpilogue<Shape> {
     const StepParams& params = this->params();
     const LayerStep& step = params.step;
     this->with_place(tile, [&](const FragmentPlace& place) {
-      auto& halves = reinterpret_cast<float (&)[2][kCols / 2]>(sums[0]);
-      add_own_terms(halves[0], step.gate_fusion, place);
-      add_own_terms(halves[1], params.output.fusion, place);
       uint32_t g[kCols / 4], u[kCols / 4], hidden[kCols / 4];
+      add_terms_of_both(sums[0], params, place);
       with_gate(step.gate, [&](auto gate) {
-#pragma unroll
-        for (int i = 0; i < kCols / 4; ++i) {
-          g[i] = gate.rounded(halves[0][2 * i], halves[0][2 * i + 1]);
-          u[i] = gate.rounded(halves[1][2 * i], halves[1][2 * i + 1]);
-        }
+        round_both(sums[0], gate, g, u);
         // These drain while the activation runs.
         if (step.g) {
           put(g, params.g_map, step.g, place);
@@ -146,12 +163,6 @@ class GatingEpilogue : public StepEpilogue<Shape> {
   }
 
  private:
-  static JAXGEMM_DEVICE void add_own_terms(float (&sums)[kCols / 2], const Fusion& f,
-                                           const FragmentPlace& place) {
-    if (f.row_factors || f.col_factors) apply_factors(sums, f, place);
-    if (f.bias) add_row(sums, 1.0f, f.bias, place);
-  }
-
   JAXGEMM_DEVICE void put(const uint32_t (&pairs)[kCols / 4], const CUtensorMap& map,
                           const Matrix& m, const FragmentPlace& place) {
 #pragma unroll
@@ -257,117 +268,5 @@ class SwappedGatingEpilogue : public StepEpilogue<Shape> {
     });
   }
 };
-
-template <class Shape>
-class SlopingEpilogue : public StepEpilogue<Shape> {
-  using StepEpilogue<Shape>::kPairs;
-
- public:
-  using StepEpilogue<Shape>::StepEpilogue;
-
-  // Half of the lanes take g's rows into L2, and the others u's.
-  JAXGEMM_DEVICE void prefetch(const Tile& tile) const {
-    const FragmentPlace place = this->place_of(tile, 0);
-    const LayerStep& step = this->params().step;
-    const int row = place.row + lane_index() % kFragmentRows;
-    const int cols = min(Shape::kCols, place.col_end - place.col);
-    if (row >= place.row_end || cols <= 0) return;
-    const auto* start =
-        static_cast<const uint16_t*>(lane_index() < kFragmentRows ? step.g.data : step.u.data);
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                     start + step.g.offset(place.batch, row, place.col)),
-                 "r"(2 * cols));
-  }
-
-  JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) {
-    const StepParams& params = this->params();
-    const LayerStep& step = params.step;
-    this->with_place(tile, [&](const FragmentPlace& place) {
-      constexpr int kPieces = Shape::kCols / SlotRing::kCols;
-      Piece g[kPieces], u[kPieces];
-      const int col = place.col + lane_index() % 4 * 8, cols_left = place.col_end - col;
-      const auto offset = [&](int row) {
-        return opaque(step.g.offset(place.batch, min(row, place.row_end - 1), col));
-      };
-      const int64_t offsets[] = {offset(place.own_row()), offset(place.own_row() + 8)};
-      const auto load = [&](int piece) {
-        if (piece >= kPieces) return;
-        g[piece].load(step.g, offsets, piece * SlotRing::kCols, cols_left);
-        u[piece].load(step.u, offsets, piece * SlotRing::kCols, cols_left);
-      };
-      if (params.fuses) apply_factors(sums[0], params.output.fusion, place);
-      load(0);
-      with_gate(step.gate, [&](auto gate) {
-#pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece) {
-          const int across = piece * SlotRing::kCols;
-          uint32_t of_g[kPairs], of_u[kPairs];
-          g[piece].sort(of_g);
-          u[piece].sort(of_u);
-          // The next piece has room in place of earlier sums, or else of this one's arithmetic.
-          const bool has_room = piece > (gate.kIsPlain ? 0 : 1);
-          if (has_room) load(piece + 1);
-#pragma unroll
-          for (int i = 0; i < kPairs; ++i) {
-            const float* s = &sums[0][across / 2 + 2 * i];
-            const auto both = gate.gradients(of_g[i], of_u[i], {s[0], s[1]});
-            of_g[i] = both.g;
-            of_u[i] = both.u;
-          }
-          this->ring_.put(of_g, params.g_map, step.g_gradient, place, across);
-          this->ring_.put(of_u, params.slot_map, params.output.out, place, across);
-          if (!has_room) load(piece + 1);
-        }
-      });
-    });
-  }
-
- private:
-  // One slot's worth of g or u, loaded as widely as can be: see `add_aligned_rows`.
-  class Piece {
-   public:
-    // `offsets` are those of the thread's two rows. Volatile, so that it waits for its registers.
-    JAXGEMM_DEVICE void load(const Matrix& m, const int64_t (&offsets)[2], int across,
-                             int cols_left) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int further = across + i / 2 * 32;
-        uint4& x = loaded_[i] = {};
-        asm volatile(
-            "{.reg .pred p; setp.lt.s32 p, %5, %6; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];}"
-            : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
-            : "l"(static_cast<const uint16_t*>(m.data) + offsets[i % 2] + further), "r"(further),
-              "r"(cols_left));
-      }
-    }
-
-    // Into the order of the thread's sums.
-    JAXGEMM_DEVICE void sort(uint32_t (&pairs)[kPairs]) const {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        uint32_t words[4] = {loaded_[i].x, loaded_[i].y, loaded_[i].z, loaded_[i].w};
-        transpose_in_quad(words);
-#pragma unroll
-        for (int word = 0; word < 4; ++word) pairs[i / 2 * 8 + 2 * word + i % 2] = words[word];
-      }
-    }
-
-   private:
-    uint4 loaded_[4];
-  };
-};
-
-template <class Shape, LayerStep::Kind kKind = Shape::kLayerStep>
-using EpilogueOf = std::conditional_t<
-    kKind == LayerStep::Kind::kNone, Epilogue<Shape>,
-    std::conditional_t<
-        kKind == LayerStep::Kind::kKeep, KeepingEpilogue<Shape>,
-        std::conditional_t<kKind == LayerStep::Kind::kSlope, SlopingEpilogue<Shape>,
-                           std::conditional_t<Shape::kSwapped, SwappedGatingEpilogue<Shape>,
-                                              GatingEpilogue<Shape>>>>>;
-
-template <class Shape>
-using ParamsOf =
-    std::conditional_t<Shape::kLayerStep == LayerStep::Kind::kNone, Params, StepParams>;
 
 }  // namespace jaxgemm::sm90

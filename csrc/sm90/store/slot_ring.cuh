@@ -19,9 +19,7 @@ class SlotRing {
         first_(uniform(shared_memory() + params.slots_offset + warp * kSlots * kSlotBytes)) {}
 
   // `pairs` are a thread's next bf16 numbers, in the order of its sums.
-  JAXGEMM_DEVICE void put(const uint32_t* pairs, const CUtensorMap& map, const Matrix& m,
-                          const FragmentPlace& place, int across) {
-    uint8_t* slot = acquire();
+  static JAXGEMM_DEVICE void fill(uint8_t* slot, const uint32_t* pairs) {
 #pragma unroll
     for (int i = 0; i < kPairs / 4; ++i) {
       uint8_t* line = slot + swizzled_offset(lane_index() % 16, 32 * i + lane_index() / 16 * 16);
@@ -29,6 +27,14 @@ class SlotRing {
       cute::SM90_U32x4_STSM_N::copy(four[0], four[1], four[2], four[3],
                                     *reinterpret_cast<cute::uint128_t*>(line));
     }
+  }
+
+  JAXGEMM_DEVICE uint8_t* slot(int index) const { return first_ + index * kSlotBytes; }
+
+  JAXGEMM_DEVICE void put(const uint32_t* pairs, const CUtensorMap& map, const Matrix& m,
+                          const FragmentPlace& place, int across) {
+    uint8_t* slot = acquire();
+    fill(slot, pairs);
     send<2>(slot, map, m, place, across);
   }
 
@@ -49,7 +55,7 @@ class SlotRing {
   JAXGEMM_DEVICE uint8_t* acquire() {
     cute::tma_store_wait<kSlots - 1>();
     __syncwarp();
-    return first_ + count_++ % kSlots * kSlotBytes;
+    return slot(count_++ % kSlots);
   }
 
   // Every slot ends a group of copies, so that `acquire` can count them.

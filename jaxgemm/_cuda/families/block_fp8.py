@@ -61,7 +61,8 @@ class Fp8Block(_WithScales):
                 b = b.after(Pass.SQUARE_SCALES, shape=shape, format=FP8_SQUARES, factors=factors)
             launch = arrange(form.replace(a=a, b=b), k_major="ab")
             if launch.product.b.is_square or not b.format:
-                yield launch
+                # With no scales at all, the family of MX does less work.
+                yield dataclasses.replace(launch, is_reserve=not launch.product.formats)
 
 
 class Fp8Rows(_WithScales):

@@ -46,7 +46,8 @@ class HalfSloping(_WithStep, dense.Half):
     name, priced_as, layer_step = "half_sloping", dense.Half.name, Kind.SLOPE
 
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
-        heavy = dataclasses.replace(problem, result_bytes=4, c_bytes=2)
+        """Under the mainloop, the step costs only its traffic."""
+        heavy = dataclasses.replace(problem, result_bytes=4, c_bytes=4, accumulates=True)
         return super().time(heavy, gpu, choice, costs)
 
 

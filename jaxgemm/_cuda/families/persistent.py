@@ -203,9 +203,9 @@ class Persistent(Family):
         """Roughly: csrc/sm90/params.cc lays out the shared memory."""
         stage = (tile.m * self.bits[0] + tile.stage_cols * self.bits[1]) * tile.step // 8
         slots = tile.slot_bytes if choice.splits == 1 else 0
-        slots //= tile.row_passes if steps <= _SHORT_STEPS and tile.teams == 1 else 1
-        free = (_SHARED_KILOBYTES // choice.blocks_per_sm - 2) * 1024 - slots - tile.scale_bytes
-        return min(free // stage, 12)
+        free = (_SHARED_KILOBYTES // choice.blocks_per_sm - 2) * 1024 - tile.scale_bytes
+        shares = (steps <= _SHORT_STEPS or free - slots < 3 * stage) and tile.teams == 1
+        return min((free - slots // (tile.row_passes if shares else 1)) // stage, 12)
 
 
 def _fusion_cycles(problem: Problem, tile: Tile, costs: Costs) -> float:
