@@ -17,6 +17,13 @@ from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FORMATS, FP8_ROWS, I4
 def call(target, arguments, results, attributes, overwrites=None):
     if target == library.CHAIN:
         return _chain(arguments, results, attributes)
+    if "exact_condition" in arguments:
+        parts = arguments, attributes
+        fast = [{k: v for k, v in x.items() if not k.startswith("exact_")} for x in parts]
+        exact = [{k[6:]: v for k, v in x.items() if k.startswith("exact_")} for x in parts]
+        redone = exact[0].pop("condition").array[0] != 0
+        both = (call(target, x[0], results, x[1]) for x in (exact, fast))
+        return jax.tree.map(lambda x, y: jnp.where(redone, x, y), *both)
     inputs = {name: jnp.einsum(f"{x.layout}->ijrc", x.array) for name, x in arguments.items()}
     for name in "ab":
         if f"{name}_source" in inputs:
@@ -26,7 +33,8 @@ def call(target, arguments, results, attributes, overwrites=None):
     outputs = _TARGETS[target](inputs, results, attributes)
     arrays = {name: jnp.zeros(x.array.shape, x.array.dtype) for name, x in results.items()}
     for name, value in outputs.items():
-        arrays[name] = jnp.einsum(f"ijrc->{results[name].layout}", value).astype(arrays[name].dtype)
+        value = jnp.einsum(f"ijrc->{results[name].layout}", value) if value.ndim == 4 else value
+        arrays[name] = value.astype(arrays[name].dtype)
         assert arrays[name].shape == results[name].array.shape
     return arrays
 
@@ -128,6 +136,19 @@ def _membership(sizes, extent):
     return (begins <= jnp.arange(extent)) & (jnp.arange(extent) < ends)
 
 
+def _widen(inputs, results, attributes):
+    x, scales = inputs["values"], scales_as_float32(inputs["scales"])
+    x = (_plain(x, attributes, "values") if attributes["interleaved"] else x).astype(F32)
+    blocks = jnp.arange(x.shape[-1]) // attributes["block_cols"]
+    if attributes["values_is_int4"]:
+        x -= inputs.get("zero_points", jnp.zeros_like(scales))[..., blocks]
+    else:
+        top = scales.max(-1, keepdims=True) / 64
+        x, scales = x * (scales / top)[..., blocks], top
+    out = jax.lax.optimization_barrier(x.astype(E4M3))
+    return {"out": out, "out_scales": scales, "inexact": (out.astype(F32) != x).any()[None]}
+
+
 def _axpy(inputs, results, attributes):
     return {"out": inputs["alpha"] * inputs["x"] + inputs["y"]}
 
@@ -177,6 +198,7 @@ _TARGETS = {
     library.MX_GEMM: lambda *call: _gemm(*call, block=32),
     library.QUANTIZE: _quantize,
     library.QUANTIZE_BOTH: _quantize_both,
+    library.WIDEN: _widen,
     library.RESCALE: _rescale,
     library.AXPY: _axpy,
     library.DEQUANTIZE: _dequantize,

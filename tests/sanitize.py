@@ -102,7 +102,8 @@ def integers(x, w):
         q = jaxgemm.quantize(w[0].T, format, zero_points=True)
         routes = [(x, f"sm90_integers{format[3]}_16x64"), (x, "sm90_half_64x64")]
         if format == "int4_1x128":
-            routes.append((jaxgemm.quantize(x, "fp8_1x128"), "sm90_fp8_integers4_64x128"))
+            names = "sm90_fp8_integers4_128x128", "sm90_fp8_rows_128x128"
+            routes += [(jaxgemm.quantize(x, "fp8_1x128"), name) for name in names]
         for (a, name), b in itertools.product(routes, (q, jaxgemm.prepare(q))):
             outs.append(jaxgemm.matmul(a, b.mT, kernel=name))
     return outs

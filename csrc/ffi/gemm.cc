@@ -2,6 +2,8 @@
 // call would not survive needs a new target.
 #include "product/gemm.h"
 
+#include <optional>
+
 #include "ffi/call.h"
 #include "ffi/options.h"
 #include "passes/mx/route.h"
@@ -36,16 +38,6 @@ Groups read_groups(const Call& call, const GemmProblem& p) {
           "group_sizes ", sizes, " must be one row of i32 for each outer member of ", p.out);
   return {axis, static_cast<const int32_t*>(sizes.data), sizes.cols,
           axis == Groups::Axis::kRows ? p.m() : p.k(), sizes.outer_stride};
-}
-
-// Prepared FP4 travels as int4 too, so an attribute marks the real thing.
-Matrix read_values(const Call& call, const std::string& operand, const std::string& suffix = "") {
-  Matrix values = call.matrix(operand + suffix);
-  if (call.attribute_or(operand + "_is_int4", 0)) {
-    require(values.dtype == DType::kE2M1, "'", operand, suffix, "' must be int4, not ", values);
-    values.dtype = DType::kI4;
-  }
-  return values;
 }
 
 // An operand comes as it is, or as a source with workspace to repack it into.
@@ -97,17 +89,19 @@ struct Gemm {
   const GemmKernel& kernel;
   Schedule schedule;
 
-  // If there is a product `before`, its result is this one's first operand.
-  explicit Gemm(const Call& call, const GemmProblem* before = nullptr)
+  // If there is a product `before`, its result is this one's first operand. If there is one to
+  // `redo`, this has its results, and runs only on a condition.
+  explicit Gemm(const Call& call, const GemmProblem* before = nullptr,
+                const GemmProblem* redo = nullptr)
       : a(before ? Repack{{}, before->out, {}} : read_repack(call, "a")),
         b(read_repack(call, "b")),
         kernel(read_kernel(call)),
         schedule(read_schedule(call)) {
     problem.a = a.operand();
     problem.b = b.operand();
-    problem.awaits_a = a || before;
-    problem.awaits_b = bool(b);
-    problem.out = call.matrix("out");
+    problem.awaits_a = a || before || redo;
+    problem.awaits_b = b || redo;
+    problem.out = redo ? redo->out : call.matrix("out");
     problem.a_scales = before ? before->step.out_scales : call.optional_matrix("a_scales");
     problem.a_scale_cols = call.attribute_or("a_scale_cols", kScaleBlock);
     problem.b_scales = call.optional_matrix("b_scales");
@@ -122,6 +116,11 @@ struct Gemm {
     problem.fusion.col_factors = call.optional_matrix("b_factors").transposed();
     problem.groups = read_groups(call, problem);
     problem.step = read_step(call, problem);
+    if (redo) {
+      problem.step.g = redo->step.g;
+      problem.step.u = redo->step.u;
+      problem.condition = call.words("condition", 1);
+    }
     require(problem.step.kind == kernel.step, "the kernel '", kernel.name,
             "' was built for another step than this call's");
     kernel.check(problem, schedule);
@@ -133,23 +132,40 @@ struct Gemm {
   }
 };
 
-void load_gemm(const Call& call) {
+constexpr std::string_view kExact = "exact_";
+
+void load_product(const Call& call) {
   read_kernel(call).load();
   if (call.optional_matrix("a_source") || call.optional_matrix("b_source")) load_repack();
 }
 
+// A product of widened weights comes with one of the original ones, for where those were inexact.
+bool has_product(const Call& call) {
+  return !call.attribute_or<std::string_view>("kernel", "").empty();
+}
+
+void load_gemm(const Call& call) {
+  load_product(call);
+  const Call::Part part(call, kExact);
+  if (has_product(call)) load_product(call);
+}
+
 void run_gemm(const Call& call) {
   const Gemm gemm(call);
+  const Call::Part part(call, kExact);
+  const auto exact =
+      has_product(call) ? std::optional(Gemm(call, nullptr, &gemm.problem)) : std::nullopt;
   gemm.launch(call.stream());
+  if (exact) exact->launch(call.stream());
 }
 
 // Two products in a row. The second sets itself up, and fetches its weights, as the first ends.
 constexpr std::string_view kSecond = "second_";
 
 void load_chain(const Call& call) {
-  load_gemm(call);
+  load_product(call);
   const Call::Part part(call, kSecond);
-  load_gemm(call);
+  load_product(call);
 }
 
 void run_chain(const Call& call) {
@@ -168,8 +184,6 @@ mx::Operand read_mx_operand(const Call& call, const std::string& name, const Rep
           call.matrix(name + "_bounds"),
           call.matrix(name + "_decoded")};
 }
-
-constexpr std::string_view kExact = "exact_";
 
 mx::Product read_mx_product(const Call& call, std::string_view prefix) {
   const Call::Part part(call, prefix);

@@ -1,4 +1,4 @@
-// Attributes that several handlers take.
+// What several handlers take.
 #pragma once
 
 #include <cmath>
@@ -7,6 +7,17 @@
 #include "ffi/call.h"
 
 namespace jaxgemm {
+
+// Prepared FP4 travels as int4 too, so an attribute marks the real thing.
+inline Matrix read_values(const Call& call, const std::string& operand,
+                          const std::string& suffix = "") {
+  Matrix values = call.matrix(operand + suffix);
+  if (call.attribute_or(operand + "_is_int4", 0)) {
+    require(values.dtype == DType::kE2M1, "'", operand, suffix, "' must be int4, not ", values);
+    values.dtype = DType::kI4;
+  }
+  return values;
+}
 
 inline Rounding read_rounding(const Call& call) {
   return call.option<Rounding>("scale_rounding", {"nearest", "down", "up", "exact_up"});

@@ -3,6 +3,7 @@
 
 #include "ffi/call.h"
 #include "ffi/options.h"
+#include "passes/widen/widen.h"
 
 namespace jaxgemm {
 namespace {
@@ -65,6 +66,17 @@ void run_quantize_slopes(const Call& call) {
   launch_quantize_slopes(problem, call.stream());
 }
 
+void prepare_widen(const Call&) { load_widen(); }
+
+void run_widen(const Call& call) {
+  const Widening problem{read_values(call, "values"),         call.matrix("scales"),
+                         call.optional_matrix("zero_points"), call.integer("block_cols"),
+                         call.integer("interleaved") != 0,    call.matrix("out"),
+                         call.matrix("out_scales"),           call.words("inexact", 1)};
+  check_widening(problem);
+  launch_widen(problem, call.stream());
+}
+
 void prepare_rescale(const Call&) { load_rescale(); }
 
 void run_rescale(const Call& call) {
@@ -88,5 +100,6 @@ void run_dequantize(const Call& call) {
 JAXGEMM_HANDLER(jaxgemm_quantize_v1, prepare_quantize, run_quantize, "");
 JAXGEMM_HANDLER(jaxgemm_quantize_both_v1, prepare_quantize_both, run_quantize_both, "");
 JAXGEMM_HANDLER(jaxgemm_quantize_slopes_v1, prepare_quantize_slopes, run_quantize_slopes, "");
+JAXGEMM_HANDLER(jaxgemm_widen_v1, prepare_widen, run_widen, "");
 JAXGEMM_HANDLER(jaxgemm_rescale_v1, prepare_rescale, run_rescale, "values");
 JAXGEMM_HANDLER(jaxgemm_dequantize_v1, prepare_dequantize, run_dequantize, "");

@@ -55,8 +55,9 @@ struct GemmProblem {
   bool b_interleaved = false;      // 4-bit, in the order that `prepare` gives it.
   Fusion fusion;
   LayerStep step;
-  RowMask row_mask;  // Optional.
-  Groups groups;     // Optional.
+  RowMask row_mask;                     // Optional.
+  Groups groups;                        // Optional.
+  const uint32_t* condition = nullptr;  // Optional: if that word is zero, nothing is done.
   // Whether the kernel launched just before writes that operand.
   bool awaits_a = false, awaits_b = false;
 

@@ -49,10 +49,11 @@ JAXGEMM_DEVICE void prefetch_map(const Params& params, int warp) {
   }
 }
 
-// Waits for the kernel before, which may turn out to have left this one no rows.
+// Waits for the kernel before, which may turn out to have left this one no work.
 template <class Mainloop>
 JAXGEMM_DEVICE bool has_work(const Params& params) {
   await_earlier_kernels();
+  if constexpr (Mainloop::kIsConditional) return !params.condition || *params.condition != 0;
   return !(Mainloop::kIsPlain && params.row_mask) || *params.row_mask.any != 0;
 }
 
@@ -168,6 +169,8 @@ GemmKernel describe_kernel(std::string_view name) {
             require(Mainloop::kIsPlain ||
                         !(problem.row_mask || problem.groups.axis == Groups::Axis::kDepth),
                     "this kernel takes no row mask, and no groups along K");
+            require(Mainloop::kIsConditional || !problem.condition,
+                    "this kernel takes no condition");
             check_schedule(kTraits, problem, schedule);
           },
           load,

@@ -210,6 +210,7 @@ StepParams make_params(const KernelTraits& kernel, const GemmProblem& p, const S
   params.b_interleaved = p.b_interleaved;
   params.scheduler = TileScheduler(p.out, span_rows, span_cols, schedule.band, p.row_groups());
   params.groups = p.groups;
+  params.condition = p.condition;
   params.row_mask = p.row_mask;
   params.is_irregular = p.row_mask || p.groups.axis != Groups::Axis::kNone;
   params.rows = p.m();

@@ -70,6 +70,7 @@ struct Params {
 
   alignas(64) HeadStart head_start;
   Groups groups;
+  const uint32_t* condition;
   int scales_offset, inbox_offset;
   ScaleParams a_scales, b_scales, b_zero_points;
   Matrix skewed_b;  // For a kernel that does not load B by TMA.

@@ -75,6 +75,8 @@ struct TileShape {
     return (kRegistersAtLaunch * (kConsumers + 1) - producer) / kConsumers / 8 * 8;
   }
 
+  static constexpr bool kIsConditional = false;  // Whether it takes a GemmProblem's `condition`.
+
   // See store/layer_steps.cuh.
   static constexpr LayerStep::Kind kLayerStep = LayerStep::Kind::kNone;
   static constexpr int kWeights = 1;

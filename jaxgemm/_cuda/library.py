@@ -24,7 +24,9 @@ RESCALE = "jaxgemm_rescale_v1"
 AXPY = "jaxgemm_axpy_v1"
 CHAIN = "jaxgemm_chain_v1"
 QUANTIZE_SLOPES = "jaxgemm_quantize_slopes_v1"
+WIDEN = "jaxgemm_widen_v1"
 TARGETS = (
+    WIDEN,
     GEMM,
     MX_GEMM,
     CHAIN,

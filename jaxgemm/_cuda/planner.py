@@ -1,5 +1,6 @@
 """A pure function from a product and a GPU to a plan. Every family offers, and the least wins."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from jax import lax
@@ -16,6 +17,7 @@ from jaxgemm._cuda.plan.product import Product
 from jaxgemm._spec.formats import BF16, E4M3, F16, F32, F64
 
 XLA = "xla"
+_GUARD_MICROSECONDS = 3  # To clear a flag, and to launch a kernel that ends at once.
 # What replaces the cost model's choice: a kernel's name, a kernel with its schedule, or XLA.
 Pick = str | Choice | None
 
@@ -67,7 +69,8 @@ def launches(
     for form in (product,) if product.step else forms.as_sums(product, gpu):
         for family in _families(product) if families is None else families:
             if family.runs_on(gpu):
-                yield from ((family, launch) for launch in family.launches(form, gpu))
+                for launch in family.launches(form, gpu):
+                    yield from ((family, x) for x in _backed_up(launch, form, gpu))
 
 
 def offer(product: Product, gpu: Gpu, launch: Launch, choice: Choice) -> Plan:
@@ -80,6 +83,19 @@ def offer(product: Product, gpu: Gpu, launch: Launch, choice: Choice) -> Plan:
 
 def _families(product: Product) -> list[Family]:
     return all_families(product.step.kind if product.step else None)
+
+
+def _backed_up(launch: Launch, product: Product, gpu: Gpu) -> Iterator[Launch]:
+    """Widened weights need a second launch, of the original ones, with the same results."""
+    if not launch.b.tensor.is_widened:
+        yield launch
+        return
+    for family in (x for x in _families(product) if x.backs_up_widening):
+        for other in (x for x in family.launches(product, gpu) if x.out == launch.out):
+            exact = offer(product, gpu, other, ranked(family, other.problem, gpu)[0][1])
+            text = f"guard: {exact.choice} redoes the product if FP8 cannot hold the weights"
+            steps = *launch.steps, Step(text, _GUARD_MICROSECONDS)
+            yield dataclasses.replace(launch, exact=exact, steps=steps)
 
 
 def _with_step(product: Product, gpu: Gpu) -> Plan:

@@ -175,10 +175,10 @@ def test_weights_are_decoded_in_registers(format, rows):
 def test_four_bit_weights_reach_the_fp8_cores(format):
     def products(x, w):
         x, w = jaxgemm.quantize(x, "fp8_1x128"), jaxgemm.prepare(jaxgemm.quantize(w, format))
-        return x @ w[0].mT, jaxgemm.ragged_dot(x, w.mT, jnp.int32([1000, 1048]))
+        return x @ w[0].mT, jaxgemm.ragged_dot(x, w.mT, jnp.int32([4000, 4192]))
 
-    types = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((2048, 4096), (2, 4096, 4096)))
-    assert cuda_text(products, *types).count('kernel = "sm90_fp8_') == 2
+    types = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((8192, 4096), (2, 4096, 4096)))
+    assert cuda_text(products, *types).count(' kernel = "sm90_fp8_') == 2
 
 
 @pytest.mark.library

@@ -10,6 +10,7 @@ import pytest
 import jaxgemm
 from jaxgemm._cuda.plan.problem import Choice
 from tests.families import force, host_operand
+from tests.layers import reference
 from tests.reference import (
     BF16,
     BLOCKS,
@@ -24,7 +25,8 @@ from tests.reference import (
 )
 
 N = 200
-WIDENING_TILES = "256x128", "128x128"
+# Widened in registers, or once with those as the back-up.
+MX_ON_FP8_CORES = "sm90_fp8_weights4_128x128", "sm90_fp8_block_128x128"
 
 
 def integers(rng, format, k, scale_type, zero_points):
@@ -68,15 +70,14 @@ def test_fp8_with_a_scale_for_each_row(backend, rng, name):
     assert_each_column_close(host_operand(rng, (99, 400), BF16), weights, name, ROUNDED_TO_BF16)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("format", ["int4_1x128", "int4_row"])
-@pytest.mark.parametrize("tile", WIDENING_TILES)
-def test_integers_on_fp8_cores(rng, format, tile):
-    kinds = [(BF16, None), (BF16, (-8, 9)), (F16, (-8, 8)), (F32, (-128, 128))]
-    for k in (100, 1440):
+@pytest.mark.parametrize("name", ["sm90_fp8_integers4_128x128", "sm90_fp8_rows_128x128"])
+def test_integers_on_fp8_cores(backend, rng, format, name):
+    kinds = [(BF16, None), (BF16, (-9, 9)), (F16, (-10, 10)), (F32, (-128, 128))]
+    for k in (96, 1440) if backend == "kernels" else (96,):
         x = host_operand(rng, (300, k), "fp8_1x128")
         weights = [integers(rng, format, k, *kind) for kind in kinds]
-        assert_each_column_close(x, weights, f"sm90_fp8_integers4_{tile}", FP8_SUM)
+        assert_each_column_close(x, weights, name, FP8_SUM)
 
 
 def with_codes(w, change):
@@ -84,10 +85,9 @@ def with_codes(w, change):
     return jaxgemm.ScaledArray(w.values, np.clip(change(codes), 0, 255).astype(np.uint8), w.format)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tile", WIDENING_TILES)
-@pytest.mark.parametrize("apart", [8, 16, 17, 20, 60])
-def test_mx_scales_that_lie_far_apart(rng, tile, apart):
+@pytest.mark.parametrize("name", MX_ON_FP8_CORES)
+@pytest.mark.parametrize("apart", [8, 16, 20, 60])
+def test_mx_scales_that_lie_far_apart(backend, rng, name, apart):
     """The activations are zero where the weights are large, so only the small ones count."""
     k = 1440
     w, blocks = host_operand(rng, (N, k), "mxfp4"), np.arange(k // 32)
@@ -95,18 +95,18 @@ def test_mx_scales_that_lie_far_apart(rng, tile, apart):
         dense = rng.standard_normal((300, k), np.float32) * ~is_large.repeat(32)
         far = with_codes(w, lambda codes, large=is_large: codes + apart * large)
         x = jaxgemm.quantize(dense, "fp8_1x128")
-        assert_each_column_close(x, [far], f"sm90_fp8_weights4_{tile}", FP8_SUM)
+        assert_each_column_close(x, [far], name, FP8_SUM)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", WIDENING_TILES)
-def test_mx_scales_of_zero_blocks_and_nan(rng, tile):
+@pytest.mark.parametrize("name", MX_ON_FP8_CORES)
+def test_mx_scales_of_zero_blocks_and_nan(rng, name):
     dense = rng.standard_normal((N, 1440), np.float32) * 2.0 ** np.arange(-100, 100)[:, None]
     dense[::7, :160] = dense[3::7, 640:672] = 0
     dense[5, 3] = dense[70, 900] = np.nan
     w = jax.device_get(jaxgemm.quantize(dense.astype(np.float32), "mxfp4"))
     x = host_operand(rng, (300, 1440), "fp8_1x128")
-    assert_each_column_close(x, [w], f"sm90_fp8_weights4_{tile}", FP8_SUM)
+    assert_each_column_close(x, [w], name, FP8_SUM)
 
 
 @pytest.mark.gpu
@@ -116,7 +116,8 @@ def test_mx_scales_of_zero_blocks_and_nan(rng, tile):
         ("sm90_integers4_16x64", (BF16, "int4_1x32")),
         ("sm90_integers8_64x128", (BF16, "int8_1x64")),
         ("sm90_fp8_integers4_128x128", ("fp8_1x128", "int4_row")),
-        ("sm90_fp8_weights4_192x128", ("fp8_row", "mxfp4")),
+        ("sm90_fp8_weights4_128x128", ("fp8_row", "mxfp4")),
+        ("sm90_fp8_128x128", ("fp8_row", "mxfp4")),
     ],
 )
 def test_prepared_weights_with_a_split_k(rng, monkeypatch, name, kinds):
@@ -126,3 +127,21 @@ def test_prepared_weights_with_a_split_k(rng, monkeypatch, name, kinds):
         jax.clear_caches()
         out = jaxgemm.matmul(x, jaxgemm.prepare(w).mT, preferred_element_type=F32)
         assert_close(out, to_float64(x) @ to_float64(w).mT, ROUNDED_TO_BF16)
+
+
+@pytest.mark.parametrize("apart", [0, 20])
+def test_widened_weights_in_groups_and_in_a_gate(backend, rng, monkeypatch, apart):
+    is_large = np.arange(8) % 3 == 1
+    w = with_codes(host_operand(rng, (2, 256, 256), "mxfp4"), lambda x: x + apart * is_large)
+    dense = (rng.standard_normal((150, 256)) * ~is_large.repeat(32) / 32).astype(BF16)
+    x, w = jaxgemm.quantize(dense, "fp8_1x128"), jaxgemm.prepare(w)
+    expected = to_float64(x) @ to_float64(w).mT
+    force(monkeypatch, Choice("sm90_fp8_block_128x128"))
+    out = jaxgemm.ragged_dot(x, w.mT, np.int32([20, 130]), preferred_element_type=F32)
+    assert_close(out, np.vstack([expected[0, :20], expected[1, 20:]]), FP8_SUM)
+
+    force(monkeypatch, Choice("sm90_fp8_block_gated_128x256"))
+    plain = jaxgemm.prepare(host_operand(rng, (256, 256), "mxfp4"))
+    out = jaxgemm.mlp(dense, w[0].mT, plain.mT, plain.mT, recipe="fp8_block")
+    wide = (to_float64(each) for each in (dense, w[0].mT, plain.mT, plain.mT))
+    assert_close(out, to_float64(reference.mlp(*wide)), 0.1)

@@ -8,9 +8,6 @@
 //   start_step(step, loaded, copied)   returns the rounds that the warpgroup needs
 //   start_round(round, rounds)         returns the scales of the upper and the lower row
 //   read(run, registers)
-// One with `kHasWindow` can also keep one scale for a row, for as long as the steps fit under it:
-//   open_window(copied)                    picks those, which `start_round(0, 1)` then returns
-//   start_in_window(step, loaded, copied)  returns whether the warpgroup's do
 #pragma once
 
 #include "sm90/load/feed_weights.cuh"
@@ -42,34 +39,26 @@ class Mxfp4Widener {
  public:
   using Type = cute::float_e5m2_t;
   static constexpr float kUnit = 1;
-  static constexpr bool kHasWindow = true;
 
   JAXGEMM_DEVICE Mxfp4Widener(const Params& params, const Tile& tile, int down)
       : codes_(params, tile, down),
         nibbles_(down),
         blocks_left_(uniform(params.b_scales.scales.cols - 4 * tile.steps.begin)) {}
 
-  // A row's later scales may be a little larger than its first.
-  JAXGEMM_DEVICE void open_window(const uint8_t* scales) {
-    top_ = __vminu2(largest(scales) + both(5), both(kE8M0Nan - 1));
-  }
-
-  JAXGEMM_DEVICE bool start_in_window(int step, const uint8_t* rows, const uint8_t* scales) {
+  JAXGEMM_DEVICE int start_step(int step, const uint8_t* rows, const uint8_t* scales) {
     nibbles_.start_step(rows);
-    own_ = 4 * step + lane_index() % 4 < blocks_left_ ? own_codes(scales) : top_;
+    codes_.read(scales, [&](int, uint32_t upper, uint32_t lower) { own_ = upper + (lower << 16); });
+    top_ = __vmaxu2(own_, __shfl_xor_sync(kAllLanes, own_, 1));
+    top_ = __vmaxu2(top_, __shfl_xor_sync(kAllLanes, top_, 2));
+    if (4 * step + lane_index() % 4 >= blocks_left_) own_ = top_;
     const uint32_t shifts = top_ - own_;
     factors_ = factors(shifts);
-    return !any_in_warpgroup(__vminu2(shifts, both(kExactShift)) != shifts);
-  }
-
-  JAXGEMM_DEVICE int start_step(int step, const uint8_t* rows, const uint8_t* scales) {
-    top_ = largest(scales);
-    return start_in_window(step, rows, scales) ? 1 : 4;
+    return any_in_warpgroup(__vminu2(shifts, both(kExactShift)) != shifts) ? 4 : 1;
   }
 
   // Of four rounds, each takes one block.
   JAXGEMM_DEVICE float2 start_round(int round, int rounds) {
-    if (rounds == 1) return decoded(kept(top_));  // Not worked out ahead, for lack of registers.
+    if (rounds == 1) return decoded(top_);
     factors_ = round == lane_index() % 4 ? factors(0) : 0;
     return decoded(__shfl_sync(kAllLanes, own_, round, 4));
   }
@@ -107,20 +96,6 @@ class Mxfp4Widener {
   // The largest code becomes 12, and the least, 2^16 further down, E5M2's least.
   static constexpr uint32_t kExactShift = 16;
 
-  // All of these have the upper row's in their low halves. Each lane of a quad has one block.
-  JAXGEMM_DEVICE uint32_t own_codes(const uint8_t* scales) const {
-    uint32_t codes;
-    codes_.read(scales,
-                [&](int, uint32_t upper, uint32_t lower) { codes = upper + (lower << 16); });
-    return codes;
-  }
-
-  JAXGEMM_DEVICE uint32_t largest(const uint8_t* scales) const {
-    uint32_t codes = own_codes(scales);
-    codes = __vmaxu2(codes, __shfl_xor_sync(kAllLanes, codes, 1));
-    return __vmaxu2(codes, __shfl_xor_sync(kAllLanes, codes, 2));
-  }
-
   // As f16, from 2^15 down.
   static JAXGEMM_DEVICE uint32_t factors(uint32_t shifts) { return (both(30) - shifts) << 10; }
 
@@ -152,6 +127,7 @@ class Mxfp4Widener {
   const uint32_t second_mask_ = by_pair(both(0x0206), both(0x2C00)),
                  second_mover_ = by_pair(9 << 6, 5);
   const uint32_t rotation_ = by_pair(9, 32 - 5);
+  // Each has the upper row's in its low half. Each lane of a quad has one block.
   uint32_t own_, top_, factors_;
 };
 
@@ -161,7 +137,6 @@ class Int4Widener {
  public:
   using Type = cute::float_e4m3_t;
   static constexpr float kUnit = 0x1p9f;
-  static constexpr bool kHasWindow = false;
 
   JAXGEMM_DEVICE Int4Widener(const Params& params, const Tile& tile, int down)
       : params_(params),

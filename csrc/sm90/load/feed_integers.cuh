@@ -190,14 +190,16 @@ struct IntegerFeed {
   }
 
  private:
-  // int4 that is not prepared has only the most general loops.
+  // The usual loops come first, within the code that a launch fetches ahead. int4 that is not
+  // prepared has only the most general ones.
   template <class F>
   static JAXGEMM_DEVICE void with_scales(const Params& params, F&& body) {
-    const bool is_fine =
-        params.b_scales.block_cols < kScaleBlock || (kBits == 4 && !params.b_interleaved);
-    with_constant(is_fine, [&](auto fine) {
-      with_constant(params.b_scales.scales.dtype != DType::kBF16,
-                    [&](auto wide) { body(fine, wide); });
+    const bool is_coarse =
+        params.b_scales.block_cols >= kScaleBlock && (kBits == 8 || params.b_interleaved);
+    with_constant(is_coarse, [&](auto coarse) {
+      with_constant(params.b_scales.scales.dtype == DType::kBF16, [&](auto narrow) {
+        body(std::bool_constant<!coarse>{}, std::bool_constant<!narrow>{});
+      });
     });
   }
 };

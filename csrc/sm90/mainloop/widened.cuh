@@ -1,5 +1,8 @@
 // Block FP8 times 4-bit weights, on FP8 tensor cores. The operands swap sides, a Feed widens the
 // weights in registers, and both operands' scales meet the sums at each step.
+//
+// It is exact for any scales, but slower than bf16, since two warps for each scheduler cannot hide
+// that much arithmetic. So it backs up passes/widen, which widens the weights once.
 #pragma once
 
 #include "sm90/load/feed_fp8.cuh"
@@ -34,11 +37,6 @@ class BothScalesWriter {
 
 template <class Feed, int kRows, int kCols>
 class WidenedMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> {
-  // The total and one pass's partial sum must fit in a thread's registers, beside the decoding.
-  static constexpr int kPassRows = kRows > 192 ? kRows / 4 : kRows > 128 ? kRows / 2 : kRows;
-  static constexpr int kWindowPassRows =
-      kRows == 256 && std::is_same_v<typename Feed::Rows, PlainRows> ? 128 : kPassRows;
-
  public:
   using Shape = TileShape<kRows, kCols, true>;
   using Stage =
@@ -47,7 +45,7 @@ class WidenedMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> 
   using Copier = BothScalesWriter<Scales, WeightScaleWriter<Feed, Stage, kCols>>;
   static constexpr int kStepElements = kScaleBlock;
   static constexpr int kScaleBytes = Scales::kBytes;
-  static constexpr bool kIsPlain = false;
+  static constexpr bool kIsPlain = false, kIsConditional = true;
 
   static void check(const GemmProblem& problem) { Feed::check(problem); }
 
@@ -65,98 +63,59 @@ class WidenedMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> 
   }
 
  private:
-  struct Progress {
-    int step, stage, round = 0;
-    const float* a_scales = nullptr;
-  };
-
   template <class Reader>
   JAXGEMM_DEVICE void sum_steps(Reader& feed, typename Shape::Fragment& sums, int steps) {
-    Progress at{0, reader_.acquire()};
-    const auto rows = [&] { return first_b_ + at.stage * Stage::kBytes; };
-    const auto copied = [&] { return rows() + kCols * kScaleBlock / 2; };
-    const auto advance = [&] {
-      if (++at.step < steps) at.stage = reader_.acquire();
-      return at.step < steps;
-    };
-    // The scheduler's slots set the pace, and a promotion with one scale takes half as many.
-    if constexpr (Reader::kHasWindow) {
-      feed.open_window(copied());
+    const float* a_scales = nullptr;
 #pragma unroll 1
-      for (bool fits = feed.start_in_window(0, rows(), copied()); fits;) {
-        take_round<kWindowPassRows>(
-            feed, sums, at, [](float a, int) { return a; },
-            [&] { fits = advance() && feed.start_in_window(at.step, rows(), copied()); });
-      }
-      const float2 scales = feed.start_round(0, 1);
-#pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) sums[i] *= i & 2 ? scales.y : scales.x;
-      if (at.step == steps) return;
-    }
-
-    int rounds = feed.start_step(at.step, rows(), copied());
-    float2 next_scales = feed.start_round(0, rounds);
+    for (int step = 0; step < steps; ++step) {
+      const int stage = reader_.acquire();
+      const uint8_t* rows = first_b_ + stage * Stage::kBytes;
+      const int rounds = feed.start_step(step, rows, rows + kCols * kScaleBlock / 2);
+      a_scales = scale_reader_.next_step(params_, step, a_scales);
+      int round = 0;
 #pragma unroll 1
-    do {
-      // The scales meet first: either alone may take a sum out of float32's range.
-      const auto scale = [b = next_scales](float a, int lower) { return a * (lower ? b.y : b.x); };
-      take_round<kPassRows>(feed, sums, at, scale, [&] {
-        if (++at.round == rounds) {
-          at.round = 0;
-          if (advance()) rounds = feed.start_step(at.step, rows(), copied());
-        }
-        next_scales = feed.start_round(at.round, rounds);
-      });
-    } while (at.step < steps);
-    if constexpr (Reader::kUnit != 1) {
-#pragma unroll
-      for (float& sum : sums) sum *= Reader::kUnit;
+      do {
+        const float2 b_scales = feed.start_round(round, rounds);
+        typename Shape::Fragment partial;
+        multiply_round(feed, stage, partial);
+        promote(sums, partial, a_scales, b_scales);
+      } while (++round < rounds);
+      reader_.release(stage);
     }
+#pragma unroll
+    for (float& sum : sums) sum *= Reader::kUnit;
   }
 
-  // Calls `prepare_next` under its last wgmmas.
-  template <int kCount, class Reader, class Scale, class F>
-  JAXGEMM_DEVICE void take_round(const Reader& feed, typename Shape::Fragment& sums, Progress& at,
-                                 Scale scale, F&& prepare_next) {
-    const int stage = at.stage;
+  // Each run is decoded while the one before it is multiplied.
+  template <class Reader>
+  JAXGEMM_DEVICE void multiply_round(const Reader& feed, int stage,
+                                     typename Shape::Fragment& partial) const {
+    const OperandTile<cute::float_e4m3_t> a(reader_.a_address(stage), 0);
     uint32_t registers[kMmasPerLine][4];
 #pragma unroll
-    for (int first = 0; first < kRows; first += kCount) {
-      const bool is_last = first + kCount == kRows;
-      float partial[kCount / 2];
-      const OperandTile<cute::float_e4m3_t> a(reader_.a_address(stage), first);
-#pragma unroll
-      for (int run = 0; run < kMmasPerLine; ++run) {
-        // Each run is decoded while the one before it is multiplied.
-        if (first == 0) feed.read(run, registers[run]);
-        pin(registers[run]);
-        if (first == 0 || run == 0) cute::warpgroup_arrive();
-        issue_from_registers<typename Reader::Type>(registers[run], a, run, partial, run > 0);
-      }
-      cute::warpgroup_commit_batch();
-      if (first == 0 && at.round == 0) {
-        at.a_scales = scale_reader_.next_step(params_, at.step, at.a_scales);
-      }
-      if (is_last) prepare_next();
-      cute::warpgroup_wait<0>();
-      pin(partial);
-      if (is_last) reader_.release(stage, /*held=*/at.round == 0);
-      promote(sums + first / 2, partial, at.a_scales + first, scale);
+    for (int run = 0; run < kMmasPerLine; ++run) {
+      feed.read(run, registers[run]);
+      pin(registers[run]);
+      cute::warpgroup_arrive();
+      issue_from_registers<typename Reader::Type>(registers[run], a, run, partial, run > 0);
     }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    pin(partial);
   }
 
-  template <int kCount, class Scale>
-  static JAXGEMM_DEVICE void promote(float* totals, const float (&partial)[kCount],
-                                     const float* of_rows, Scale scale) {
+  // The scales meet first: either alone may take a sum out of float32's range.
+  static JAXGEMM_DEVICE void promote(typename Shape::Fragment& sums,
+                                     const typename Shape::Fragment& partial, const float* a_scales,
+                                     float2 b_scales) {
 #pragma unroll
-    for (int first = 0; first < kCount; first += 8) {
-      const float4 four = reinterpret_cast<const float4*>(of_rows)[first / 2 + lane_index() % 4];
-      const float a_scales[] = {four.x, four.y, four.z, four.w};
+    for (int first = 0; first < kRows / 2; first += 8) {
+      const float4 four = reinterpret_cast<const float4*>(a_scales)[first / 2 + lane_index() % 4];
+      const float a[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        float& total = totals[first + i];
-        total = fmaf(partial[first + i], scale(a_scales[i / 4 * 2 + i % 2], i & 2), total);
-        cute::warpgroup_fence_operand(total);
+        sums[first + i] +=
+            partial[first + i] * (a[i / 4 * 2 + i % 2] * (i & 2 ? b_scales.y : b_scales.x));
       }
     }
   }

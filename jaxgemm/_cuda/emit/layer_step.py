@@ -1,18 +1,16 @@
 """A product with a LayerStep, alone or in one call with the product that reads its result."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgemm._arrays.blocks import Blocks
-from jaxgemm._arrays.layer_step import Kind
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit.call import call
 from jaxgemm._cuda.emit.conversions import quantize
-from jaxgemm._cuda.emit.product import Arrays, Call, add_operand, call_of, restored, term_of
+from jaxgemm._cuda.emit.product import Arrays, call_of, restored
 from jaxgemm._cuda.plan.launch import Plan
 from jaxgemm._spec.formats import FP8_ROWS
 
@@ -22,7 +20,7 @@ _SECOND = "second_"
 def emit_with_step(plan: Plan, arrays: Arrays, gpu: Gpu) -> tuple[Any, ...]:
     launch, step = plan.launch, plan.product.step
     assert launch and step
-    outputs = call(launch.target, *_call_with_step(plan, arrays, gpu))
+    outputs = call(launch.target, *call_of(plan, arrays, gpu))
     first, *more = (restored(outputs[name], launch.out) for name in ("out", *step.more_results))
     if "out_scales" in outputs:
         scales = restored(outputs["out_scales"], launch.out, FP8_ROWS.block_length(1))
@@ -35,7 +33,8 @@ def emit_with_step(plan: Plan, arrays: Arrays, gpu: Gpu) -> tuple[Any, ...]:
 
 def can_chain(first: Plan, second: Plan) -> bool:
     """Whether the second reads the first's result as it lies, and needs nothing after it."""
-    if not (first.launch and (launch := second.launch) and launch.target == library.GEMM):
+    launch = second.launch
+    if not (first.launch and first.launch.is_one_product and launch and launch.is_one_product):
         return False
     a, written, product = launch.a, first.launch.out, second.product
     is_whole = launch.product.epilogue == product.epilogue and launch.out.tensor == product.out
@@ -51,26 +50,5 @@ def emit_chain(first: Plan, arrays: Arrays, second: Plan, then: Arrays, gpu: Gpu
     later = call_of(second, then._replace(lhs=unread), gpu)
     for name in ("a", "a_scales"):
         later.arguments.pop(name, None)
-    parts: Any = zip(_call_with_step(first, arrays, gpu), later, strict=True)
-    outputs = call(library.CHAIN, *(own | _prefixed(more) for own, more in parts))
+    outputs = call(library.CHAIN, *call_of(first, arrays, gpu).joined(_SECOND, later))
     return restored(outputs[f"{_SECOND}out"], second.launch.out)
-
-
-def _prefixed(named: Mapping[str, Any]) -> dict[str, Any]:
-    return {_SECOND + name: x for name, x in named.items()}
-
-
-def _call_with_step(plan: Plan, arrays: Arrays, gpu: Gpu) -> Call:
-    launch, step = plan.launch, plan.product.step
-    assert launch and step
-    it = call_of(plan, arrays, gpu)
-    if step.kind is Kind.GATE:
-        gate, epilogue = arrays.of_step
-        add_operand(it, "gate", launch.b, gate, launch.target, gpu)
-        it.arguments.update(
-            {f"gate_{k}": term_of(x, launch.out) for k, x in epilogue.terms.items()}
-        )
-    elif step.kind is Kind.SLOPE:
-        for name, held in zip("gu", arrays.of_step, strict=True):
-            it.arguments[name] = term_of(held.c, launch.out)
-    return it

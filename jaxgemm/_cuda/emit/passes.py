@@ -11,10 +11,10 @@ from jaxgemm._arrays.nibbles import Layout
 from jaxgemm._arrays.resize import cropped
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.emit.call import Buffer, call, pad_to_multiples, padded
+from jaxgemm._cuda.emit.call import Buffer, block_cols, call, pad_to_multiples, padded
 from jaxgemm._cuda.emit.conversions import dequantize
 from jaxgemm._cuda.plan.product import Pass, Tensor
-from jaxgemm._spec.formats import BF16, F32
+from jaxgemm._spec.formats import BF16, F32, I4
 
 _BLOCK = 128
 _SCALE_OF_ZEROS = 2.0**-126
@@ -25,6 +25,7 @@ class Leaves(NamedTuple):
     scales: Any = None
     factors: Any = None
     zero_points: Any = None
+    inexact: Any = None  # One word, of weights that were widened.
 
 
 def made(x: Tensor, given: Operand, gpu: Gpu) -> Leaves:
@@ -36,7 +37,7 @@ def made(x: Tensor, given: Operand, gpu: Gpu) -> Leaves:
         factors = x.factors and given.broadcastable_tensor_scale()
         return Leaves(values, given.scales, factors, given.zero_points)
     step, source = x.made_by
-    values, scales, factors, _ = leaves = made(source, given, gpu)
+    values, scales, factors, *_ = leaves = made(source, given, gpu)
     match step:
         case Pass.CAST:
             return leaves._replace(values=values.astype(x.dtype))
@@ -56,7 +57,9 @@ def made(x: Tensor, given: Operand, gpu: Gpu) -> Leaves:
             assert isinstance(given, Blocks) and x.format
             return leaves._replace(scales=given.with_format(x.format).scales)
         case Pass.FACTORS:
-            return Leaves(values, factors=scales.astype(F32))
+            return leaves._replace(scales=None, factors=scales.astype(F32))
+        case Pass.WIDEN:
+            return _widened(leaves, source, x)
         case Pass.SQUARE_SCALES:
             return _with_square_blocks(padded(values, x.shape), scales)
         case Pass.TWO_PARTS:
@@ -66,6 +69,24 @@ def made(x: Tensor, given: Operand, gpu: Gpu) -> Leaves:
             return Leaves(padded(values, x.shape))
         case Pass.SLICE:
             return Leaves(values.reshape(x.shape))
+
+
+def _widened(leaves: Leaves, source: Tensor, x: Tensor) -> Leaves:
+    assert source.format and x.format
+    named = {k: v for k, v in leaves._asdict().items() if v is not None}
+    arguments = {k: Buffer(v.reshape(1, 1, -1, v.shape[-1])) for k, v in named.items()}
+    values = arguments["values"]
+    results = {
+        "out": values.like(x.dtype),
+        "out_scales": Buffer(jax.ShapeDtypeStruct(x.format.scales_shape(values.array.shape), F32)),
+        "inexact": Buffer(jax.ShapeDtypeStruct((1,), jnp.uint32)),
+    }
+    attributes = {"block_cols": block_cols(source.format), "interleaved": source.interleaved}
+    out = call(
+        library.WIDEN, arguments, results, attributes | {"values_is_int4": source.dtype == I4}
+    )
+    scales = out["out_scales"].reshape(x.format.scales_shape(x.shape))
+    return Leaves(out["out"].reshape(x.shape), scales, inexact=out["inexact"])
 
 
 def _for_each_row(squares: jax.Array, shape: tuple[int, ...]) -> jax.Array:

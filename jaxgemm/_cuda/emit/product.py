@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxgemm._arrays.blocks import Operand
 from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
+from jaxgemm._arrays.layer_step import Kind
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit import route_log, xla
@@ -20,6 +21,9 @@ from jaxgemm._cuda.plan.layout import View
 from jaxgemm._portable.grouped import group_ends
 from jaxgemm._spec.axes import M, positions
 from jaxgemm._spec.formats import BF16, F16, F32, I4
+
+_EXACT = "exact_"
+_CONDITION = f"{_EXACT}condition"
 
 
 class Arrays(NamedTuple):
@@ -34,6 +38,11 @@ class Call(NamedTuple):
     arguments: dict[str, Buffer]
     results: dict[str, Buffer]
     attributes: dict[str, Attribute]
+
+    def joined(self, prefix: str, other: "Call") -> "Call":
+        """One call of two products."""
+        pairs: Any = zip(self, other, strict=True)
+        return Call(*(own | {prefix + k: v for k, v in more.items()} for own, more in pairs))
 
 
 def emit(plan: planned.Plan, arrays: Arrays, gpu: Gpu) -> jax.Array:
@@ -66,9 +75,9 @@ def call_of(plan: planned.Plan, arrays: Arrays, gpu: Gpu) -> Call:
     typed = {name: Buffer(jax.ShapeDtypeStruct(*x[:2]), x[2]) for name, x in results.items()}
     it = Call({}, typed, {**dataclasses.asdict(plan.choice), **launch.attributes})
     for name, x in (("a", launch.a), ("b", launch.b)):
-        add_operand(it, name, x, arrays[x.tensor.position], launch.target, gpu)
+        _add_operand(it, name, x, arrays[x.tensor.position], launch.target, gpu)
     if launch.product.epilogue and arrays.epilogue:
-        it.arguments.update({k: term_of(x, out) for k, x in arrays.epilogue.terms.items()})
+        it.arguments.update({k: _term(x, out) for k, x in arrays.epilogue.terms.items()})
         it.attributes["activation"] = arrays.epilogue.activation or "none"
     if plan.product.is_grouped:
         sizes, rows = arrays.group_sizes, plan.product.sizes[M]
@@ -76,10 +85,25 @@ def call_of(plan: planned.Plan, arrays: Arrays, gpu: Gpu) -> Call:
             sizes = jnp.clip(sizes, 0, rows) * (out.size("r") // rows)
         it.arguments["group_sizes"] = Buffer(sizes[:, None, None])
         it.attributes["grouped_axis"] = "rows" if plan.product.row_groups else "depth"
+    if step := plan.product.step:
+        _add_operands_of_step(it, step.kind, launch, arrays.of_step, gpu)
+    if launch.exact:
+        return it.joined(_EXACT, call_of(launch.exact, arrays, gpu)._replace(results={}))
     return it
 
 
-def term_of(term: jax.Array, out: planned.Buffer) -> Buffer:
+def _add_operands_of_step(
+    it: Call, kind: Kind, launch: planned.Launch, operands: tuple[Any, ...], gpu: Gpu
+) -> None:
+    if kind is Kind.GATE:
+        gate, epilogue = operands
+        _add_operand(it, "gate", launch.b, gate, launch.target, gpu)
+        it.arguments.update({f"gate_{k}": _term(x, launch.out) for k, x in epilogue.terms.items()})
+    elif kind is Kind.SLOPE:
+        it.arguments.update(g=_term(operands[0].c, launch.out), u=_term(operands[1].c, launch.out))
+
+
+def _term(term: jax.Array, out: planned.Buffer) -> Buffer:
     sums = sums_dtype(out.dtype)
     term = term if sums == F32 and term.dtype in (BF16, F16) else term.astype(sums)
     return _broadcast(term, out.view, out.tensor.sizes)
@@ -93,10 +117,13 @@ def restored(result: jax.Array, out: planned.Buffer, block: int = 1) -> jax.Arra
     return lax.transpose(result.reshape(shape), positions(view.labels, order))
 
 
-def add_operand(it: Call, name: str, x: planned.Buffer, given: Any, target: str, gpu: Gpu) -> None:
-    values, scales, factors, zero_points = made(x.tensor, given, gpu)
+def _add_operand(it: Call, name: str, x: planned.Buffer, given: Any, target: str, gpu: Gpu) -> None:
+    values, scales, factors, zero_points, inexact = made(x.tensor, given, gpu)
     view, format, interleaved = x.view, x.tensor.format, int(x.tensor.interleaved)
     of_blocks = {"scales": scales} | ({} if zero_points is None else {"zero_points": zero_points})
+    if inexact is not None:
+        earlier = it.arguments.get(_CONDITION)
+        it.arguments[_CONDITION] = Buffer(inexact | earlier.array if earlier else inexact)
     if x.tensor.dtype == I4:
         it.attributes[f"{name}_is_int4"] = 1
     if x.repacked:

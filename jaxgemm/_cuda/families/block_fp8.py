@@ -34,6 +34,7 @@ class Promoted(Persistent):
         if forms.arithmetic(product) is Arithmetic.HALF and forms.can_both_stay_narrow(product):
             a, b = (forms.narrow(x, product) for x in (product.a, product.b))
             yield forms.oriented(product.replace(a=a, b=b))
+        yield from forms.widened(product)
 
 
 class _WithScales(Promoted):

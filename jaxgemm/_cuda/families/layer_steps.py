@@ -7,7 +7,7 @@ from jaxgemm._arrays.layer_step import Kind
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families import block_fp8, dense, weights
 from jaxgemm._cuda.families.persistent import Persistent, Tile
-from jaxgemm._cuda.plan.costs import Costs, streaming_time
+from jaxgemm._cuda.plan.costs import Costs, passes, streaming_time
 from jaxgemm._cuda.plan.launch import Launch, Step
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.product import Product
@@ -60,7 +60,12 @@ class _Gated(_WithStep):
         for launch in super().launches(product, gpu):
             # Only b has a twin, and no workspace for that.
             if launch.b.tensor.position == 1 and not launch.b.repacked:
-                yield from self.with_results(launch, gpu)
+                twin = (
+                    Step(f"{x.text}, for the gate", x.microseconds)
+                    for x in passes(launch.b.tensor, gpu)
+                )
+                steps = *launch.steps, *twin
+                yield from self.with_results(dataclasses.replace(launch, steps=steps), gpu)
 
     def with_results(self, launch: Launch, gpu: Gpu) -> Iterator[Launch]:
         if launch.product.step and launch.product.step.rounding:
@@ -123,4 +128,4 @@ class Fp8Weights4Gated(_Gated, weights.Fp8Weights4):
 
 
 class Fp8Integers4Gated(_Gated, weights.Fp8Integers4):
-    name, priced_as = "fp8_integers4_gated", weights.Fp8Integers4.name
+    name = "fp8_integers4_gated"

@@ -25,9 +25,10 @@ class GuardedMx(Promoted):
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
         a, b = product.a, product.b
-        for form in self.on_fp8_cores(product) if a.format == b.format == FP8_WHOLE_ROWS else ():
-            bare = form.replace(a=forms.with_factors(form.a), b=forms.with_factors(form.b))
-            yield arrange(bare, k_major="ab")
+        for form in self.on_fp8_cores(product):
+            if form.a.format == form.b.format == FP8_WHOLE_ROWS:
+                bare = form.replace(a=forms.with_factors(form.a), b=forms.with_factors(form.b))
+                yield arrange(bare, k_major="ab")
         if (
             sum(format.is_mx for format in product.formats) != 2
             or not all(forms.sums_along_blocks(x, product) for x in (a, b))

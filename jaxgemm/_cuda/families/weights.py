@@ -13,7 +13,7 @@ from jaxgemm._cuda.plan.family import ranked
 from jaxgemm._cuda.plan.launch import Launch, Step, arrange
 from jaxgemm._cuda.plan.product import Product
 from jaxgemm._cuda.plan.table import Kernel
-from jaxgemm._spec.formats import E2M1, E4M3, E5M2, FP8_ROWS, FP8_WHOLE_ROWS, I4, I8
+from jaxgemm._spec.formats import E2M1, E4M3, E5M2, I4, I8
 
 _LAUNCH_MICROSECONDS = 2.9
 
@@ -62,29 +62,24 @@ class Integers4(_Weights):
 
 
 class _Widened(_Weights):
-    """Block FP8 times weights that FP8 holds exactly: see csrc/sm90/mainloop/widened.cuh."""
+    """Block FP8 times 4-bit weights, exactly: see csrc/sm90/mainloop/widened.cuh."""
 
     bits, rate = (8, 4), 4096
-    formats: ClassVar[tuple[str, ...]]
-    rounds_to_bf16 = False
+    rounds_to_bf16, backs_up_widening = False, True
 
     def tile(self, kernel: Kernel) -> Tile:
-        passes = 2 if kernel.tile_m > 128 else 1
-        return super().tile(kernel)._replace(col_passes=passes, scale_bytes=64 * kernel.tile_m)
+        return super().tile(kernel)._replace(scale_bytes=64 * kernel.tile_m)
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
-        is_enough = forms.arithmetic(product) is forms.Arithmetic.HALF
-        for order in forms.orders(product) if is_enough else ():
-            a, b = order.a, order.b
-            fits = a.format in (FP8_ROWS, FP8_WHOLE_ROWS) and str(b.format) in self.formats
-            if fits and all(forms.sums_along_blocks(x, order) for x in (a, b)):
-                form = order.replace(a=forms.in_blocks(a), b=forms.readable(b, True))
-                yield self.with_sorting(arrange(form, k_major="ab", free_result=True), gpu)
+        for order in forms.with_four_bits_second(product):
+            if order.b.dtype in self.elements:
+                form = order.replace(a=forms.in_blocks(order.a), b=forms.readable(order.b, True))
+                yield arrange(form, k_major="ab", free_result=True)
 
 
 class Fp8Weights4(_Widened):
-    name, formats = "fp8_weights4", ("mxfp4",)
+    name, elements = "fp8_weights4", (E2M1,)
 
 
 class Fp8Integers4(_Widened):
-    name, formats = "fp8_integers4", ("int4_1x128", "int4_row")
+    name, elements, priced_as = "fp8_integers4", (I4,), Fp8Weights4.name

@@ -34,7 +34,7 @@ def streaming_time(gpu: Gpu, size: float) -> float:
 def steps_before(launch: Launch, gpu: Gpu) -> Iterator[Step]:
     shared_launch = 0
     for x in (launch.a, launch.b):
-        yield from _passes(x.tensor, gpu)
+        yield from passes(x.tensor, gpu)
         time = streaming_time(gpu, x.tensor.bytes + x.bytes)
         if x.repacked:  # One launch repacks both operands.
             time, shared_launch = time - shared_launch, _LAUNCH_MICROSECONDS
@@ -68,10 +68,10 @@ def steps_after(product: Product, launch: Launch, gpu: Gpu) -> Iterator[Step]:
         yield Step(text, 0 if index else time)
 
 
-def _passes(x: Tensor, gpu: Gpu) -> Iterator[Step]:
+def passes(x: Tensor, gpu: Gpu) -> Iterator[Step]:
     if x.made_by:
         step, source = x.made_by
-        yield from _passes(source, gpu)
+        yield from passes(source, gpu)
         moved = 0 if step in (Pass.ROW_SCALES, Pass.BLOCK_SCALES) else source.bytes + x.bytes
         if step is Pass.FACTORS:
             yield Step(step.value.format(source))

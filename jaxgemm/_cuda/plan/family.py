@@ -20,6 +20,7 @@ class Family(abc.ABC):
     folder: ClassVar[str]  # These two are its columns of the kernel table.
     name: ClassVar[str]
     priced_as: ClassVar[str | None] = None  # A family of the same speed, whose constants it shares.
+    backs_up_widening: ClassVar[bool] = False  # Whether it can redo what Pass.WIDEN got wrong.
     layer_step: ClassVar[Kind | None] = None
     rounds_to_bf16: ClassVar[bool] = True  # Whether it does that to any scaled operand.
 

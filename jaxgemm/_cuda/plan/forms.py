@@ -16,9 +16,11 @@ from jaxgemm._cuda.plan.product import Pass, Product, Tensor
 from jaxgemm._spec.axes import swap_last_two
 from jaxgemm._spec.formats import (
     BF16,
+    E4M3,
     F16,
     F32,
     F64,
+    FORMATS,
     FP8_ROWS,
     FP8_SQUARES,
     FP8_WHOLE_ROWS,
@@ -29,6 +31,11 @@ from jaxgemm._spec.precision import is_highest
 _LEAST_SLICE = 1024  # Of K. A shorter one is not worth the extra launch that sums the slices.
 _LARGEST_TILE = 128 * 256
 _BLOCK_FP8 = FP8_ROWS, FP8_SQUARES, FP8_WHOLE_ROWS
+_WIDENED = {
+    FORMATS["mxfp4"]: FP8_WHOLE_ROWS,
+    FORMATS["int4_row"]: FP8_WHOLE_ROWS,
+    FORMATS["int4_1x128"]: FP8_ROWS,
+}
 
 
 class Arithmetic(enum.Enum):
@@ -130,6 +137,25 @@ def with_factors(x: Tensor) -> Tensor:
     if x.format != FP8_WHOLE_ROWS:
         return x
     return x.after(Pass.FACTORS, format=None, factors=(*x.shape[:-1], 1))
+
+
+def with_four_bits_second(product: Product) -> Iterator[Product]:
+    """Block FP8, times weights that FP8 can hold under one scale for each 128 of a row."""
+    for order in orders(product) if arithmetic(product) is Arithmetic.HALF else ():
+        a, b = order.a, order.b
+        fits = a.format in (FP8_ROWS, FP8_WHOLE_ROWS) and b.format in _WIDENED
+        if fits and all(sums_along_blocks(x, order) for x in (a, b)):
+            yield order
+
+
+def widened(product: Product) -> Iterator[Product]:
+    """With such weights in FP8: see csrc/passes/widen/widen.h."""
+    for order in with_four_bits_second(product):
+        b = order.b
+        is_whole = isinstance(b.shape[-1], int) and b.shape[-1] % RUN == 0
+        if is_whole and b.format and oriented(order) is order:
+            wide = b.after(Pass.WIDEN, dtype=E4M3, format=_WIDENED[b.format], prepared=False)
+            yield order.replace(b=wide)
 
 
 def with_floats_second(product: Product) -> Iterator[Product]:

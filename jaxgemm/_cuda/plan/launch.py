@@ -74,12 +74,17 @@ class Launch:
     workspace: Mapping[str, tuple[Shape, np.dtype, str]] = dataclasses.field(default_factory=dict)
     attributes: Mapping[str, int | float | str] = dataclasses.field(default_factory=dict)
     steps: tuple[Step, ...] = ()
+    exact: "Plan | None" = None  # Runs instead, if the widened weights are not exact.
 
     @property
     def overwrites_c(self) -> bool:
         """Only float32 sums do. XLA would otherwise copy them back at each step of a loop."""
         is_like_c = self.product.c_bytes == 4 and self.out.dtype == F32
-        return self.product.spares_c and is_like_c and self.target == library.GEMM
+        return self.product.spares_c and is_like_c and self.is_one_product
+
+    @property
+    def is_one_product(self) -> bool:
+        return self.target == library.GEMM and not self.b.tensor.is_widened
 
     @property
     def problem(self) -> Problem:

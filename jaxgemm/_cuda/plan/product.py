@@ -36,6 +36,7 @@ class Pass(enum.Enum):
     TURN = "copy: {0} is transposed, since FP8 is read only along K"
     ROW_SCALES = "copy: the scales of {0} are repeated for each row"
     BLOCK_SCALES = "copy: the scales of {0} are repeated for each block of a row"
+    WIDEN = "copy: {0} is widened to FP8"
     FACTORS = "epilogue: the scales of {0} multiply the sums"
     SQUARE_SCALES = "pass: the scales of {0} move into its exponents, to leave square blocks"
     TWO_PARTS = "copy: {0} is split into two bf16 parts"
@@ -72,6 +73,10 @@ class Tensor:
     @property
     def is_square(self) -> bool:
         return self.format is not None and self.format.block_rows > 1
+
+    @property
+    def is_widened(self) -> bool:
+        return bool(self.made_by and (self.made_by[0] is Pass.WIDEN or self.made_by[1].is_widened))
 
     def after(self, step: Pass, **changes: Any) -> "Tensor":
         return dataclasses.replace(self, made_by=(step, self), **changes)

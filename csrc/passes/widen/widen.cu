@@ -1,0 +1,154 @@
+// A warp takes a row, and each lane half a run of 32 at a time.
+#include "common/device.h"
+#include "formats/decoders.cuh"
+#include "passes/widen/widen.h"
+
+namespace jaxgemm {
+namespace {
+
+constexpr int kWarps = 8, kInFlight = 4, kHalfRun = 16, kRun = 32;
+
+// The largest code starts at the top of E4M3, which then holds every code through a shift of 14.
+class Mxfp4Row {
+ public:
+  JAXGEMM_DEVICE Mxfp4Row(const Widening& p, int row)
+      : codes_(p.scales.at<const uint8_t>({}, row)) {
+#pragma unroll 4
+    for (int block = lane_index(); block < p.scales.cols; block += kWarpSize) {
+      top_ = max(top_, __ldg(codes_ + block));
+    }
+    top_ = __reduce_max_sync(kAllLanes, top_);
+    if (lane_index() == 0) *p.out_scales.at<float>({}, row) = decode_e8m0(top_) * 0x1p-6f;
+  }
+
+  JAXGEMM_DEVICE int read(int col) const { return top_ - __ldg(codes_ + col / kRun); }
+
+  template <class Decoder>
+  JAXGEMM_DEVICE bool convert(uint32_t (&words)[4], int col, int shift) const {
+    constexpr uint32_t kMagnitudes = Decoder::kRun == kRun ? 0x4DFF4DFF : 0x77777777;
+    const uint32_t bits =
+        Decoder::kRun == kRun ? words[0] | words[1] | words[2] | words[3] : words[0];
+    Decoder::convert(words, col, __int_as_float(max(127 + 6 - shift, 0) << 23), 0);
+    return shift <= 14 || (bits & kMagnitudes) == 0 || top_ == kE8M0Nan;
+  }
+
+ private:
+  const uint8_t* const codes_;
+  int top_ = 0;
+};
+
+// E4M3 holds the integers up to 16.
+class Int4Row {
+ public:
+  JAXGEMM_DEVICE Int4Row(const Widening& p, int row)
+      : zero_points_(p.zero_points ? p.zero_points.at<const int8_t>({}, row) : nullptr) {
+    shift_ = __ffs(p.block_cols) - 1;
+    for (int block = lane_index(); block < p.scales.cols; block += kWarpSize) {
+      const int64_t at = p.scales.offset({}, row, block);
+      static_cast<float*>(p.out_scales.data)[at] = load_as_float(p.scales.data, p.scales.dtype, at);
+    }
+  }
+
+  JAXGEMM_DEVICE int read(int col) const {
+    return zero_points_ ? __ldg(zero_points_ + (col >> shift_)) : 0;
+  }
+
+  template <class Decoder>
+  JAXGEMM_DEVICE bool convert(uint32_t (&words)[4], int col, int zero_point) const {
+    Decoder::convert(words, col, 1, zero_point);
+    return zero_point >= 7 - 16 && zero_point <= 16 - 8;
+  }
+
+ private:
+  const int8_t* const zero_points_;
+  int shift_;
+};
+
+template <class Row, class Decoder>
+__global__ void __launch_bounds__(kWarps* kWarpSize, 4)
+    widen_kernel(const __grid_constant__ Widening p) {
+  const int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+  if (index >= p.values.rows) return;
+  const Row row(p, index);
+  const auto* source = static_cast<const uint4*>(p.values.data) + index * (p.values.cols / kRun);
+  auto* target = static_cast<uint4*>(p.out.data) + index * (p.values.cols / kHalfRun);
+  constexpr int kStride = kWarpSize * kHalfRun;
+  const int half = lane_index() % 2;
+  bool is_exact = true;
+#pragma unroll 1
+  for (int first = lane_index() * kHalfRun; first < p.values.cols; first += kInFlight * kStride) {
+    uint4 runs[kInFlight];
+    int of_blocks[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int col = min(first + i * kStride, p.values.cols - 1);
+      runs[i] = __ldcs(source + col / kRun);
+      of_blocks[i] = row.read(col);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint4& run = runs[i];
+      uint32_t codes[4];
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        uint32_t words[4] = {run.x, run.y, run.z, run.w};
+        if constexpr (Decoder::kRun == 1) words[0] = half ? words[2 + part] : words[part];
+        is_exact &= row.template convert<Decoder>(words, (2 * half + part) * 8, of_blocks[i]);
+#pragma unroll
+        for (int w = 0; w < 2; ++w) {
+          const float2 low = unpack_pair<DType::kBF16>(words[2 * w]),
+                       high = unpack_pair<DType::kBF16>(words[2 * w + 1]);
+          const float four[] = {low.x, low.y, high.x, high.y};
+          codes[2 * part + w] = Element<DType::kE4M3>::encode_word(four);
+        }
+      }
+      const int col = first + i * kStride;
+      if (col < p.values.cols) target[col / kHalfRun] = {codes[0], codes[1], codes[2], codes[3]};
+    }
+  }
+  if (!is_exact) *p.inexact = 1;
+}
+
+auto loaded_kernel(bool of_integers, bool interleaved) {
+  constexpr Gpu kGpu = Gpu::kHopper;
+  if (of_integers) {
+    return interleaved ? load_kernel<widen_kernel<Int4Row, IntegerDecoder<4, void, true>>, kGpu>()
+                       : load_kernel<widen_kernel<Int4Row, IntegerDecoder<4, void>>, kGpu>();
+  }
+  return interleaved ? load_kernel<widen_kernel<Mxfp4Row, InterleavedDecoder>, kGpu>()
+                     : load_kernel<widen_kernel<Mxfp4Row, Decoder<DType::kE2M1>>, kGpu>();
+}
+
+}  // namespace
+
+void check_widening(const Widening& p) {
+  const bool of_integers = p.values.dtype == DType::kI4;
+  check_format(p.values.dtype, p.scales.dtype, 1, p.block_cols);
+  check_zero_points(p.zero_points, p.values.dtype, p.scales);
+  require((of_integers || (p.values.dtype == DType::kE2M1 && p.block_cols == kRun)) &&
+              p.values.cols % kRun == 0 && p.out.dtype == DType::kE4M3 &&
+              p.out_scales.dtype == DType::kF32,
+          "only int4 and MXFP4 in whole runs of 32 are widened, to e4m3 and f32, not ", p.values);
+  const int blocks = blocks_in(p.values.cols, p.block_cols);
+  const std::pair<const Matrix*, int> widths[] = {{&p.values, p.values.cols},
+                                                  {&p.out, p.values.cols},
+                                                  {&p.scales, blocks},
+                                                  {&p.out_scales, of_integers ? blocks : 1}};
+  for (const auto& [m, cols] : widths) {
+    require(
+        m->batch_size() == 1 && m->rows == p.values.rows && m->cols == cols && m->col_stride <= 1,
+        *m, " must be ", p.values.rows, " contiguous rows of ", cols);
+  }
+}
+
+void load_widen() {
+  for (int variant = 0; variant < 4; ++variant) loaded_kernel(variant / 2, variant % 2);
+}
+
+void launch_widen(const Widening& p, cudaStream_t stream) {
+  check_cuda(cudaMemsetAsync(p.inexact, 0, sizeof *p.inexact, stream), "clearing a flag");
+  launch_kernel(loaded_kernel(p.values.dtype == DType::kI4, p.interleaved),
+                {dim3(ceil_div(p.values.rows, kWarps)), kWarps * kWarpSize, stream}, p);
+}
+
+}  // namespace jaxgemm
