@@ -34,8 +34,8 @@ class Suite(NamedTuple):
     ours: tuple[str, ...] = (OURS,)  # The table's speed-ups are the first one's.
 
 
-def jitted(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
-    compiled = jax.jit(lambda *args: function(*args))
+def jitted(function: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
+    compiled = jax.jit(lambda *args: function(*args), compiler_options=options or None)
     return lambda: jax.block_until_ready(compiled(*args))
 
 

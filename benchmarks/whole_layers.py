@@ -15,6 +15,7 @@ from benchmarks.cases import Case
 from benchmarks.contenders import BF16, F32, OURS, Contender, jitted, normal
 
 _BOUND, _RECIPE_BOUND = 2e-2, 0.1
+_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 _FEW_TOKENS = 1024  # Under this, experts are bound by the reading of their weights.
 
 
@@ -29,14 +30,16 @@ def _weights(case: Case, *experts: int) -> tuple[list[Any], list[jax.Array], str
     return ours, dense, recipe or None
 
 
-def _run(case: Case, layer: Callable[..., jax.Array], x: jax.Array, *more: Any) -> Any:
+def _run(
+    case: Case, layer: Callable[..., jax.Array], x: jax.Array, *more: Any, **options: Any
+) -> Any:
     def step(dy: jax.Array, *arguments: Any) -> Any:
         out, pullback = jax.vjp(layer, *arguments)
         return out, pullback(dy)
 
     if case.trains:
-        return jitted(step, normal(x.shape, seed=9), x, *more)
-    return jitted(layer, x, *more)
+        return jitted(step, normal(x.shape, seed=9), x, *more, **options)
+    return jitted(layer, x, *more, **options)
 
 
 def _checked(run: Callable[[], Any], expected: Callable[[], Any], recipe: str | None) -> Contender:
@@ -79,9 +82,9 @@ def _floor(case: Case, experts: np.ndarray, ours: list[Any], dense: list[jax.Arr
         size = sum(w.nbytes for w in ours) * len(np.unique(experts)) // count
         return jitted(jnp.max, jnp.ones(size // 4, jnp.int32))
     x, hidden = (normal((count, -(-experts.size // count), width)) for width in (d, n))
-    first, options = jnp.concatenate(dense[:2], -1), {"xla_gpu_enable_triton_gemm": False}
+    first = jnp.concatenate(dense[:2], -1)
 
-    @functools.partial(jax.jit, compiler_options=options)
+    @functools.partial(jax.jit, compiler_options=_CUBLAS)
     def products(x: Any, hidden: Any, both: Any, first: Any, down: Any) -> list[jax.Array]:
         pairs = [(x, first), (hidden, down)]
         if case.trains:
@@ -102,7 +105,9 @@ def moe(case: Case) -> dict[str, Contender]:
         # Behind a barrier, so that XLA does not sort them while it compiles.
         return jaxgemm.moe(x, lax.optimization_barrier(experts), scores, *weights, recipe=recipe)
 
-    expected = _run(case, functools.partial(_expert_by_expert, experts), x, scores, *dense)
+    expected = _run(
+        case, functools.partial(_expert_by_expert, experts), x, scores, *dense, **_CUBLAS
+    )
     return {
         OURS: _checked(_run(case, layer, x, scores, *ours), expected, recipe),
         "floor": Contender(_floor(case, experts, ours, dense), lambda _: 0),

@@ -19,7 +19,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxgemm import _primitives
 from jaxgemm._cuda import device, library
-from jaxgemm._cuda.emit import axpy, conversions, layer_step, passes, product
+from jaxgemm._cuda.emit import axpy, conversions, layer_step, passes, product, routing
 from jaxgemm._cuda.families import mx
 from jaxgemm._primitives.define import Operation
 from tests import emulator, handlers
@@ -122,7 +122,7 @@ def backend(request):
     patches = "monkeypatch" in request.fixturenames
     monkeypatch = request.getfixturevalue("monkeypatch") if patches else pytest.MonkeyPatch()
     request.addfinalizer(monkeypatch.undo)
-    for module in (axpy, conversions, layer_step, passes, product):
+    for module in (axpy, conversions, layer_step, passes, product, routing):
         monkeypatch.setattr(module, "call", call)
     for operation in OPERATIONS:
         lowering = functools.partial(operation._cuda, gpu=device.H100)

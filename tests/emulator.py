@@ -9,6 +9,7 @@ from jaxgemm._arrays.gating import Gating
 from jaxgemm._arrays.nibbles import Layout, relaid
 from jaxgemm._cuda import library
 from jaxgemm._cuda.emit.call import block_cols
+from jaxgemm._portable import routing
 from jaxgemm._portable.dequantize import dequantize, scales_as_float32
 from jaxgemm._portable.quantize import quantize, quantize_both, quantize_slopes
 from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FORMATS, FP8_ROWS, I4
@@ -30,6 +31,9 @@ def call(target, arguments, results, attributes, overwrites=None):
             inputs[name] = _repacked(
                 f"{name}_source", inputs, results[f"{name}_repacked"], attributes
             )
+        if f"{name}_lines" in inputs:
+            picked = routing.take(arguments[name].array[0, 0], inputs[f"{name}_lines"][0, 0, 0])
+            inputs[name] = jnp.einsum(f"{arguments[name].layout}->ijrc", picked[None, None])
     outputs = _TARGETS[target](inputs, results, attributes)
     arrays = {name: jnp.zeros(x.array.shape, x.array.dtype) for name, x in results.items()}
     for name, value in outputs.items():
@@ -57,7 +61,18 @@ def _with_step(inputs, results, attributes):
     u = _gemm(inputs, results, attributes | {"activation": "none"})["out"]
     if step == "keep":
         return {"out": _gemm(inputs, results, attributes)["out"], "u": u}
+    if step == "pair":
+        names = {"a": "gate_a", "a_scales": "gate_a_scales", "b": "gate", "b_scales": "gate_scales"}
+        twins = {name: inputs.get(twin) for name, twin in names.items()}
+        return {"out": u + _gemm(inputs | twins, results, attributes)["out"]}
     gating = Gating(attributes["gating"], attributes.get("limit"))
+    if "scores" in inputs:
+        *dense, parts = gating.scored_gradients(
+            inputs["g"], inputs["u"], u.astype(BF16), inputs["scores"]
+        )
+        return dict(zip(("g_gradient", "out", "hidden"), dense, strict=True)) | _parts(
+            parts, results
+        )
     if step == "slope":
         both = gating.gradients(inputs["g"], inputs["u"], u.astype(BF16))
         return dict(zip(("g_gradient", "out"), both, strict=True))
@@ -75,7 +90,34 @@ def _with_step(inputs, results, attributes):
 def _quantize_slopes(inputs, results, attributes):
     gating = Gating(attributes["gating"], attributes.get("limit"))
     forms = quantize_slopes(*inputs.values(), gating=gating, rounding=attributes["scale_rounding"])
-    return dict(zip(results, jax.tree.leaves(forms), strict=True))
+    outputs = dict(zip(results, jax.tree.leaves(forms), strict=True))
+    return outputs | (_parts(forms[-1], results) if "scores" in inputs else {})
+
+
+def _parts(total, results):
+    count = results["score_parts"].size("c")
+    return {"score_parts": jnp.tile(total / count, count)}
+
+
+def _sort(inputs, results, attributes):
+    choices = inputs["experts"][0, 0], inputs["scores"][0, 0]
+    order = routing.sort(*choices, results["sizes"].size("c"), attributes["multiple"])
+    names = zip(("sizes", "rows", "tokens", "row_scores"), order, strict=True)
+    outputs = {name: x.reshape(results[name].array.shape) for name, x in names}
+    return outputs | (_spread(inputs | outputs, results, attributes) if "x" in inputs else {})
+
+
+def _spread(inputs, results, attributes):
+    rows = routing.take(inputs["x"][0, 0], inputs["tokens"][0, 0, 0])[None, None]
+    if "scales" not in results:
+        return {"values": rows}
+    options = {"rounding": attributes["scale_rounding"], "transposed": "transposed" in attributes}
+    blocks = quantize(rows, format=FP8_ROWS, **options)
+    return {"values": blocks.values, "scales": blocks.scales}
+
+
+def _combine(inputs, results, attributes):
+    return {"out": routing.combine(**{name: x[0, 0] for name, x in inputs.items()})[None, None]}
 
 
 def _repacked(name, inputs, workspace, attributes):
@@ -118,8 +160,8 @@ def _gemm(inputs, results, attributes, block=128):
         return x * inputs.get(f"{name}_factors", 1)
 
     a, b = operand("a", out.size("r")), operand("b", out.size("c"))
-    if attributes.get("grouped_axis") == "depth":
-        a, b = (jnp.where(_membership(inputs["group_sizes"], depth), x, 0) for x in (a, b))
+    if unit := {"depth": 1, "blocks": 128}.get(attributes.get("grouped_axis")):
+        a, b = (jnp.where(_membership(inputs["group_sizes"] * unit, depth), x, 0) for x in (a, b))
     terms = {name: inputs.get(name) for name in ("alpha", "beta", "c", "bias")}
     activation = attributes.get("activation", "none")
     out = Epilogue(**terms, activation=None if activation == "none" else activation).apply(a @ b.mT)
@@ -199,6 +241,9 @@ _TARGETS = {
     library.QUANTIZE: _quantize,
     library.QUANTIZE_BOTH: _quantize_both,
     library.WIDEN: _widen,
+    library.SORT: _sort,
+    library.SPREAD: _spread,
+    library.COMBINE: _combine,
     library.RESCALE: _rescale,
     library.AXPY: _axpy,
     library.DEQUANTIZE: _dequantize,

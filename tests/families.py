@@ -8,6 +8,7 @@ import numpy as np
 from jaxgemm._cuda import planner
 from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan.table import all_kernels, kernel_table
+from jaxgemm._primitives import expert_steps
 from tests.reference import BF16, EXACT, F32, FP8_SUM, ROUNDED_TO_BF16, TF32, operand
 
 
@@ -64,7 +65,10 @@ def force(monkeypatch, choice):
 
     def plan(product, gpu, pick=None, default=planner.plan):
         family = family_of(choice.kernel)
-        fits = family.layer_step is (product.step and product.step.kind)
+        fits = (family.layer_step, family.gathers) == (
+            product.step and product.step.kind,
+            product.gathers,
+        )
         launches = planner.launches(product, gpu, [family] * fits)
         whole = [x for _, x in launches if x.out.tensor.labels == product.out.labels]
         offers = [planner.offer(product, gpu, launch, choice) for launch in whole]
@@ -82,7 +86,9 @@ def tile_of(name):
     return family_of(name).tile(kernel_table()[name])
 
 
-STEP_KERNELS = [name for name, kernel in all_kernels().items() if kernel.has_step]
+STEP_KERNELS = [
+    name for name in all_kernels() if family_of(name).layer_step and family_of(name).gathers is None
+]
 PERSISTENT = [name for name, kernel in kernel_table().items() if kernel.folder == "sm90"]
 
 
@@ -93,3 +99,10 @@ def one_kernel_of_each_family():
         return family_of(name), name in PERSISTENT and tile_of(name).slices > 1
 
     return list({kind(name): name for name in reversed(kernel_table())}.values())
+
+
+def always_gather(monkeypatch):
+    """Also at sizes where copying a layer's rows is quicker."""
+    monkeypatch.setattr(expert_steps, "_LEAST_GATHERED_ROWS", 0)
+    monkeypatch.setattr(expert_steps, "_LEAST_GATHERED_BYTES", 0)
+    jax.clear_caches()

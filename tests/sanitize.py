@@ -23,6 +23,7 @@ from tests.families import (
     FAMILIES,
     PERSISTENT,
     STEP_KERNELS,
+    always_gather,
     force,
     host_operand,
     one_kernel_of_each_family,
@@ -118,9 +119,22 @@ def layers(x, w):
     return jaxgemm.mlp(x[:5], *small), gradients(lambda x, w: layer(x, *w), x, weights)
 
 
+def experts(x, w):
+    """Training, with rows gathered or in FP8, and serving."""
+    x, weights = jnp.tile(x, (8, 1))[:530], (w, w, w.mT)
+    chosen = (jnp.arange(2 * len(x)).reshape(-1, 2) ** 2) % 7 - 1
+
+    def layer(x, weights, recipe=None):
+        biases = [each[:, 0] for each in weights]
+        return jaxgemm.moe(x, chosen, x[:, :2], *weights, biases=biases, recipe=recipe)
+
+    in_fp8 = functools.partial(layer, recipe="fp8_block")
+    return gradients(layer, x, weights), gradients(in_fp8, x, weights), in_fp8(x, weights)
+
+
 def with_step(rng, name):
     rows, cols = all_kernels()[name][-2:]
-    for choice in (Choice(name), Choice(name, 2, 2, splits=2)):
+    for choice in (Choice(name), Choice(name, 2, 2, splits=1 if "paired" in name else 2)):
         layer_steps.check(
             choice, *layer_steps.case(rng, name, Gating("silu"), rows + 3, cols + 8, 1696)
         )
@@ -151,6 +165,7 @@ _OTHERS = (
     unaligned,
     integers,
     layers,
+    experts,
     small_members,
     many_tiles,
 )
@@ -167,6 +182,7 @@ def other(rng, name):
 
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
+    always_gather(pytest.MonkeyPatch())
     steps = {all_kernels()[name].family: name for name in reversed(STEP_KERNELS)}.values()
     for name in sys.argv[1:] or [*one_kernel_of_each_family(), *steps, *OTHERS]:
         (other if name in OTHERS else with_step if name in STEP_KERNELS else product)(rng, name)

@@ -3,6 +3,7 @@
 
 #include "epilogue/fusion.cuh"
 #include "epilogue/layer_step.h"
+#include "formats/blocks.h"
 
 namespace jaxgemm {
 
@@ -76,6 +77,39 @@ class GateFunction {
   }
 
   const Gate& gate_;
+};
+
+// The backward pass of eight numbers of a hidden row, which `score` multiplied.
+struct Slopes {
+  static constexpr int kCols = 8;
+
+  uint32_t g[4], u[4], hidden[4];
+  float of_score = 0;
+
+  template <class Function>
+  JAXGEMM_DEVICE Slopes(Function gate, const uint32_t (&gs)[4], const uint32_t (&us)[4],
+                        const uint32_t (&of_hidden)[4], float score) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 gradient = unpack_pair<DType::kBF16>(of_hidden[i]);
+      const float2 own = unpack_pair<DType::kBF16>(gate.hidden(gs[i], us[i]));
+      const auto both = gate.gradients(gs[i], us[i], {score * gradient.x, score * gradient.y});
+      g[i] = both.g;
+      u[i] = both.u;
+      hidden[i] = pack_pair<DType::kBF16>(score * own.x, score * own.y);
+      of_score += gradient.x * own.x + gradient.y * own.y;
+    }
+  }
+
+  // Each half of the warp holds a block of one row. A lane that is not `inside` adds nothing.
+  JAXGEMM_DEVICE void store_score_part(const Matrix& parts, bool inside, int row, int col) const {
+    float sum = inside ? of_score : 0;
+#pragma unroll
+    for (int lanes = 1; lanes < kScaleBlock / kCols; lanes *= 2) {
+      sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+    }
+    if (inside && col % kScaleBlock == 0) *parts.at<float>({}, row, col / kScaleBlock) = sum;
+  }
 };
 
 template <class F>

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "common/error.h"
+#include "formats/blocks.h"
 
 namespace jaxgemm {
 namespace {
@@ -42,6 +43,15 @@ Gate::Gate(Kind kind, float limit)
       floors(nearest_pair(kind == Kind::kRelu ? 0 : -INFINITY)),
       is_plain(kind == Kind::kSilu && !std::isfinite(limit)) {
   require(limit > 0, "the limit must be positive, not ", limit);
+}
+
+void check_scores(const Matrix& scores, const Matrix& parts, const Matrix& hidden) {
+  const auto fits = [&](const Matrix& m, int cols) {
+    return m.dtype == DType::kF32 && m.batch_size() == 1 && m.rows == hidden.rows && m.cols == cols;
+  };
+  require(!scores || (hidden.batch_size() == 1 && fits(scores, 1) &&
+                      fits(parts, ceil_div(hidden.cols, kScaleBlock))),
+          "the scores ", scores, " and their parts ", parts, " do not fit the rows ", hidden);
 }
 
 }  // namespace jaxgemm

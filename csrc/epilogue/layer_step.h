@@ -29,17 +29,25 @@ struct LayerStep {
     kKeep,   // `u` gets the result before its activation.
     kGate,   // b gives u, and a second weight g. The result is the hidden rows.
     kSlope,  // The sums are the hidden rows' gradient. The result gets u's, and `g_gradient` g's.
+    kPair,   // The product of `gate_a` and `gate_b` adds to that of a and b.
   };
 
   Kind kind = Kind::kNone;
   Gate gate;
   Matrix g, u;  // Optional results of kGate, and arguments of kSlope.
   Matrix g_gradient;
-  Matrix gate_b, gate_scales, gate_zero_points;  // Each lies as b's own does.
+  // Optional, in kSlope: a score multiplied each hidden row. Then `hidden` gets those rows, and
+  // `score_parts` the score's gradient, from each kScaleBlock of them.
+  Matrix scores, hidden, score_parts;
+  Matrix gate_a, gate_a_scales;
+  Matrix gate_b, gate_scales, gate_zero_points;  // Each lies as its twin does.
   Fusion gate_fusion;
   // With these, kGate quantizes the result to block FP8.
   Matrix out_scales;
   Rounding rounding = Rounding::kNearest;
 };
+
+// Throws unless there are none, or one float32 for each row of `hidden` and each block of one.
+void check_scores(const Matrix& scores, const Matrix& parts, const Matrix& hidden);
 
 }  // namespace jaxgemm

@@ -30,14 +30,27 @@ Fusion read_fusion(const Call& call) {
 }
 
 Groups read_groups(const Call& call, const GemmProblem& p) {
-  const auto axis = call.option<Groups::Axis>("grouped_axis", {"none", "rows", "depth"});
+  const auto axis = call.option<Groups::Axis>("grouped_axis", {"none", "rows", "depth", "blocks"});
   if (axis == Groups::Axis::kNone) return {};
   const Matrix sizes = call.matrix("group_sizes");
   require(sizes.dtype == DType::kI32 && (sizes.outer == 1 || sizes.outer == p.out.outer) &&
               sizes.inner == 1 && sizes.rows == 1 && sizes.col_stride <= 1,
           "group_sizes ", sizes, " must be one row of i32 for each outer member of ", p.out);
+  const int depth = axis == Groups::Axis::kBlocks ? p.k() / kScaleBlock : p.k();
   return {axis, static_cast<const int32_t*>(sizes.data), sizes.cols,
-          axis == Groups::Axis::kRows ? p.m() : p.k(), sizes.outer_stride};
+          axis == Groups::Axis::kRows ? p.m() : depth, sizes.outer_stride};
+}
+
+// The operand then counts as having a line for each index.
+void read_gather(const Call& call, GemmProblem& p) {
+  const bool of_b = !call.optional_matrix("a_lines");
+  const Matrix indices = call.optional_matrix(of_b ? "b_lines" : "a_lines");
+  if (!indices) return;
+  Matrix& operand = of_b ? p.b : p.a;
+  require(indices.dtype == DType::kI32 && indices.total_rows() == 1 && operand.batch_size() == 1,
+          "one row of i32 picks the lines of one matrix, not ", indices, " those of ", operand);
+  p.gather = {of_b ? Gather::Side::kB : Gather::Side::kA, static_cast<const int32_t*>(indices.data),
+              std::exchange(operand.row_major() ? operand.rows : operand.cols, indices.cols)};
 }
 
 // An operand comes as it is, or as a source with workspace to repack it into.
@@ -61,18 +74,29 @@ Repack read_repack(const Call& call, const std::string& name) {
 LayerStep read_step(const Call& call, const GemmProblem& p) {
   using Kind = LayerStep::Kind;
   LayerStep step;
-  step.kind = call.option<Kind>("step", {"none", "keep", "gate", "slope"});
+  step.kind = call.option<Kind>("step", {"none", "keep", "gate", "slope", "pair"});
   if (step.kind == Kind::kNone) return step;
+  if (step.kind == Kind::kGate || step.kind == Kind::kPair) {
+    step.gate_b = read_values(call, "gate");
+    step.gate_scales = call.optional_matrix("gate_scales");
+  }
+  if (step.kind == Kind::kPair) {
+    step.gate_a = call.matrix("gate_a");
+    step.gate_a_scales = call.optional_matrix("gate_a_scales");
+    return step;
+  }
   step.u = call.optional_matrix("u");
   if (step.kind == Kind::kKeep) return step;
   step.g = call.optional_matrix("g");
   step.gate = read_gate(call);
   if (step.kind == Kind::kSlope) {
     step.g_gradient = call.matrix("g_gradient");
+    if ((step.scores = call.optional_matrix("scores"))) {
+      step.hidden = call.matrix("hidden");
+      step.score_parts = call.matrix("score_parts");
+    }
     return step;
   }
-  step.gate_b = read_values(call, "gate");
-  step.gate_scales = call.optional_matrix("gate_scales");
   step.gate_zero_points = call.optional_matrix("gate_zero_points");
   step.gate_fusion.bias = call.optional_matrix("gate_bias");
   step.gate_fusion.row_factors = p.fusion.row_factors;
@@ -114,6 +138,7 @@ struct Gemm {
     problem.fusion = read_fusion(call);
     problem.fusion.row_factors = call.optional_matrix("a_factors");
     problem.fusion.col_factors = call.optional_matrix("b_factors").transposed();
+    read_gather(call, problem);
     problem.groups = read_groups(call, problem);
     problem.step = read_step(call, problem);
     if (redo) {
@@ -121,8 +146,10 @@ struct Gemm {
       problem.step.u = redo->step.u;
       problem.condition = call.words("condition", 1);
     }
-    require(problem.step.kind == kernel.step, "the kernel '", kernel.name,
-            "' was built for another step than this call's");
+    require(problem.step.kind == kernel.step && problem.gather.side == kernel.gathers &&
+                (problem.groups.axis != Groups::Axis::kBlocks || kernel.takes_groups_of_blocks),
+            "the kernel '", kernel.name,
+            "' was built for another step, gather or groups than this call's");
     kernel.check(problem, schedule);
   }
 

@@ -47,7 +47,7 @@ void run_quantize_both(const Call& call) {
 void prepare_quantize_slopes(const Call&) { load_quantize_slopes(); }
 
 void run_quantize_slopes(const Call& call) {
-  const Matrix g = call.matrix("g");
+  const Matrix g = call.matrix("g"), scores = call.optional_matrix("scores");
   const auto form = [&](const std::string& name, const Matrix& dense) {
     const Conversion c{dense, call.matrix(name + "values"), call.matrix(name + "scales"), {}, 1,
                        128};
@@ -61,7 +61,9 @@ void run_quantize_slopes(const Call& call) {
                                call.matrix("u"),
                                call.matrix("hidden_gradient"),
                                {form("g_gradient_", g), form("u_gradient_", g)},
-                               {turned("g_gradient_"), turned("u_gradient_"), turned("hidden_")}};
+                               {turned("g_gradient_"), turned("u_gradient_"), turned("hidden_")},
+                               scores,
+                               scores ? call.matrix("score_parts") : Matrix{}};
   check_quantize_slopes(problem);
   launch_quantize_slopes(problem, call.stream());
 }

@@ -6,6 +6,9 @@
 
 namespace jaxgemm {
 
+// Block FP8 has one scale for this many elements of K.
+constexpr int kScaleBlock = 128;
+
 // A block that no row is longer than. It is a power of two, as the others are.
 constexpr int kWholeRow = 1 << 30;
 

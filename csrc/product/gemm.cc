@@ -49,15 +49,31 @@ void check_fusion(const Fusion& f, const GemmProblem& p) {
   check("bias", f.bias, p.m(), p.n(), true);
 }
 
+void check_twins(const GemmProblem& p) {
+  const auto check = [](const Matrix& gate, const Matrix& up) {
+    require(bool(gate) == bool(up) && (!up || (gate.dtype == up.dtype && lie_alike(gate, up))),
+            "the gate's ", gate, " must be just like its twin ", up);
+  };
+  check(p.step.gate_b, p.b);
+  check(p.step.gate_scales, p.b_scales);
+  check(p.step.gate_zero_points, p.b_zero_points);
+  if (p.step.kind != LayerStep::Kind::kPair) return;
+  check(p.step.gate_a, p.a);
+  check(p.step.gate_a_scales, p.a_scales);
+  require(!p.groups.divide_depth() && !p.fusion.row_factors && !p.fusion.col_factors,
+          "a pair of products takes no factors, and no groups along K");
+}
+
 void check_step(const GemmProblem& p) {
   using Kind = LayerStep::Kind;
   const LayerStep& s = p.step;
   if (s.kind == Kind::kNone) return;
+  if (s.kind == Kind::kPair) return check_twins(p);
   require(p.out.row_major() && has_aligned_lines(p.out) && !p.row_mask &&
-              p.groups.axis != Groups::Axis::kDepth &&
+              !p.groups.divide_depth() &&
               p.out.dtype == (s.out_scales ? DType::kE4M3 : DType::kBF16),
           "a layer's step needs a result of aligned rows, in bf16 or with scales, not ", p.out);
-  for (const Matrix* m : {&s.g, &s.u, &s.g_gradient}) {
+  for (const Matrix* m : {&s.g, &s.u, &s.g_gradient, &s.hidden}) {
     require(!*m || (m->dtype == DType::kBF16 && lie_alike(*m, p.out)), *m,
             " must be bf16, and lie as the result ", p.out, " does");
   }
@@ -70,15 +86,10 @@ void check_step(const GemmProblem& p) {
               (!f.alpha && !f.c && f.activation == Activation::kNone && f.bias.rows == 1 &&
                s.gate_fusion.bias.rows == 1 && (s.kind == Kind::kGate || !f.bias)),
           "a gate takes only factors and rows of biases, and its slopes only factors");
+  check_scores(s.scores, s.score_parts, p.out);
   if (s.kind != Kind::kGate) return;
 
-  const auto check_twin = [](const Matrix& gate, const Matrix& up) {
-    require(bool(gate) == bool(up) && (!up || (gate.dtype == up.dtype && lie_alike(gate, up))),
-            "the gate's ", gate, " must be just like b's ", up);
-  };
-  check_twin(s.gate_b, p.b);
-  check_twin(s.gate_scales, p.b_scales);
-  check_twin(s.gate_zero_points, p.b_zero_points);
+  check_twins(p);
   check_fusion(s.gate_fusion, p);
   const Matrix& scales = s.out_scales;
   require(!scales || (scales.dtype == DType::kF32 && scales.outer == p.out.outer &&
@@ -99,6 +110,10 @@ void check_groups(const GemmProblem& p) {
             " groups along K need as many results, and MN-major operands with one "
             "batch level, not ",
             p.a, " x ", p.b, " -> ", p.out);
+  } else if (groups.axis == Groups::Axis::kBlocks) {
+    require(p.out.inner == groups.count && p.a.inner == 1 && p.b.inner == 1 && groups.extent > 0,
+            groups.count, " groups of blocks need as many results, and operands with one batch ",
+            "level and a whole block, not ", p.a, " x ", p.b, " -> ", p.out);
   }
 }
 

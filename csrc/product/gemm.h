@@ -11,9 +11,6 @@
 
 namespace jaxgemm {
 
-// Block FP8 has one scale for this many elements of K.
-constexpr int kScaleBlock = 128;
-
 // Limits a product to some rows of its result, chosen on the device. The rest is left as it is.
 struct RowMask {
   static constexpr int kRowsPerWord = 32;
@@ -32,7 +29,7 @@ struct RowMask {
 // Divides an axis into consecutive groups, whose sizes only the device knows. The inner batch level
 // numbers the groups: of b, if they divide the rows; of the result, if they divide K.
 struct Groups {
-  enum class Axis { kNone, kRows, kDepth };
+  enum class Axis { kNone, kRows, kDepth, kBlocks };  // The last is K too, in kScaleBlocks.
 
   Axis axis = Axis::kNone;
   const int32_t* sizes = nullptr;
@@ -40,6 +37,17 @@ struct Groups {
   int64_t outer_stride = 0;
 
   JAXGEMM_HOST_DEVICE const int32_t* of(int outer) const { return sizes + outer * outer_stride; }
+  bool divide_depth() const { return axis == Axis::kDepth || axis == Axis::kBlocks; }
+};
+
+// Picks an operand's lines from a source, which lies where the operand says that it does. An index
+// outside the source gives zeros.
+struct Gather {
+  enum class Side { kNone, kA, kB };
+
+  Side side = Side::kNone;
+  const int32_t* indices = nullptr;
+  int source_lines = 0;
 };
 
 // out[m, n] = fusion(sum_k (a[m, k] * its scale) * ((b[n, k] - its zero point) * its scale))
@@ -57,6 +65,7 @@ struct GemmProblem {
   LayerStep step;
   RowMask row_mask;                     // Optional.
   Groups groups;                        // Optional.
+  Gather gather;                        // Optional.
   const uint32_t* condition = nullptr;  // Optional: if that word is zero, nothing is done.
   // Whether the kernel launched just before writes that operand.
   bool awaits_a = false, awaits_b = false;
@@ -85,6 +94,8 @@ struct GemmKernel {
   void (*load)();
   void (*launch)(const GemmProblem&, const Schedule&, cudaStream_t);
   LayerStep::Kind step = LayerStep::Kind::kNone;
+  Gather::Side gathers = Gather::Side::kNone;
+  bool takes_groups_of_blocks = false;
 };
 
 bool register_gemm_kernel(const GemmKernel& kernel);

@@ -94,8 +94,8 @@ template <int kRows, int kCols>
 using half_gated = WithStep<half<kRows, kCols>, LayerStep::Kind::kGate, /*kUnderNextTile=*/true>;
 
 template <int kRows, int kCols>
-using fp8_block_gated =
-    gated<PromotedMainloop<cute::float_e4m3_t, Scaling::kPerBlock, kRows, kCols, /*kGated=*/true>>;
+using fp8_block_gated = gated<
+    PromotedMainloop<cute::float_e4m3_t, Scaling::kPerBlock, kRows, kCols, LayerStep::Kind::kGate>>;
 
 template <int kRows, int kCols>
 using weights4_gated = gated<weights<4, kRows, kCols, GatedRows<kCols / 2>>>;
@@ -114,5 +114,27 @@ using fp8_weights4_gated = gated<widened<false, kRows, kCols, GatedRows<kCols / 
 
 template <int kRows, int kCols>
 using fp8_integers4_gated = gated<widened<true, kRows, kCols, GatedRows<kCols / 2>>>;
+
+// For a layer of experts.
+template <int kRows, int kCols>
+using half_gathering = HalfMainloop<TileShape<kRows, kCols>, Gather::Side::kA>;
+
+template <int kRows, int kCols>
+using half_b_gathering = HalfMainloop<TileShape<kRows, kCols>, Gather::Side::kB>;
+
+template <int kRows, int kCols>
+using half_gathering_gated =
+    WithStep<half_gathering<kRows, kCols>, LayerStep::Kind::kGate, /*kUnderNextTile=*/true>;
+
+template <int kRows, int kCols>
+using half_gathering_sloping = WithStep<half_gathering<kRows, kCols>, LayerStep::Kind::kSlope,
+                                        /*kUnderNextTile=*/true, /*kTakesScores=*/true>;
+
+template <int kRows, int kCols>
+using half_paired = Paired<half<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using fp8_block_paired = Paired<
+    PromotedMainloop<cute::float_e4m3_t, Scaling::kPerBlock, kRows, kCols, LayerStep::Kind::kPair>>;
 
 }  // namespace jaxgemm::sm90::family

@@ -25,7 +25,7 @@ JAXGEMM_DEVICE void set_up(const ParamsOf<Mainloop>& params, int warp) {
     init_pipeline<typename Mainloop::Stage>(params, Mainloop::kTileWarps);
     cutlass::arch::fence_barrier_init();
   } else if (warp == 1) {
-    if constexpr (Mainloop::kWeights > 1) cute::prefetch_tma_descriptor(&params.gate_maps.map);
+    if constexpr (Mainloop::kWeights > 1) cute::prefetch_tma_descriptor(&params.gate_maps[1].map);
     params.head_start.request();
   } else if (warp == 2) {
     TileQueue::init();
@@ -61,8 +61,8 @@ template <class Mainloop>
 JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int warp,
                             StartGate& gate) {
   using Copier = typename Mainloop::Copier;
-  StageWriter<typename Mainloop::Stage, Mainloop::kWeights> operand(params, role,
-                                                                    /*of_b=*/warp == 1);
+  StageWriter<typename Mainloop::Stage, Mainloop::kLayerStep> operand(params, role,
+                                                                      /*of_b=*/warp == 1);
   Copier copier(params, warp - kStageWriters);
   TileWalk<Mainloop> walk(params, role);
   const bool idle = warp >= kStageWriters && std::is_same_v<Copier, NoCopier>;
@@ -179,7 +179,9 @@ GemmKernel describe_kernel(std::string_view name) {
             launch(reinterpret_cast<const void*>(gemm_kernel<Mainloop>), kTraits, problem, schedule,
                    stream);
           },
-          Mainloop::kLayerStep};
+          Mainloop::kLayerStep,
+          Mainloop::kGathers,
+          Mainloop::kTakesGroupsOfBlocks};
 }
 
 }  // namespace jaxgemm::sm90

@@ -17,7 +17,8 @@ constexpr int kWriteBoundSteps = 4;
 constexpr int64_t kL2Bytes = 48 << 20;
 
 int step_count(const KernelTraits& kernel, const GemmProblem& problem) {
-  return ceil_div(problem.k(), kernel.step_elements);
+  return ceil_div(problem.k(), kernel.step_elements) *
+         (kernel.step == LayerStep::Kind::kPair ? 2 : 1);
 }
 
 // Exported functions keep their schedules, while a kernel's step and size may change.
@@ -48,7 +49,7 @@ struct SharedLayout {
     const bool borrows = splits > 1 && kernel.has_slots;
     // With a short K most loads miss L2, and one more stage gains more than a slower store loses.
     passes_share_slots =
-        !borrows && kernel.step == LayerStep::Kind::kNone &&
+        !borrows && kernel.has_plain_store() &&
         (steps <= kShortSteps || kernel.teams > 1 || stages_beside(kernel.store_bytes) < 3) &&
         stages_beside(kernel.store_bytes / kernel.passes) > stages_beside(kernel.store_bytes);
     const int store_bytes =
@@ -129,6 +130,12 @@ ScaleParams make_scales(const KernelTraits& kernel, const Matrix& m, const Matri
           block_cols, bytes,        kernel.step_elements / block_cols * bytes};
 }
 
+GatherParams make_gather(const GemmProblem& p) {
+  const Matrix& m = p.gather.side == Gather::Side::kB ? p.b : p.a;
+  return {p.gather.indices, static_cast<const char*>(m.data), uint32_t(p.gather.source_lines),
+          2u * (m.row_major() ? m.cols : m.rows)};
+}
+
 // Whether the result's memory holds `c`, and adding to it is all that is left of the fusion.
 bool accumulates(const KernelTraits& kernel, const GemmProblem& p) {
   const Fusion& f = p.fusion;
@@ -158,14 +165,15 @@ void describe_result(const KernelTraits& kernel, const GemmProblem& p, Params& p
   params.slot_map =
       make_tensor_map(p.out, {kernel.swapped ? kernel.tile_rows : kWarpRows, kLineBytes});
   const int wide = wide_slots(kernel.tile_cols);
-  store.has_wide_map = !kernel.swapped && kernel.step == LayerStep::Kind::kNone && wide > 1 &&
-                       p.n() >= kernel.tile_cols;
+  store.has_wide_map =
+      !kernel.swapped && kernel.has_plain_store() && wide > 1 && p.n() >= kernel.tile_cols;
   if (store.has_wide_map) params.wide_map = make_tensor_map(p.out, {kWarpRows, kLineBytes, wide});
 }
 
 void describe_step(const GemmProblem& p, StepParams& params) {
   const LayerStep& step = params.step = p.step;
-  if (step.gate_b) params.gate_maps = make_maps(step.gate_b, params.b());
+  if (step.gate_a) params.gate_maps[0] = make_maps(step.gate_a, params.a());
+  if (step.gate_b) params.gate_maps[1] = make_maps(step.gate_b, params.b());
   const auto map = [&](const Matrix& m) {
     return m && params.store.use_tma ? make_tensor_map(m, {kWarpRows, kLineBytes}) : CUtensorMap{};
   };
@@ -188,10 +196,13 @@ StepParams make_params(const KernelTraits& kernel, const GemmProblem& p, const S
   const int span_cols = kernel.result_cols() * schedule.cluster_n;
   const auto unshared = [&](const Matrix& m) { return m.batch_size() == p.out.batch_size(); };
   StepParams params{};
-  params.operands[0] = make_operand(kernel, view(p.a),
-                                    {p.m(), kernel.tile_rows, schedule.cluster_n == 2,
-                                     p.n() <= span_cols && unshared(p.a), p.row_groups() > 0});
-  params.operands[1] = !kernel.loads_b
+  params.operands[0] =
+      p.gather.side == Gather::Side::kA
+          ? without_loads(p.a)
+          : make_operand(kernel, view(p.a),
+                         {p.m(), kernel.tile_rows, schedule.cluster_n == 2,
+                          p.n() <= span_cols && unshared(p.a), p.row_groups() > 0});
+  params.operands[1] = !kernel.loads_b || p.gather.side == Gather::Side::kB
                            ? without_loads(p.b)
                            : make_operand(kernel, view(p.b),
                                           {p.n(), kernel.result_cols(), schedule.cluster_m == 2,
@@ -201,12 +212,13 @@ StepParams make_params(const KernelTraits& kernel, const GemmProblem& p, const S
   params.splits = Divisor(schedule.splits);
   describe_result(kernel, p, params);
   describe_step(p, params);
-  params.a_scales = make_scales(kernel, p.a_scales, {}, 1, kScaleBlock);
+  params.a_scales = make_scales(kernel, p.a_scales, p.step.gate_a_scales, 1, kScaleBlock);
   params.b_scales =
       make_scales(kernel, p.b_scales, p.step.gate_scales, p.b_scale_rows, p.b_scale_cols);
   params.b_zero_points =
       make_scales(kernel, p.b_zero_points, p.step.gate_zero_points, 1, p.b_scale_cols);
   params.skewed_b = p.b;
+  params.gather = make_gather(p);
   params.b_interleaved = p.b_interleaved;
   params.scheduler = TileScheduler(p.out, span_rows, span_cols, schedule.band, p.row_groups());
   params.groups = p.groups;
@@ -238,7 +250,10 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
           "the rows of the result must be contiguous");
   require(s.cluster_m >= 1 && s.cluster_n >= 1 && s.cluster_m <= 2 && s.cluster_n <= 2,
           "a cluster has 1 or 2 blocks each way, not ", s.cluster_m, "x", s.cluster_n);
-  const int max_splits = p.groups.axis == Groups::Axis::kDepth || kernel.teams > 1
+  require(p.gather.side == Gather::Side::kNone ||
+              (p.gather.side == Gather::Side::kA ? s.cluster_n : s.cluster_m) == 1,
+          "blocks cannot share a gathered operand");
+  const int max_splits = p.groups.divide_depth() || kernel.teams > 1 || p.step.gate_a
                              ? 1
                              : kMaxClusterSize / (s.cluster_m * s.cluster_n);
   require(s.splits >= 1 && s.splits <= max_splits, "K can be split 1 to ", max_splits,

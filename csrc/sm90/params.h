@@ -38,11 +38,17 @@ struct OperandParams {
 
 struct ScaleParams {
   Matrix scales;
-  const void* of_gate;  // The same of a gate's weight.
+  const void* of_gate;  // The same of a gate's operand.
   int row_shift;        // log2 of the rows that share a scale.
   int block_cols;
   int element_bytes;
   int step_bytes;  // Of a row's scales, that one step passes. 0 if one serves the whole row.
+};
+
+struct GatherParams {
+  const int32_t* indices;
+  const char* source;
+  uint32_t source_lines, line_bytes;
 };
 
 struct StoreParams {
@@ -74,7 +80,8 @@ struct Params {
   int scales_offset, inbox_offset;
   ScaleParams a_scales, b_scales, b_zero_points;
   Matrix skewed_b;  // For a kernel that does not load B by TMA.
-  Output output;    // Transposed, in a swapped kernel.
+  GatherParams gather;
+  Output output;  // Transposed, in a swapped kernel.
   OperandMaps maps[2];
   // Of the result: for one slot or block, and for `wide_slots` of them.
   CUtensorMap slot_map, wide_map;
@@ -86,7 +93,7 @@ struct Params {
 // For a kernel with a LayerStep. The others are spared its bytes.
 struct StepParams : Params {
   LayerStep step;
-  OperandMaps gate_maps;
+  OperandMaps gate_maps[2];
   CUtensorMap g_map, u_map;
 };
 
@@ -99,6 +106,10 @@ struct KernelTraits {
   int teams;
   bool has_slots;
   LayerStep::Kind step;
+
+  bool has_plain_store() const {
+    return step == LayerStep::Kind::kNone || step == LayerStep::Kind::kPair;
+  }
 
   // A gated tile has as many columns of each weight as of the result.
   int result_cols() const { return tile_cols / (step == LayerStep::Kind::kGate ? 2 : 1); }

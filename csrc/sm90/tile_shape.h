@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "common/warp.h"
-#include "epilogue/layer_step.h"
+#include "product/gemm.h"
 
 namespace jaxgemm::sm90 {
 
@@ -76,6 +76,8 @@ struct TileShape {
   }
 
   static constexpr bool kIsConditional = false;  // Whether it takes a GemmProblem's `condition`.
+  static constexpr Gather::Side kGathers = Gather::Side::kNone;
+  static constexpr bool kTakesGroupsOfBlocks = false;
 
   // See store/layer_steps.cuh.
   static constexpr LayerStep::Kind kLayerStep = LayerStep::Kind::kNone;

@@ -82,8 +82,8 @@ def _lines(job: Job, plan: Plan, winner: cache.Winner | None) -> list[str]:
 
 
 def _tune(job: Job) -> str:
-    if job.product.step:
-        return "not tuned: the cost model chooses for a product with a layer's step"
+    if job.is_of_a_layer:
+        return "not tuned: the cost model chooses inside a fused layer"
     if not job.is_tunable:
         return "not tuned: `kernel=` names its kernel" if job.forced else "not tuned: it is empty"
     if winner := search.known_winner(job):

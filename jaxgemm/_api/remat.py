@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jaxgemm._api.blocked_axis import users_level
-from jaxgemm._primitives import grouped, local_product, product, stepped
+from jaxgemm._primitives import experts, grouped, local_product, product, stepped
 from jaxgemm._spec.axes import grouped_axes
 
 PRODUCTS = {
@@ -21,6 +21,7 @@ PRODUCTS = {
         stepped.operation,
         grouped._product,
         grouped._outer_product,
+        experts.forward,
     )
 }
 
@@ -63,6 +64,6 @@ class _SeeingProducts:
             *(jax.tree.leaves(x)[0].update(shape=x.shape) for x in operands),
             dimension_numbers=axes.dimension_numbers(),
             precision=params["precision"],
-            preferred_element_type=params["dtype"],
+            preferred_element_type=params.get("dtype"),
             out_sharding=next(iter(jax.tree.leaves(params["out_sharding"])), None),
         )

@@ -68,3 +68,12 @@ class Gating:
         self, g: jax.Array, u: jax.Array, of_hidden: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         return jax.vjp(self.hidden, g, u)[1](of_hidden)
+
+    def scored_gradients(
+        self, g: jax.Array, u: jax.Array, of_scored: jax.Array, scores: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        """For `hidden * scores`: the gradients of g and u, itself, and parts of the scores' one."""
+        hidden, of_scored = (x.astype(scores.dtype) for x in (self.hidden(g, u), of_scored))
+        gradients = self.gradients(g, u, (of_scored * scores).astype(u.dtype))
+        parts = (hidden * of_scored).sum(-1, keepdims=True)
+        return *gradients, (hidden * scores).astype(u.dtype), parts

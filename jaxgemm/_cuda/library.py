@@ -25,8 +25,10 @@ AXPY = "jaxgemm_axpy_v1"
 CHAIN = "jaxgemm_chain_v1"
 QUANTIZE_SLOPES = "jaxgemm_quantize_slopes_v1"
 WIDEN = "jaxgemm_widen_v1"
+SORT = "jaxgemm_sort_v1"
+SPREAD = "jaxgemm_spread_v1"
+COMBINE = "jaxgemm_combine_v1"
 TARGETS = (
-    WIDEN,
     GEMM,
     MX_GEMM,
     CHAIN,
@@ -35,6 +37,10 @@ TARGETS = (
     QUANTIZE_BOTH,
     QUANTIZE_SLOPES,
     RESCALE,
+    WIDEN,
+    SORT,
+    SPREAD,
+    COMBINE,
     AXPY,
 )
 

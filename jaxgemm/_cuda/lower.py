@@ -11,6 +11,7 @@ import numpy as np
 from jaxgemm._arrays.blocks import Blocks, Operand
 from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.layer_step import Kind
+from jaxgemm._arrays.order import Gathered
 from jaxgemm._cuda import planner
 from jaxgemm._cuda.device import H100, Gpu
 from jaxgemm._cuda.emit.layer_step import can_chain, emit_chain, emit_with_step
@@ -50,11 +51,12 @@ def grouped_product(
     *,
     gpu: Gpu,
     rhs_is_nk: bool | None = None,
+    axes: Axes | None = None,
     **params: Any,
 ) -> jax.Array:
-    """Without `rhs_is_nk`, the outer product."""
+    """Without `rhs_is_nk` or `axes`, the outer product."""
     arrays = Arrays(lhs, rhs, epilogue, group_sizes)
-    described = describe(arrays, axes=grouped_axes(rhs_is_nk), **params)
+    described = describe(arrays, axes=axes or grouped_axes(rhs_is_nk), **params)
     return emit(_planned(described, arrays, gpu), arrays, gpu)
 
 
@@ -80,14 +82,17 @@ def _planned_with_step(
     *more: Any,
     gpu: Gpu,
     gate_labels: Labels,
+    group_sizes: jax.Array | None = None,
     **params: Any,
 ) -> tuple[Arrays, Plan | None]:
-    arrays = Arrays(lhs, rhs, epilogue.or_none(), of_step=more)
-    if params["step"].kind is Kind.GATE:
-        _, up, _, _, (gate, _) = _types(arrays)
-        are_rows = all(x.size == x.shape[-1] for x in jax.tree.leaves((epilogue, more[1])))
-        if gate != up or gate_labels != params["axes"].rhs or not are_rows:
-            return arrays, None
+    arrays, kind = Arrays(lhs, rhs, epilogue.or_none(), group_sizes, more), params["step"].kind
+    types, fits = _types(arrays), gate_labels == params["axes"].rhs
+    if kind is Kind.GATE:
+        terms = jax.tree.leaves((epilogue, more[1]))
+        are_rows = group_sizes is not None or all(x.size == x.shape[-1] for x in terms)
+        fits = fits and types.of_step[0] == types.rhs and are_rows
+    if not (fits and (kind is not Kind.PAIR or types.of_step == types[:2])):
+        return arrays, None
     return arrays, _planned(describe(arrays, **params), arrays, gpu)
 
 
@@ -113,7 +118,8 @@ def describe(
 
 def _tensor(x: Operand, labels: Labels, position: int) -> Tensor:
     if not isinstance(x, Blocks):
-        return Tensor(labels, x.shape, x.dtype, position=position)
+        is_gathered = isinstance(x, Gathered)
+        return Tensor(labels, x.shape, x.dtype, position=position, is_gathered=is_gathered)
     factors = None if x.tensor_scale is None else (*x.tensor_scale.shape, *[1] * x.ndim)[: x.ndim]
     return Tensor(labels, x.shape, x.format.element, x.format, x.prepared, factors, position)
 

@@ -82,7 +82,8 @@ def offer(product: Product, gpu: Gpu, launch: Launch, choice: Choice) -> Plan:
 
 
 def _families(product: Product) -> list[Family]:
-    return all_families(product.step.kind if product.step else None)
+    alike = all_families(product.step.kind if product.step else None, product.gathers)
+    return [x for x in alike if x.sums_groups_of_blocks or not product.sums_groups_of_blocks]
 
 
 def _backed_up(launch: Launch, product: Product, gpu: Gpu) -> Iterator[Launch]:
@@ -105,7 +106,9 @@ def _with_step(product: Product, gpu: Gpu) -> Plan:
     fused = None if is_empty else min(offers(product, gpu), key=_time, default=None)
     plain = plan(product.replace(step=None), gpu)
     # The products, and how many arrays of the result's size XLA then moves.
-    count, arrays = {Kind.KEEP: (1, 5), Kind.GATE: (2, 3), Kind.SLOPE: (1, 5)}[product.step.kind]
+    count, arrays = {Kind.KEEP: (1, 5), Kind.GATE: (2, 3), Kind.SLOPE: (1, 5), Kind.PAIR: (2, 2)}[
+        product.step.kind
+    ]
     times = [streaming_time(gpu, n * product.out.bytes) for n in (arrays, 1.5)]
     apart = count * plain.microseconds + times[0] + times[1] * bool(product.step.rounding)
     if fused and plain.launch and fused.microseconds <= apart:

@@ -90,13 +90,13 @@ def layer(
         x.reshape(math.prod(tokens), x.shape[-1]),
         tuple(jnp.asarray(each.weight) for each in (gate, up, down)),
         (terms(2, bias=gate.bias), terms(2, bias=up.bias), terms(2, bias=down.bias, c=residual)),
-        *(options.recipe, _gating(options), options.precision),
+        *(options.recipe, gating_of(options), options.precision),
         BF16 if residual is None else residual.dtype,
     )
     return out.reshape(*tokens, out.shape[-1])
 
 
-def _gating(options: Options) -> Gating:
+def gating_of(options: Options) -> Gating:
     assert options.activation.name
     return Gating(options.activation.name, options.activation.limit)
 
@@ -110,7 +110,7 @@ def _gated(options: Options, x: Any, weights: Weights) -> tuple[list[Any], dict[
     )
     up_terms, gate_terms = (terms(x.ndim, bias=each.bias) for each in (weights.up, weights.gate))
     step = LayerStep(
-        Kind.GATE, _gating(options), rounding=options.recipe and options.recipe.rounding
+        Kind.GATE, gating_of(options), rounding=options.recipe and options.recipe.rounding
     )
     params = {"axes": Axes((*tokens, d), up_labels, (*tokens, n)), "gate_labels": gate_labels}
     params |= {"step": step, "precision": options.precision}

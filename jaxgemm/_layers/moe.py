@@ -13,6 +13,7 @@ from jaxgemm._api.multiply import as_factor
 from jaxgemm._api.ragged_dot import ragged_product
 from jaxgemm._api.signatures import ShapeError
 from jaxgemm._arrays.meshes import varying_alike
+from jaxgemm._layers import fused_experts
 from jaxgemm._layers.activation import GatingFunction
 from jaxgemm._layers.experts_on_mesh import on_mesh
 from jaxgemm._layers.layer import (
@@ -80,9 +81,6 @@ def moe(
 def _moe(
     options: Options, x: jax.Array, experts: jax.Array, scores: jax.Array, weights: Weights
 ) -> jax.Array:
-    passes = "pass: XLA sorts and gathers the rows, runs the activation, and sums the results"
-    reason = "no kernel fuses it" if options.activation.name else "its activation is a function"
-    note_layer("moe", x, weights, options, unfused(reason), passes)
     weights = Weights._make(each and each.cast(x.dtype) for each in weights)
     return on_mesh(functools.partial(_on_device, options), options, x, experts, scores, weights)
 
@@ -90,8 +88,24 @@ def _moe(
 def _on_device(
     options: Options, x: jax.Array, experts: jax.Array, scores: jax.Array, weights: Weights
 ) -> jax.Array:
+    """Or on a whole mesh, where XLA places it."""
     shape, tokens = (*x.shape[:-1], weights.down.weight.shape[-1]), math.prod(x.shape[:-1])
-    x, experts, scores = (each.reshape(tokens, each.shape[-1]) for each in (x, experts, scores))
+    matrices = [each.reshape(tokens, each.shape[-1]) for each in (x, experts, scores)]
+    composed = functools.partial(_composed, options)
+    if reason := fused_experts.obstacle(options, x, experts, weights):
+        passes = "pass: XLA sorts and gathers the rows, runs the activation, and sums the results"
+        note_layer("moe", x, weights, options, unfused(reason), passes)
+        return composed(*matrices, weights).reshape(shape)
+    passes = (
+        "pass: kernels sort the choices and sum the results, and copy rows that are not gathered"
+    )
+    note_layer("moe", x, weights, options, "fused, unless a product below says otherwise", passes)
+    return fused_experts.layer(options, composed, *matrices, weights).reshape(shape)
+
+
+def _composed(
+    options: Options, x: jax.Array, experts: jax.Array, scores: jax.Array, weights: Weights
+) -> jax.Array:
     # In `shard_map` their gradients are then summed once a token, not for each row and product.
     x, scores, *_ = varying_alike([x, scores, experts, *jax.tree.leaves(weights)])
     routing = Routing.of(experts, weights.up.weight.shape[0])
@@ -108,7 +122,7 @@ def _on_device(
     # With the scores on the hidden rows, their gradient does not need the experts' results either.
     (g, u), scale = first_products(x), routing.sorted(scores)
     hidden = options.activation.hidden(g, u, x.dtype, scale)
-    return routing.collect(project(hidden, weights.down, x.dtype, scale)).reshape(shape)
+    return routing.collect(project(hidden, weights.down, x.dtype, scale))
 
 
 def _project(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -86,12 +87,25 @@ def quantize_both(x: jax.Array, *, format: Format, rounding: str) -> tuple[Block
 
 
 def quantize_slopes(
-    g: jax.Array, u: jax.Array, of_hidden: jax.Array, *, gating: Gating, rounding: str
-) -> tuple[Blocks, ...]:
-    """In `fp8_1x128`: g's gradient and its transpose, u's likewise, and the hidden rows' one."""
+    g: jax.Array,
+    u: jax.Array,
+    of_hidden: jax.Array,
+    scores: jax.Array | None = None,
+    *,
+    gating: Gating,
+    rounding: str,
+) -> tuple[Any, ...]:
+    """In `fp8_1x128`: g's gradient and its transpose, u's likewise, and the hidden rows' one.
+
+    With `scores`, as in `Gating.scored_gradients`, whose parts then follow.
+    """
     both = functools.partial(quantize_both, format=FP8_ROWS, rounding=rounding)
-    of_g, of_u = gating.gradients(g, u, of_hidden)
-    return *both(of_g), *both(of_u), both(gating.hidden(g, u))[1]
+    of_g, of_u, hidden, *parts = (
+        (*gating.gradients(g, u, of_hidden), gating.hidden(g, u))
+        if scores is None
+        else gating.scored_gradients(g, u, of_hidden, scores)
+    )
+    return *both(of_g), *both(of_u), both(hidden)[1], *parts
 
 
 def finite_amax(x: jax.Array) -> jax.Array:

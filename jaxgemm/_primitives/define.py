@@ -78,6 +78,7 @@ class Operation:
         # From jax 0.12 on, an operation with an unreduced result is expanded before any lowering.
         vars(self.primitive).update(is_high=self._needs_expanding, to_lojax=self._expand)
         self._transposed: transposes.Rule = lambda *_, **__: None
+        self.define_partitioning(lambda *_, **__: None)
 
     def __call__(self, *operands: Any, out_sharding: Any, **params: Any) -> Any:
         """Binds the primitive.
@@ -93,9 +94,12 @@ class Operation:
         return jax.tree.unflatten(result_tree, results)
 
     def define_partitioning(
-        self, signature: Callable[..., Signature], on_share: Callable[..., Any] | None = None
+        self, signature: Callable[..., Signature | None], on_share: Callable[..., Any] | None = None
     ) -> None:
         """`signature(*operands, **params)` labels the axes, which says how they may be split.
+
+        With no signature, the operation must not meet Explicit axes. On Auto ones, `portable` runs
+        instead, and is split as its parts are.
 
         `on_share(lowering, share, *operands, **params)` is for a device that must do more than
         call the lowering, such as add its sums to the others'.

@@ -80,7 +80,8 @@ def _backward(plan: _Plan, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     dy_rows, dy_columns = quantize_both(quantizable(dy), activations, rounding)
     of_hidden = plan.multiply(dy_rows, down)
     dg, dg_columns, du, du_columns, hidden = quantize_slopes(g, u, of_hidden, plan.gating, rounding)
-    dx = plan.multiply(du, up, epilogue=Epilogue(c=plan.multiply(dg, gate)))
+    options: Any = {"step": LayerStep(Kind.PAIR), "dtype": BF16, "precision": plan.precision}
+    (dx,) = stepped(du, up, Epilogue(), dg, gate, axes=_AXES, **options)
     pairs = (x, dg_columns), (x, du_columns), (hidden, dy_columns)
     of_weights = tuple(plan.multiply(*pair, coarse_scales=True) for pair in pairs)
     results = *plan.gating.gradients(g, u, of_hidden), dy

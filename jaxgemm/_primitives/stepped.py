@@ -70,14 +70,18 @@ def result_types(
     return first, *more
 
 
-def labels_of(*operands: Any, axes: Axes, gate_labels: Labels, **_: Any) -> list[Labels]:
-    more = (axes.out if isinstance(x, Epilogue) else gate_labels for x in operands[2:])
+def labels_of(
+    *operands: Any, axes: Axes, gate_labels: Labels, step: LayerStep, **_: Any
+) -> list[Labels]:
+    more = [axes.out if isinstance(x, Epilogue) else gate_labels for x in operands[2:]]
+    if step.kind is Kind.PAIR:
+        more[1] = axes.lhs
     return [axes.lhs, axes.rhs, *more]
 
 
 def _signature(*operands: Any, step: LayerStep, **params: Any) -> Signature:
     results = [params["axes"].out] * (1 + len(step.more_results))
-    return Signature(labels_of(*operands, **params), results)
+    return Signature(labels_of(*operands, step=step, **params), results)
 
 
 def plain_product(
@@ -120,7 +124,11 @@ def with_share(lowering: Callable[..., Any], share: Share, *operands: Any, **par
     return lowering(*operands, share=share, **params)
 
 
-def transposed(position: int, order: Labels, *, axes: Axes, gate_labels: Labels, **_: Any) -> Any:
+def transposed(
+    position: int, order: Labels, *, axes: Axes, gate_labels: Labels, step: LayerStep, **_: Any
+) -> Any:
+    if step.kind is Kind.PAIR:  # Its twins must stay alike.
+        return None
     labels = tuple((axes.lhs, axes.rhs, (), gate_labels)[position][axis] for axis in order)
     if position == 3:
         return {"gate_labels": labels}
@@ -138,10 +146,11 @@ def batched(
     step: LayerStep,
 ) -> tuple[list[Any], dict[str, Any]]:
     """The operands and their labels, for a result that has gained the leading axis `mapped`."""
-    weights = (1, 3) if step.kind is Kind.GATE else (1,)
+    rows = (0, 3) if step.kind is Kind.PAIR else (0,)
+    weights = {Kind.GATE: (1, 3), Kind.PAIR: (1, 4)}.get(step.kind, (1,))
     of_weights = bool(jax.tree.leaves([dims[i] for i in weights]))
-    of_rows = bool(jax.tree.leaves(dims[0])) or not of_weights
-    moves = {0: of_rows, **dict.fromkeys(weights, of_weights)}
+    of_rows = bool(jax.tree.leaves([dims[i] for i in rows])) or not of_weights
+    moves = dict.fromkeys(rows, of_rows) | dict.fromkeys(weights, of_weights)
     moves |= dict.fromkeys((3, 4), True) if step.kind is Kind.SLOPE else {}
     operands = [
         (to_front(x, dim) if moves[i] else x)

@@ -28,7 +28,7 @@ class Partitioned:
     tree: Any  # Of the operands.
     params: dict[str, Any]
     result: Any
-    signature: Signature
+    signature: Signature | None
     on_share: Callable[..., Any] | None
     lowering: Callable[..., Any]
     # For where JAX cannot partition a custom call. None if `lowering` is plain JAX itself.
@@ -81,6 +81,8 @@ class Partitioned:
         return function
 
     def _on_auto_axes(self, context: Any, mesh: Any) -> tuple[Any, Callable[..., Any]]:
+        if self.signature is None:
+            return context, functools.partial(self._run, self.in_plain_jax or self.lowering)
         obstacle = auto_mesh.obstacle(context)
         if obstacle is None:
             problem = self._problem(context.avals_in)
@@ -95,6 +97,7 @@ class Partitioned:
         return context, functools.partial(self._run, self.in_plain_jax or self.lowering)
 
     def _problem(self, leaves: Sequence[Any]) -> Problem:
+        assert self.signature
         results = self.result if isinstance(self.result, tuple) else (self.result,)
         return Problem(self.tree.unflatten(leaves), results, self.signature)
 

@@ -17,6 +17,7 @@ E2M1 = np.dtype(jnp.float4_e2m1fn)
 E8M0 = np.dtype(jnp.float8_e8m0fnu)
 I4 = np.dtype(jnp.int4)
 I8 = np.dtype(jnp.int8)
+I32 = np.dtype(jnp.int32)
 # E8M0 scales are held as their codes: that dtype has no zero, so padding or a zero update is NaN.
 E8M0_CODES = np.dtype(jnp.uint8)
 

@@ -1,6 +1,9 @@
 """`load_weights`, and `save_safetensors` of whole trees."""
 
+import re
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jaxgemm
 import jaxgemm.flax
 from jaxgemm import load_safetensors, load_weights, prepare, save_safetensors
-from tests.checkpoint.files import MANIFEST, SAMPLES, split
+from tests.checkpoint.files import MANIFEST, SAMPLES, split, write_model
 from tests.checkpoint.test_saving import assert_identical
 from tests.meshes import cpu_mesh, on_host, typed_modes
 from tests.reference import BF16, F32, assert_close, normal, operand, same_bits, to_float64
@@ -122,6 +125,30 @@ def test_the_host_holds_one_tensor_at_a_time(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 2 * loaded["0"].nbytes
+
+
+def private_bytes():
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "outputs"), [(64, 15360), (640, 1536)])
+def test_two_gigabytes_of_gptq_take_little_private_memory(tmp_path, count, outputs):
+    parts = {
+        "qweight": np.ones((512, outputs), np.int32),
+        "qzeros": np.ones((32, outputs // 8), np.int32),
+        "scales": np.ones((32, outputs), np.float16),
+    }
+    tensors = {f"layer{i}.{name}": x for i in range(count) for name, x in parts.items()}
+    write_model(tmp_path, tensors, {"quant_method": "gptq", "bits": 4, "group_size": 128})
+    jax.block_until_ready(jnp.asarray(parts["qweight"]) + 1)
+    before = most = private_bytes()
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(lambda: jax.block_until_ready(load_weights(tmp_path)))
+        while wait([loading], timeout=0.002).not_done:
+            most = max(most, private_bytes())
+    print(f"Private memory grew by {(most - before) / 1e6:.0f} MB.")
+    assert sum(w.nbytes for w in loading.result().values()) > 2e9 and most - before < 500e6
 
 
 def test_the_result_outlives_the_file(tmp_path):

@@ -44,7 +44,12 @@ def case(rng, name, gating, m, n, k, keeps=True, rounding=None, format=None):
     def terms(**shapes):
         return Epilogue(**{name: host_operand(rng, x, BF16) for name, x in shapes.items()})
 
-    if kind is Kind.KEEP:
+    def rows():
+        return stored(host_operand(rng, (m, k), family.a), ())[0]
+
+    if kind is Kind.PAIR:
+        step, rest = LayerStep(kind), [terms(), rows(), weight()]
+    elif kind is Kind.KEEP:
         step, rest = LayerStep(kind), [terms(bias=(1, n), c=(m, n)).replace(activation="gelu")]
     elif kind is Kind.SLOPE:
         step, rest = LayerStep(kind, gating), [terms(), terms(c=(m, n)), terms(c=(m, n))]
@@ -61,11 +66,7 @@ def case(rng, name, gating, m, n, k, keeps=True, rounding=None, format=None):
         "dtype": np.dtype(BF16),
         "precision": jax.lax.Precision.DEFAULT,
     }
-    return functools.partial(stepped, **options), (
-        stored(host_operand(rng, (m, k), family.a), ())[0],
-        weight(),
-        *rest,
-    )
+    return functools.partial(stepped, **options), (rows(), weight(), *rest)
 
 
 def run(choice, function, operands):
@@ -111,6 +112,7 @@ def test_edges_and_schedules(rng, name):
     )
     for index, (schedule, sizes) in enumerate(cases):
         gating = GATINGS[(index + 1) % 4]
+        schedule = schedule[:2] if "paired" in name else schedule
         check(Choice(name, *schedule), *case(rng, name, gating, *sizes, keeps=index != 2))
 
 

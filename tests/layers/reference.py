@@ -85,10 +85,8 @@ def check(rng, ours, theirs, given, recipe=None, **options):
     actual = jax.jit(functools.partial(with_gradients, layer))(given, dy)
     wanted = expected(functools.partial(theirs, **options), given, dy)
     assert_matches(actual, wanted, (WITH_RECIPE,) * 2 if recipe else (RESULT, GRADIENT))
-    if ours is jaxgemm.mlp:  # It takes other kernels when there are no gradients.
-        assert relative_error(jax.jit(layer)(**given), wanted[0]) <= (
-            WITH_RECIPE if recipe else RESULT
-        )
+    # The layers take other kernels when there are no gradients.
+    assert relative_error(jax.jit(layer)(**given), wanted[0]) <= (WITH_RECIPE if recipe else RESULT)
     return actual
 
 

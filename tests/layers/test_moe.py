@@ -10,6 +10,7 @@ from jax import export, lax
 from jax.sharding import PartitionSpec as P
 
 import jaxgemm
+from tests.families import always_gather
 from tests.jaxprs import equations
 from tests.layers import reference
 from tests.layers.reference import assert_matches, expected, with_gradients
@@ -50,18 +51,32 @@ def test_result_and_gradients(backend, rng, sizes, kinds, options):
     assert check(rng, given, **options)[0].dtype == given["x"].dtype
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rows_gathered_inside_the_products(backend, rng, monkeypatch, transposed):
+    always_gather(monkeypatch)
+    given = arguments(rng, (900,), 256, 264, 320, count=3)
+
+    def layer(gate, up, down, **others):
+        weights = [lax.optimization_barrier(w.mT).mT if transposed else w for w in (gate, up, down)]
+        return jaxgemm.moe(**others, **dict(zip(("gate", "up", "down"), weights, strict=True)))
+
+    reference.check(rng, layer, reference.moe, given, activation="gpt_oss", limit=2)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(12))
-def test_random_layers(seed):
+@pytest.mark.parametrize("seed", range(18))
+def test_random_layers(monkeypatch, seed):
     rng = np.random.default_rng(seed)
+    if seed % 4 < 2:
+        always_gather(monkeypatch)
     tokens, *sizes = map(int, rng.integers(40, 400, 4) if seed % 2 else 128 * rng.integers(1, 4, 4))
-    kind = [BF16, BF16, "mxfp4", "fp8_128x128", "nvfp4", "int4_1x128"][seed // 2]
+    kind = [*[BF16] * 5, "mxfp4", "fp8_128x128", "nvfp4", "int4_1x128"][seed // 2]
     routing = {"count": int(rng.integers(1, 20)), "k": int(rng.integers(1, 5))}
-    given = arguments(rng, (tokens,), *sizes, kind=kind, gated=seed % 5 > 0, **routing)
-    check(rng, given, recipe=[None, "fp8_block", "mxfp8"][seed % 3])
+    given = arguments(rng, (tokens,), *sizes, kind=kind, gated=seed != 5, **routing)
+    check(rng, given, recipe="mxfp8" if seed == 8 else [None, "fp8_block", None][seed % 3])
 
 
-@pytest.mark.parametrize("recipe", [None, "mxfp8"])
+@pytest.mark.parametrize("recipe", [None, "fp8_block", "mxfp8"])
 def test_idle_experts_and_padding_spoil_nothing(backend, rng, recipe):
     given = arguments(rng, (24,), 32, 32, 32)
     given["experts"] = jnp.where(given["experts"] == 2, 0, given["experts"]).at[5].set(-1)
@@ -99,17 +114,19 @@ def test_tiny_gradients_keep_their_accuracy(backend, rng):
     assert_matches(actual, expected(reference.moe, given, dy), (0.1, 0.1))
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+@pytest.mark.parametrize("recipe", [None, "fp8_block", "mxfp8"])
 def test_keeps_no_copies_of_the_tokens_and_scatters_no_floats(rng, recipe):
     given = arguments(rng, (100,), 256, 32, 256, k=3)
     kept = reference.kept_between_passes(functools.partial(jaxgemm.moe, recipe=recipe), given)
     assert kept and not [x for x in kept if x.size >= 100 * 3 * 256]
     program = differentiated(recipe=recipe).trace(given, given["x"]).jaxpr
     scatters = [x for x in equations(program.jaxpr) if x.primitive.name.startswith("scatter")]
-    assert {x.outvars[0].aval.dtype.kind for x in scatters} == {"i"}
+    assert {x.outvars[0].aval.dtype.kind for x in scatters} <= {"i"}
 
 
-@pytest.mark.parametrize(("kind", "recipe"), [(BF16, "mxfp8"), ("mxfp4", "mxfp8")])
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [(BF16, None), (BF16, "mxfp8"), ("mxfp4", "fp8_block")]
+)
 def test_vmap_scan_and_remat(rng, kind, recipe):
     given = arguments(rng, (2, 8), 32, 32, 32, kind=kind)
 
@@ -150,6 +167,7 @@ def expert_parallel(specs, recipe, **given):
     ("mode", "kind", "recipe", "tokens", "experts", "hidden"),
     [
         (Manual, BF16, "mxfp8", "x", "y", None),
+        (Manual, BF16, None, "x", "y", None),
         (Auto, BF16, None, "x", "y", None),
         (Explicit, BF16, None, ("x", "y"), None, None),
         (Explicit, BF16, "mxfp8", "x", "x", "y"),
@@ -238,9 +256,24 @@ def test_a_gpt_oss_layer_from_a_checkpoints_interleaved_tensors(rng, tmp_path):
     check(rng, given, activation="gpt_oss", limit=7)
 
 
-def test_explain_says_what_xla_does(rng):
-    text = str(jaxgemm.explain(lambda given: jaxgemm.moe(**given), arguments(rng, *SMALL)))
-    assert "moe: bfloat16[3, 8, 64]" in text and "XLA sorts" in text and "kernel: " in text
+def test_explain_says_what_is_fused(rng):
+    def explained(given, **options):
+        return str(jaxgemm.explain(differentiated(**options), given, given["x"]))
+
+    given = jax.eval_shape(lambda: arguments(rng, (8192,), 1024, 256, 1024, count=8))
+    text = explained(given)
+    assert "moe: bfloat16[8192, 1024]" in text and "unfused" not in text
+    for family in ("gathering_gated", "gathering_sloping", "gathering", "b_gathering", "paired"):
+        assert f"sm90_half_{family}_" in text
+    assert "sm90_half" not in explained(given, recipe="fp8_block")
+    assert "XLA sorts" in explained(given, recipe="mxfp8")
+
+
+def test_a_mesh_that_only_the_compiler_sees(rng):
+    given, dy = on_host((arguments(rng, (64,), 32, 64, 32), normal(rng, (64, 32))))
+    split = jax.sharding.NamedSharding(cpu_mesh(Auto), P("x"))
+    function = jax.jit(functools.partial(with_gradients, jaxgemm.moe), in_shardings=split)
+    assert_matches(function(given, dy), expected(reference.moe, given, dy))
 
 
 @pytest.mark.parametrize(

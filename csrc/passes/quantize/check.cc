@@ -68,6 +68,7 @@ void check_quantize_slopes(const QuantizeSlopes& p) {
   for (const Matrix* m : {&p.g, &p.u, &p.hidden_gradient}) {
     require(m->dtype == DType::kBF16 && lie_alike(*m, p.g), *m, " must be bf16, and lie as ", p.g);
   }
+  check_scores(p.scores, p.score_parts, p.g);
   for (const QuantizeProblem& form : p.along_rows) check_quantize(form);
   for (const QuantizeProblem& form : p.along_cols) check_quantize(form);
 }

@@ -37,6 +37,7 @@ struct QuantizeSlopes {
   Gate gate;
   Matrix g, u, hidden_gradient;
   QuantizeProblem along_rows[2], along_cols[3];  // Of g's gradient, u's, and the hidden rows.
+  Matrix scores, score_parts;                    // Optional, and as in a LayerStep.
 };
 
 void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, int block_cols);

@@ -6,7 +6,7 @@
 namespace jaxgemm {
 namespace {
 
-constexpr int kUnitCols = 8, kUnitsPerRow = kTileSize / kUnitCols;
+constexpr int kUnitCols = Slopes::kCols, kUnitsPerRow = kTileSize / kUnitCols;
 using Unit = Vector<DType::kBF16, kUnitCols>;
 enum Result { kOfG, kOfU, kHidden, kResults };
 constexpr int kSharedBytes = kResults * kTileSize * kUnitsPerRow * sizeof(Unit);
@@ -27,10 +27,15 @@ JAXGEMM_DEVICE void find_gradients(const QuantizeSlopes& p, const TileGrid::Tile
 #pragma unroll 1
   for (int first = 0; first < kTileSize; first += kInFlight * kStride) {
     Unit g[kInFlight] = {}, u[kInFlight] = {}, of_hidden[kInFlight] = {};
+    float scores[kInFlight] = {};
     const auto row_of = [&](int i) { return first + i * kStride + threadIdx.x / kUnitsPerRow; };
+    const auto is_inside = [&](int i) {
+      return tile.row + row_of(i) < p.g.rows && tile.col + col < p.g.cols;
+    };
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (tile.row + row_of(i) >= p.g.rows || tile.col + col >= p.g.cols) continue;
+      if (!is_inside(i)) continue;
+      scores[i] = p.scores ? __ldg(p.scores.at<const float>({}, tile.row + row_of(i))) : 1;
       const int64_t offset = p.g.offset(tile.batch, tile.row + row_of(i), tile.col + col);
       g[i].load(p.g, offset);
       u[i].load(p.u, offset);
@@ -38,18 +43,16 @@ JAXGEMM_DEVICE void find_gradients(const QuantizeSlopes& p, const TileGrid::Tile
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      Unit results[kResults];
-#pragma unroll
-      for (int w = 0; w < Unit::kWords; ++w) {
-        const auto both = gate.gradients(g[i].words[w], u[i].words[w],
-                                         unpack_pair<DType::kBF16>(of_hidden[i].words[w]));
-        results[kOfG].words[w] = both.g;
-        results[kOfU].words[w] = both.u;
-        results[kHidden].words[w] = gate.hidden(g[i].words[w], u[i].words[w]);
-      }
-#pragma unroll
-      for (int result = 0; result < kResults; ++result) {
-        *static_cast<uint4*>(in_shared(result, row_of(i), col)) = results[result].pieces[0];
+      const Slopes slopes(gate, g[i].words, u[i].words, of_hidden[i].words, scores[i]);
+      const auto put = [&](Result result, const uint32_t (&words)[4]) {
+        *static_cast<uint4*>(in_shared(result, row_of(i), col)) = {words[0], words[1], words[2],
+                                                                   words[3]};
+      };
+      put(kOfG, slopes.g);
+      put(kOfU, slopes.u);
+      put(kHidden, slopes.hidden);
+      if (p.scores) {
+        slopes.store_score_part(p.score_parts, is_inside(i), tile.row + row_of(i), tile.col + col);
       }
     }
   }

@@ -14,7 +14,7 @@ class HeadStart {
 
   HeadStart(const GemmProblem& p, int blocks) {
     // The device may decide to read nothing of these, or nothing of some groups' weights.
-    if (p.row_mask || p.row_groups() > 0) return;
+    if (p.row_mask || p.row_groups() > 0 || p.gather.indices) return;
     const auto bytes = [](const Matrix* m) {
       return *m ? m->total_rows() * m->cols * bit_width(m->dtype) / 8 / 16 * 16 : 0;
     };

@@ -9,7 +9,7 @@ namespace jaxgemm::sm90 {
 
 // One stage holds one step of K: the tile's rows of A, then its rows of B, then any of B or
 // its scales that TMA cannot address.
-template <int kBytesOfA, int kBytesOfB, int kBytesCopied = 0>
+template <int kBytesOfA, int kBytesOfB, int kBytesCopied = 0, bool kIsGathered = false>
 struct StageLayout {
   static constexpr int kABytes = kBytesOfA;
   static constexpr bool kLoadsB = kBytesOfB > 0;
@@ -17,7 +17,8 @@ struct StageLayout {
   static constexpr int kBytes = kCopiedOffset + round_up(kBytesCopied, 8 * kLineBytes);
   // Every lane that copies or reads that last part arrives on its own.
   static constexpr bool kHasCopies = kBytesCopied > 0;
-  static constexpr int kArrivals = kStageWriters + kHasCopies * kCopierWarps * kWarpSize;
+  static constexpr int kArrivals =
+      kStageWriters + (kHasCopies || kIsGathered) * kCopierWarps * kWarpSize;
 };
 
 // A stage is free once every consumer warp of the squad has left it, because a producer also writes
@@ -39,15 +40,21 @@ JAXGEMM_DEVICE void init_pipeline(const Params& params, int consumer_warps) {
 // All lanes walk it, which keeps the coordinates in the uniform registers that TMA instructions
 // read; one lane issues the copies.
 //
-// With two weights, the gate's fills the first half of B's part of a stage.
-template <class Stage, int kWeights>
+// With a gate, its weight fills the first half of B's part of a stage. In a pair of products, the
+// gate's operands fill the second half of the steps.
+template <class Stage, LayerStep::Kind kStep>
 class StageWriter {
+  static constexpr int kWeights = kStep == LayerStep::Kind::kGate ? 2 : 1;
+  static constexpr bool kIsPair = kStep == LayerStep::Kind::kPair;
+
  public:
   JAXGEMM_DEVICE StageWriter(const Params& params, const BlockRole& role, bool of_b)
       : operand_(params.operands[of_b]),
         maps_(params.maps[of_b]),
-        to_gate_maps_(
-            kWeights > 1 ? &static_cast<const StepParams&>(params).gate_maps.map - &maps_.map : 0),
+        to_gate_maps_(kWeights > 1 || kIsPair
+                          ? &static_cast<const StepParams&>(params).gate_maps->map -
+                                &params.maps->map
+                          : 0),
         stages_(params.stages),
         cols_(params.cols),
         of_b_(of_b) {
@@ -96,11 +103,16 @@ class StageWriter {
     const int outer = uniform(tile.batch.outer * operand.moves.outer);
     const int k = tile.depth_origin + tile.steps.begin * (operand.step_along + operand.step_lines);
     const int row = of_b_ ? tile.col : tile.row;
-    const Copies copies = plan_copies<kMulticast>(uniform((of_b_ ? cols_ : tile.row_end) - row));
+    Copies copies = plan_copies<kMulticast>(uniform((of_b_ ? cols_ : tile.row_end) - row));
     int along = uniform(operand.k_major ? k : row);
     int line = uniform(first_line_ + (operand.k_major ? row : k));
 #pragma unroll 1
     for (int left = tile.steps.size(); left > 0; --left) {
+      if (kIsPair && 2 * left == tile.steps.size()) {
+        copies.map += to_gate_maps_;
+        along -= left * operand.step_along;
+        line -= left * operand.step_lines;
+      }
       auto& full = barriers_->full[cursor_.index];
       barriers_->empty[cursor_.index].wait(cursor_.phase ^ 1);
       if (cute::elect_one_sync()) {

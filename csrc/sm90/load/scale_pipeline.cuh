@@ -13,12 +13,13 @@ namespace jaxgemm::sm90 {
 
 // One step's scales: one for each row of the tile, then one for each `kGroupCols` columns, if
 // that is not 0.
-template <class TileShape, int kColsPerScale, bool kHasGate = false>
+template <class TileShape, int kColsPerScale, LayerStep::Kind kStep = LayerStep::Kind::kNone>
 struct ScaleLayout {
   using Shape = TileShape;
   static constexpr int kGroupCols = kColsPerScale;
-  static constexpr bool kGated =
-      kHasGate;  // Then the first group is the gate's, and the second up's.
+  // With a gate, the first group is the gate's, and the second up's.
+  static constexpr bool kGated = kStep == LayerStep::Kind::kGate;
+  static constexpr bool kIsPair = kStep == LayerStep::Kind::kPair;
   static constexpr int kGroups = kGroupCols ? Shape::kCols / std::max(kGroupCols, 1) : 0;
   // An odd multiple of 4 floats, so that eight steps of a row land in different banks.
   static constexpr int kStepFloats = round_up(Shape::kRows + kGroups, 4) | 4;
@@ -61,9 +62,10 @@ class ScaleWriter {
       const int in_slot = lane_index() % Layout::kSteps;
       float* step = Layout::slot(params_, cursor_.index) + in_slot * Layout::kStepFloats;
       if (first + in_slot < tile.steps.end) {
-        const int block = (first + in_slot) / kStepsPerScale;
-        load_rows(tile, block, step);
-        if constexpr (Layout::kGroups > 0) load_cols(tile, block, step + Shape::kRows);
+        const bool of_gate = Layout::kIsPair && 2 * (first + in_slot) >= params_.steps;
+        const int block = (first + in_slot - of_gate * (params_.steps / 2)) / kStepsPerScale;
+        load_rows(tile, block, of_gate, step);
+        if constexpr (Layout::kGroups > 0) load_cols(tile, block, of_gate, step + Shape::kRows);
       }
       // The first holds the barrier up until the lane's copies have landed.
       auto& full = barriers().scales_full[cursor_.index];
@@ -80,43 +82,45 @@ class ScaleWriter {
   static constexpr int kLanesPerStep = kCopierWarps * kWarpSize / Layout::kSteps;
 
   // Entries past the edge of the result stay stale, like the operand rows that they scale.
-  JAXGEMM_DEVICE void load_rows(const Tile& tile, int block, float* step) const {
+  JAXGEMM_DEVICE void load_rows(const Tile& tile, int block, bool of_gate, float* step) const {
     const Matrix& scales = params_.a_scales.scales;
     const int rows = min(Shape::kRows, tile.row_end - tile.row);
     const int stride = kWarpRows * scales.row_stride;
 #pragma unroll 1
     for (int row = entry_; row < kWarpRows; row += kLanesPerStep) {
-      gather<kWarpRows>(scales, scales.offset(tile.batch, tile.row + row, block),
+      gather<kWarpRows>(params_.a_scales, of_gate, scales.offset(tile.batch, tile.row + row, block),
                         (rows - row + kWarpRows - 1) >> 4, step + Layout::row_position(row),
                         [&](int i) { return i * stride; });
     }
   }
 
-  JAXGEMM_DEVICE void load_cols(const Tile& tile, int block, float* step) const {
+  JAXGEMM_DEVICE void load_cols(const Tile& tile, int block, bool of_gate, float* step) const {
+    const Matrix& scales = params_.b_scales.scales;
     if constexpr (Layout::kGated) {
       static_assert(Layout::kGroups == 2);
-      Matrix scales = params_.b_scales.scales;
-      if (entry_ == 0) scales.data = const_cast<void*>(params_.b_scales.of_gate);
-      // A pair's second tile may lie past the edge.
+      // A cluster's second tile may lie past the edge.
       const int count = entry_ < 2 && tile.col < params_.cols;
-      return gather<1>(scales, scales.offset(tile.batch, tile.col / kScaleBlock, block), count,
+      return gather<1>(params_.b_scales, entry_ == 0,
+                       scales.offset(tile.batch, tile.col / kScaleBlock, block), count,
                        step + entry_, [](int) { return 0; });
     }
-    const Matrix& scales = params_.b_scales.scales;
     constexpr int kStride = kLanesPerStep * Layout::kGroupCols;
     const int col = tile.col + entry_ * Layout::kGroupCols;
     const int end = min(tile.col + Shape::kCols, params_.cols), stride = scales.row_stride;
-    gather<kLanesPerStep>(
-        scales, scales.offset(tile.batch, 0, block), ceil_div(end - col, kStride), step + entry_,
-        [&](int i) { return ((col + i * kStride) >> params_.b_scales.row_shift) * stride; });
+    gather<kLanesPerStep>(params_.b_scales, of_gate, scales.offset(tile.batch, 0, block),
+                          ceil_div(end - col, kStride), step + entry_, [&](int i) {
+                            return ((col + i * kStride) >> params_.b_scales.row_shift) * stride;
+                          });
   }
 
   // These warps share their schedulers with the consumers, so every instruction here counts.
   template <int kTargetStride, class Offset>
-  static JAXGEMM_DEVICE void gather(const Matrix& scales, int64_t first, int count, float* target,
-                                    Offset offset) {
+  static JAXGEMM_DEVICE void gather(const ScaleParams& p, bool of_gate, int64_t first, int count,
+                                    float* target, Offset offset) {
+    const Matrix& scales = p.scales;
+    const void* data = of_gate ? p.of_gate : scales.data;
     if (scales && scales.dtype == DType::kF32) {
-      const float* source = static_cast<const float*>(scales.data) + first;
+      const float* source = static_cast<const float*>(data) + first;
       // Asynchronous copies need no registers, so all of them are in flight at once.
 #pragma unroll 4
       for (int i = 0; i < count; ++i) {
@@ -127,7 +131,7 @@ class ScaleWriter {
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
         target[i * kTargetStride] =
-            scales ? load_as_float(scales.data, scales.dtype, first + offset(i)) : 1.0f;
+            scales ? load_as_float(data, scales.dtype, first + offset(i)) : 1.0f;
       }
     }
   }

@@ -3,6 +3,7 @@
 
 #include "common/dispatch.cuh"
 #include "common/error.h"
+#include "sm90/load/gather.cuh"
 #include "sm90/load/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -14,13 +15,18 @@ struct Idle {
 
 // Swapped, it puts the result's rows on the side of wgmma that comes in any multiple of 16. Its
 // tiles can then fit the number of tokens, and fill the last wave.
-template <class TileShape>
+template <class TileShape, Gather::Side kSide = Gather::Side::kNone>
 class HalfMainloop : public TileShape {
+  static constexpr bool kIsGathered = kSide != Gather::Side::kNone;
+  static constexpr bool kGathersB = kSide == Gather::Side::kB;
+  static_assert(!kIsGathered || (kGathersB ? TileShape::kCols : TileShape::kRows) == kGatheredRows);
+
  public:
   using Shape = TileShape;
-  using Stage =
-      StageLayout<Shape::kRows * kLineBytes, round_up(Shape::kCols, kSlabRows) * kLineBytes>;
-  using Copier = NoCopier;
+  using Stage = StageLayout<Shape::kRows * kLineBytes,
+                            round_up(Shape::kCols, kSlabRows) * kLineBytes, 0, kIsGathered>;
+  using Copier = std::conditional_t<kIsGathered, LineGatherer<Stage, kGathersB>, NoCopier>;
+  static constexpr Gather::Side kGathers = kSide;
   static constexpr int kStepElements = kLineBytes / 2;
   static constexpr int kScaleBytes = 0;
   static constexpr bool kIsPlain = !Shape::kSwapped;  // It takes a row mask, or groups along K.
@@ -33,6 +39,9 @@ class HalfMainloop : public TileShape {
             "this kernel multiplies two bf16 or two f16 operands with no block scales, not ", p.a,
             " and ", p.b);
     require(!Shape::kSwapped || p.a.row_major(), "this kernel needs a K-major a, not ", p.a);
+    require(
+        !kIsGathered || (!kGathersB && p.a.row_major()) || p.groups.axis == Groups::Axis::kDepth,
+        "this kernel gathers the rows of a, or else lines along groups of K");
   }
 
   JAXGEMM_DEVICE HalfMainloop(const Params& params, const BlockRole& role, int warp)
@@ -66,12 +75,13 @@ class HalfMainloop : public TileShape {
     constexpr bool kTakesF16 = std::is_same_v<std::decay_t<G>, Idle>;  // Layers are in bf16.
     with_constant(kTakesF16 && params_.a().dtype == DType::kF16, [&](auto f16) {
       using Element = std::conditional_t<f16, cute::half_t, cute::bfloat16_t>;
-      with_constant(params_.a().k_major || Shape::kSwapped, [&](auto a_k_major) {
-        using A = OperandTile<Element, !a_k_major>;
-        with_constant(params_.b().k_major, [&](auto b_k_major) {
-          loop<A, OperandTile<Element, !b_k_major>>(sums, steps, issued, meanwhile);
-        });
-      });
+      with_constant(params_.a().k_major || Shape::kSwapped || (kIsGathered && !kTakesF16),
+                    [&](auto a_k_major) {
+                      using A = OperandTile<Element, !a_k_major>;
+                      with_constant(params_.b().k_major, [&](auto b_k_major) {
+                        loop<A, OperandTile<Element, !b_k_major>>(sums, steps, issued, meanwhile);
+                      });
+                    });
     });
   }
 

@@ -16,8 +16,10 @@ namespace jaxgemm::sm90 {
 // How finely B's scales vary along the columns of the result. A's may differ in every row.
 enum class Scaling { kNone, kPerBlock, kPerColumn };
 
-template <class Element, Scaling kScaling, int kRows, int kCols, bool kGated = false>
+template <class Element, Scaling kScaling, int kRows, int kCols,
+          LayerStep::Kind kStep = LayerStep::Kind::kNone>
 class PromotedMainloop : public TileShape<kRows, kCols> {
+  static constexpr bool kGated = kStep == LayerStep::Kind::kGate;
   static constexpr bool kScaled = kScaling != Scaling::kNone;
   // A tile starts at a multiple of its width, so groups of this many columns never straddle a
   // block.
@@ -34,10 +36,12 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
  public:
   using Shape = TileShape<kRows, kCols>;
   using Stage = StageLayout<kRows * kLineBytes, kCols * kLineBytes>;
-  using Scales = ScaleLayout<Shape, kGroupCols, kGated>;
+  using Scales = ScaleLayout<Shape, kGroupCols, kStep>;
   static constexpr int kStepElements = kLineBytes / sizeof(Element);
   static constexpr int kScaleBytes = kScaled ? Scales::kBytes : 0;
   static constexpr bool kIsPlain = false;
+  static constexpr bool kTakesGroupsOfBlocks =
+      kScaled && kStepElements == kScaleBlock && kStep == LayerStep::Kind::kNone;
   using Copier =
       std::conditional_t<kScaled, ScaleWriter<Scales, kScaleBlock / kStepElements>, NoCopier>;
 

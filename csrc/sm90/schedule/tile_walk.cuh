@@ -9,7 +9,7 @@ namespace jaxgemm::sm90 {
 struct Tile : TileOrigin {
   int row_end;      // Of the result, or of the tile's group.
   StepRange steps;  // Never empty.
-  bool blank;       // Its rows lie past the last group, so its sums count as zero.
+  bool blank;       // It lies past the last group or in an empty one, so its sums count as zero.
 };
 
 // With what only its loads need.
@@ -45,16 +45,22 @@ JAXGEMM_DEVICE bool place_among_groups(const Params& params, int index, TileToLo
   return false;
 }
 
-// A member of the batch sums over its own group's part of K: see `sliding_along_depth`.
-JAXGEMM_DEVICE void limit_depth_to_group(const Params& params, int step_elements,
-                                         TileToLoad& tile) {
+// The part of K that a member of the batch sums over.
+JAXGEMM_DEVICE StepRange own_group(const Params& params, const Tile& tile) {
   GroupWindow window;
 #pragma unroll 1
   do {
     window.advance(params.groups, tile.batch.outer);
   } while (window.first + kWarpSize <= tile.batch.inner);
-  const int size = __shfl_sync(kAllLanes, window.end - window.begin, tile.batch.inner);
-  const int begin = __shfl_sync(kAllLanes, window.begin, tile.batch.inner);
+  return {__shfl_sync(kAllLanes, window.begin, tile.batch.inner),
+          __shfl_sync(kAllLanes, window.end, tile.batch.inner)};
+}
+
+// See `sliding_along_depth`.
+JAXGEMM_DEVICE void limit_depth_to_group(const Params& params, int step_elements,
+                                         TileToLoad& tile) {
+  const StepRange group = own_group(params, tile);
+  const int begin = group.begin, size = group.size();
   tile.operand_inner = min(begin, params.groups.extent - 1);
   tile.steps = {0, max(ceil_div(size, step_elements), 1)};
   tile.depth_origin = size - tile.steps.end * step_elements;
@@ -100,6 +106,12 @@ class TileWalk {
   }
 
   JAXGEMM_DEVICE bool place_irregular(TileToLoad& tile) {
+    if (Mainloop::kTakesGroupsOfBlocks && params_.groups.axis == Groups::Axis::kBlocks) {
+      const StepRange blocks = own_group(params_, tile);
+      tile.blank = blocks.size() == 0;
+      tile.steps = tile.blank ? StepRange{0, 1} : blocks;
+      return true;
+    }
     if (!Mainloop::kIsPlain || params_.groups.axis == Groups::Axis::kRows) {
       if (place_among_groups(params_, index_, tile)) return true;
       if (params_.scheduler.is_in_last_member(index_)) index_ = params_.scheduler.count();

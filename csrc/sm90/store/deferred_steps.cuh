@@ -13,6 +13,7 @@ template <class Shape>
 class DeferringEpilogue : public StepEpilogue<Shape> {
   using StepEpilogue<Shape>::kPairs;
   static constexpr bool kIsSlope = Shape::kLayerStep == LayerStep::Kind::kSlope;
+  static constexpr bool kIsScored = kIsSlope && Shape::kIsScored;
   static constexpr int kCols = Shape::kCols / Shape::kWeights;
   static constexpr int kUnitCols = 8, kLanesPerRow = kCols / kUnitCols;
   static constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
@@ -30,7 +31,7 @@ class DeferringEpilogue : public StepEpilogue<Shape> {
       start(place);
       uint32_t pairs[Shape::kCols / 4];
       if constexpr (kIsSlope) {
-        if (params.fuses) apply_factors(sums[0], params.output.fusion, place);
+        if (!kIsScored && params.fuses) apply_factors(sums[0], params.output.fusion, place);
 #pragma unroll
         for (int i = 0; i < Shape::kCols / 4; ++i) {
           pairs[i] = pack_pair<DType::kBF16>(sums[0][2 * i], sums[0][2 * i + 1]);
@@ -56,31 +57,29 @@ class DeferringEpilogue : public StepEpilogue<Shape> {
     const int row = row_ + lane_index() / kLanesPerRow, unit = lane_index() % kLanesPerRow;
     const uint8_t* parked = this->ring_.slot(unit / 8) + swizzled_offset(row, unit % 8 * 16);
     const Unit first = *reinterpret_cast<const Unit*>(parked);
-    const auto put = [&](const Matrix& m, const Unit& unit) {
-      if (row < own_rows_) *at(m, 0) = bit_cast<uint4>(unit);
+    const auto put = [&](const Matrix& m, const uint32_t (&words)[4]) {
+      if (row < own_rows_) *at(m, 0) = {words[0], words[1], words[2], words[3]};
     };
     with_gate(step.gate, [&](auto gate) {
       if constexpr (kIsSlope) {
-        Unit of_g, of_u;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const auto both =
-              gate.gradients(g_.words[i], u_.words[i], unpack_pair<DType::kBF16>(first.words[i]));
-          of_g.words[i] = both.g;
-          of_u.words[i] = both.u;
+        const Slopes slopes(gate, g_.words, u_.words, first.words, kIsScored ? score_ : 1);
+        put(step.g_gradient, slopes.g);
+        put(out, slopes.u);
+        if constexpr (kIsScored) {
+          put(step.hidden, slopes.hidden);
+          slopes.store_score_part(step.score_parts, row < own_rows_, first_row_ + row,
+                                  first_col_ + opaque(unit) * kUnitCols);
         }
-        put(step.g_gradient, of_g);
-        put(out, of_u);
       } else {
         const Unit second =
             *reinterpret_cast<const Unit*>(parked + kCols / SlotRing::kCols * kSlotBytes);
         Unit hidden;
 #pragma unroll
         for (int i = 0; i < 4; ++i) hidden.words[i] = gate.hidden(first.words[i], second.words[i]);
-        put(out, hidden);
+        put(out, hidden.words);
         if (step.g) {
-          put(step.g, first);
-          put(step.u, second);
+          put(step.g, first.words);
+          put(step.u, second.words);
         }
       }
     });
@@ -105,6 +104,10 @@ class DeferringEpilogue : public StepEpilogue<Shape> {
   JAXGEMM_DEVICE void start(const FragmentPlace& place) {
     const int col = place.col + lane_index() % kLanesPerRow * kUnitCols;
     row_ = 0;
+    if constexpr (kIsScored) {
+      first_row_ = uniform(place.row);
+      first_col_ = uniform(place.col);
+    }
     rows_ = uniform(min(place.row_end - place.row, kFragmentRows));
     own_rows_ = col < place.col_end ? rows_ : 0;
     offset_ =
@@ -131,6 +134,10 @@ class DeferringEpilogue : public StepEpilogue<Shape> {
     if (!has_row(0)) return;
     g_ = bit_cast<Unit>(__ldcs(at(this->params().step.g, 0)));
     u_ = bit_cast<Unit>(__ldcs(at(this->params().step.u, 0)));
+    if constexpr (kIsScored) {
+      const int row = first_row_ + row_ + lane_index() / kLanesPerRow;
+      score_ = __ldg(this->params().step.scores.template at<const float>({}, row));
+    }
   }
 
   JAXGEMM_DEVICE void prefetch_row(int ahead) const {
@@ -141,13 +148,15 @@ class DeferringEpilogue : public StepEpilogue<Shape> {
 
   int row_ = 0, rows_ = 0;  // Of the parked fragment: the next, and how many lie in the result.
   int own_rows_ = 0;        // None, for a lane past its edge.
+  int first_row_ = 0, first_col_ = 0;
   int64_t offset_ = 0;
   Unit g_ = {}, u_ = {};
+  float score_ = 0;
 };
 
 template <class Shape, LayerStep::Kind kKind = Shape::kLayerStep>
 using EpilogueOf = std::conditional_t<
-    kKind == LayerStep::Kind::kNone, Epilogue<Shape>,
+    kKind == LayerStep::Kind::kNone || kKind == LayerStep::Kind::kPair, Epilogue<Shape>,
     std::conditional_t<
         Shape::kDefers, DeferringEpilogue<Shape>,
         std::conditional_t<kKind == LayerStep::Kind::kKeep, KeepingEpilogue<Shape>,

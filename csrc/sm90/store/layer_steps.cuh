@@ -9,7 +9,8 @@
 
 namespace jaxgemm::sm90 {
 
-template <class Mainloop, LayerStep::Kind kKind, bool kUnderNextTile = false>
+template <class Mainloop, LayerStep::Kind kKind, bool kUnderNextTile = false,
+          bool kTakesScores = false>
 struct WithStep : Mainloop {
   using Mainloop::Mainloop;
   static constexpr LayerStep::Kind kLayerStep = kKind;
@@ -18,7 +19,23 @@ struct WithStep : Mainloop {
   static constexpr int kStoreBytes = Mainloop::kSwapped
                                          ? Mainloop::kStoreBytes
                                          : Mainloop::kTileWarps * SlotRing::kSlots * kSlotBytes;
+  static constexpr bool kIsScored = kTakesScores;
   static_assert(Mainloop::kPasses == 1 && Mainloop::kTeams == 1);
+
+  static void check(const GemmProblem& p) {
+    Mainloop::check(p);
+    require(bool(p.step.scores) == kIsScored, "this kernel takes ", kIsScored ? "" : "no ",
+            "scores");
+    require(!kIsScored || !(p.fusion.row_factors || p.fusion.col_factors),
+            "scores go with no factors");
+  }
+};
+
+// A pair of products needs only its loads to differ.
+template <class Mainloop>
+struct Paired : Mainloop {
+  using Mainloop::Mainloop;
+  static constexpr LayerStep::Kind kLayerStep = LayerStep::Kind::kPair;
 };
 
 // Each step does all its work in `store`.
@@ -58,11 +75,10 @@ class StepEpilogue : public Epilogue<Shape> {
     const int row = place.row + lane_index() / 2;
     if (row >= place.row_end || cols <= 0) return;
 #pragma unroll 1
-    for (int result = 0; result < 3 - kIsSlope; ++result) {
+    for (int result = 0; result < 3; ++result) {
       const Matrix& m = result == 0   ? params().output.out
-                        : kIsSlope    ? step.g_gradient
-                        : result == 1 ? step.g
-                                      : step.u;
+                        : result == 1 ? (kIsSlope ? step.g_gradient : step.g)
+                                      : (kIsSlope ? step.hidden : step.u);
       const int bytes = bit_width(m.dtype) / 8;
       auto* line = static_cast<uint8_t*>(m.data) + m.offset(place.batch, row, place.col) * bytes;
 #pragma unroll 1

@@ -80,10 +80,18 @@ def quantize_both(x: jax.Array, *, gpu: Gpu, format: Format, rounding: str) -> t
 
 
 def quantize_slopes(
-    g: jax.Array, u: jax.Array, of_hidden: jax.Array, *, gpu: Gpu, gating: Gating, rounding: str
-) -> tuple[Blocks, ...]:
+    g: jax.Array,
+    u: jax.Array,
+    of_hidden: jax.Array,
+    scores: jax.Array | None = None,
+    *,
+    gpu: Gpu,
+    gating: Gating,
+    rounding: str,
+) -> tuple[Any, ...]:
+    """With `scores`, the rows are one matrix that needs no padding along them."""
     if g.size == 0 or not gpu.has_kernels:
-        return portable.quantize_slopes(g, u, of_hidden, gating=gating, rounding=rounding)
+        return portable.quantize_slopes(g, u, of_hidden, scores, gating=gating, rounding=rounding)
     named = {"g": g, "u": u, "hidden_gradient": of_hidden}
     padded = {name: pad_to_multiples(x, _RUN_LENGTH, _RUN_LENGTH) for name, x in named.items()}
     arguments = {name: Buffer(_as_matrices(x, fold=False)) for name, x in padded.items()}
@@ -92,12 +100,16 @@ def quantize_slopes(
     results: dict[str, Buffer] = {}
     for name, x in turned.items():
         results |= _results(oriented(arguments["g"].array.shape, x), FP8_ROWS, name)
+    if scores is not None:
+        arguments["scores"] = Buffer(scores[None])
+        results["score_parts"] = results["g_gradient_scales"]
     attributes = {"scale_rounding": rounding, **gating.attributes}
     out = call(library.QUANTIZE_SLOPES, arguments, results, attributes)
-    return tuple(
+    quantized = tuple(
         _restored(out[f"{name}values"], out[f"{name}scales"], oriented(g.shape, x), FP8_ROWS)
         for name, x in turned.items()
     )
+    return quantized if scores is None else (*quantized, out["score_parts"][0])
 
 
 def _results(shape: tuple[int, ...], format: Format, prefix: str = "") -> dict[str, Buffer]:

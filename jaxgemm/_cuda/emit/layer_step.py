@@ -22,6 +22,8 @@ def emit_with_step(plan: Plan, arrays: Arrays, gpu: Gpu) -> tuple[Any, ...]:
     assert launch and step
     outputs = call(launch.target, *call_of(plan, arrays, gpu))
     first, *more = (restored(outputs[name], launch.out) for name in ("out", *step.more_results))
+    if "score_parts" in outputs:
+        more.append(outputs["score_parts"][0])
     if "out_scales" in outputs:
         scales = restored(outputs["out_scales"], launch.out, FP8_ROWS.block_length(1))
         return Blocks(first, scales, None, FP8_ROWS), *more

@@ -11,6 +11,7 @@ from jax import lax
 from jaxgemm._arrays.blocks import Operand
 from jaxgemm._arrays.epilogue import Epilogue, sums_dtype
 from jaxgemm._arrays.layer_step import Kind
+from jaxgemm._arrays.order import Gathered
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit import route_log, xla
@@ -20,7 +21,7 @@ from jaxgemm._cuda.plan import launch as planned
 from jaxgemm._cuda.plan.layout import View
 from jaxgemm._portable.grouped import group_ends
 from jaxgemm._spec.axes import M, positions
-from jaxgemm._spec.formats import BF16, F16, F32, I4
+from jaxgemm._spec.formats import BF16, F16, F32, FP8_ROWS, I4
 
 _EXACT = "exact_"
 _CONDITION = f"{_EXACT}condition"
@@ -83,8 +84,16 @@ def call_of(plan: planned.Plan, arrays: Arrays, gpu: Gpu) -> Call:
         sizes, rows = arrays.group_sizes, plan.product.sizes[M]
         if plan.product.row_groups and out.size("r") != rows:  # Each row is in several parts.
             sizes = jnp.clip(sizes, 0, rows) * (out.size("r") // rows)
+        axis = (
+            "rows"
+            if plan.product.row_groups
+            else "blocks"
+            if plan.product.sums_groups_of_blocks
+            else "depth"
+        )
+        sizes = sizes // FP8_ROWS.block_length(1) if axis == "blocks" else sizes
         it.arguments["group_sizes"] = Buffer(sizes[:, None, None])
-        it.attributes["grouped_axis"] = "rows" if plan.product.row_groups else "depth"
+        it.attributes["grouped_axis"] = axis
     if step := plan.product.step:
         _add_operands_of_step(it, step.kind, launch, arrays.of_step, gpu)
     if launch.exact:
@@ -100,13 +109,18 @@ def _add_operands_of_step(
         _add_operand(it, "gate", launch.b, gate, launch.target, gpu)
         it.arguments.update({f"gate_{k}": _term(x, launch.out) for k, x in epilogue.terms.items()})
     elif kind is Kind.SLOPE:
-        it.arguments.update(g=_term(operands[0].c, launch.out), u=_term(operands[1].c, launch.out))
+        named = zip(("g", "u", "scores"), operands, strict=False)
+        it.arguments.update({name: _term(x.c, launch.out) for name, x in named})
+    elif kind is Kind.PAIR:
+        for name, x in (("gate_a", launch.a), ("gate", launch.b)):
+            _add_operand(it, name, x, operands[x.tensor.position], launch.target, gpu)
 
 
 def _term(term: jax.Array, out: planned.Buffer) -> Buffer:
     sums = sums_dtype(out.dtype)
     term = term if sums == F32 and term.dtype in (BF16, F16) else term.astype(sums)
-    return _broadcast(term, out.view, out.tensor.sizes)
+    is_of_groups = term.ndim > len(out.tensor.shape)  # Then it is `[1, groups, 1, N]`.
+    return Buffer(term) if is_of_groups else _broadcast(term, out.view, out.tensor.sizes)
 
 
 def restored(result: jax.Array, out: planned.Buffer, block: int = 1) -> jax.Array:
@@ -118,6 +132,10 @@ def restored(result: jax.Array, out: planned.Buffer, block: int = 1) -> jax.Arra
 
 
 def _add_operand(it: Call, name: str, x: planned.Buffer, given: Any, target: str, gpu: Gpu) -> None:
+    if isinstance(given, Gathered):
+        it.arguments[name] = Buffer(given.source[None, None], x.view.layout)
+        it.arguments[f"{name}_lines"] = Buffer(given.indices[None, None, None])
+        return
     values, scales, factors, zero_points, inexact = made(x.tensor, given, gpu)
     view, format, interleaved = x.view, x.tensor.format, int(x.tensor.interleaved)
     of_blocks = {"scales": scales} | ({} if zero_points is None else {"zero_points": zero_points})

@@ -25,6 +25,10 @@ def family_of(kernel: str) -> Family:
     return _by_kernel()[kernel]
 
 
-def all_families(step: Kind | None = None) -> list[Family]:
+def all_families(step: Kind | None = None, gathers: int | None = None) -> list[Family]:
     """In the table's order, which breaks ties."""
-    return [x for x in dict.fromkeys(_by_kernel().values()) if x.layer_step is step]
+    return [
+        x
+        for x in dict.fromkeys(_by_kernel().values())
+        if (x.layer_step, x.gathers) == (step, gathers)
+    ]

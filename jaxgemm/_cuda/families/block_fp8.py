@@ -46,7 +46,7 @@ class _WithScales(Promoted):
 class Fp8Block(_WithScales):
     """Needs square blocks in its second operand, or one scale for each of its rows."""
 
-    name = "fp8_block"
+    name, sums_groups_of_blocks = "fp8_block", True
 
     def tile(self, kernel: Kernel) -> Tile:
         groups = kernel.tile_n // math.gcd(kernel.tile_n, 128)
@@ -67,7 +67,7 @@ class Fp8Block(_WithScales):
 
 
 class Fp8Rows(_WithScales):
-    name = "fp8_rows"
+    name, sums_groups_of_blocks = "fp8_rows", True
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
         for form in self.on_fp8_cores(product):

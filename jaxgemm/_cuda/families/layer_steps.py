@@ -45,10 +45,40 @@ class HalfKeeping(_WithStep, dense.Half):
 class HalfSloping(_WithStep, dense.Half):
     name, priced_as, layer_step = "half_sloping", dense.Half.name, Kind.SLOPE
 
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        # Only a layer of experts has scores, and that gathers.
+        if product.step and product.step.is_scored == (self.gathers is not None):
+            yield from super().launches(product, gpu)
+
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
         """Under the mainloop, the step costs only its traffic."""
         heavy = dataclasses.replace(problem, result_bytes=4, c_bytes=4, accumulates=True)
         return super().time(heavy, gpu, choice, costs)
+
+
+class _Paired(_WithStep):
+    """Priced as one product of twice the depth."""
+
+    layer_step = Kind.PAIR
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        for launch in super().launches(product, gpu):
+            if not any(x.repacked or x.tensor.factors for x in (launch.a, launch.b)):
+                yield launch
+
+    def most_splits(self, problem: Problem, squad: int) -> int:
+        return 1
+
+    def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+        return super().time(dataclasses.replace(problem, k=2 * problem.k), gpu, choice, costs)
+
+
+class HalfPaired(_Paired, dense.Half):
+    name, priced_as = "half_paired", dense.Half.name
+
+
+class Fp8BlockPaired(_Paired, block_fp8.Fp8Block):
+    name, priced_as = "fp8_block_paired", block_fp8.Fp8Block.name
 
 
 class _Gated(_WithStep):

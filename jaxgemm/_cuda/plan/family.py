@@ -22,6 +22,8 @@ class Family(abc.ABC):
     priced_as: ClassVar[str | None] = None  # A family of the same speed, whose constants it shares.
     backs_up_widening: ClassVar[bool] = False  # Whether it can redo what Pass.WIDEN got wrong.
     layer_step: ClassVar[Kind | None] = None
+    gathers: ClassVar[int | None] = None  # As in a Product, like the next.
+    sums_groups_of_blocks: ClassVar[bool] = False
     rounds_to_bf16: ClassVar[bool] = True  # Whether it does that to any scaled operand.
 
     @functools.cached_property

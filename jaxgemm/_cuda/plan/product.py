@@ -54,6 +54,7 @@ class Tensor:
     factors: Shape | None = None  # Of what multiplies the sums: one in all, or one for each row.
     position: int = 0  # Among the caller's operands.
     made_by: "tuple[Pass, Tensor] | None" = None  # Unless it is the caller's own.
+    is_gathered: bool = False  # Indices pick its rows from a source.
 
     def __str__(self) -> str:
         return f"{self.format or self.dtype} {list(self.shape)}"
@@ -89,7 +90,7 @@ class Product:
     out: Tensor
     precision: Precision
     epilogue: Epilogue | None = None  # With a ShapeDtypeStruct for each term.
-    groups: int | None = None  # Of the axis M, in a product with `grouped_axes`.
+    groups: int | None = None  # Of the axis M. Where blocks lie along it, each starts on one.
     coarse_scales: bool = False  # Both are in powers of two, and may lose their smallest elements.
     step: LayerStep | None = None  # A gate's weight and terms are just like b's.
     spares_c: bool = False  # Nothing else needs the epilogue's `c`.
@@ -119,6 +120,11 @@ class Product:
         return c.dtype.itemsize if c is not None and c.shape == self.out.shape else 0
 
     @property
+    def gathers(self) -> int | None:
+        """The position of an operand whose rows the kernel must pick."""
+        return next((x.position for x in (self.a, self.b) if x.is_gathered), None)
+
+    @property
     def is_grouped(self) -> bool:
         return self.groups is not None
 
@@ -129,6 +135,10 @@ class Product:
     @property
     def sums_groups(self) -> bool:
         return self.is_grouped and M not in self.out.labels
+
+    @property
+    def sums_groups_of_blocks(self) -> bool:
+        return self.sums_groups and bool(self.formats)
 
     # Before a layout settles which axes merge.
 

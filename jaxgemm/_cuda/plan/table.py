@@ -16,8 +16,8 @@ class Kernel(NamedTuple):
     tile_n: int  # In a gated kernel, of both weights.
 
     @property
-    def has_step(self) -> bool:
-        return self.family.endswith(("_gated", "_keeping", "_sloping"))
+    def is_for_layers(self) -> bool:
+        return self.family.endswith(("_gated", "_keeping", "_sloping", "_paired", "_gathering"))
 
 
 @functools.cache
@@ -30,8 +30,8 @@ def all_kernels() -> dict[str, Kernel]:
 
 @functools.cache
 def kernel_table() -> dict[str, Kernel]:
-    """Those of a product with no LayerStep."""
-    return {name: kernel for name, kernel in all_kernels().items() if not kernel.has_step}
+    """Those of a product with no LayerStep, and nothing to gather."""
+    return {name: kernel for name, kernel in all_kernels().items() if not kernel.is_for_layers}
 
 
 def kernels() -> tuple[str, ...]:

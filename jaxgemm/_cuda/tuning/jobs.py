@@ -6,6 +6,7 @@ import jax
 from jax import lax
 
 from jaxgemm._arrays.blocks import Blocks
+from jaxgemm._arrays.order import Gathered
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit.product import Arrays
 from jaxgemm._cuda.plan.product import Product
@@ -18,9 +19,15 @@ class Job(NamedTuple):
     forced: str | None
 
     @property
+    def is_of_a_layer(self) -> bool:
+        """Then its operands follow rules that random ones would not."""
+        product = self.product
+        return bool(product.step or product.sums_groups_of_blocks) or product.gathers is not None
+
+    @property
     def is_tunable(self) -> bool:
         sizes = (size for leaf in jax.tree.leaves(self.types) for size in leaf.shape)
-        is_free = self.forced is None and self.product.step is None
+        is_free = self.forced is None and not self.is_of_a_layer
         return is_free and all(isinstance(size, int) and size for size in sizes)
 
     @property
@@ -46,7 +53,7 @@ class Job(NamedTuple):
 def _type(x: Any) -> str:
     shape = f"[{','.join(map(str, x.shape))}]"
     if not isinstance(x, Blocks):
-        return f"{x.dtype}{shape}"
+        return f"{'gathered ' * isinstance(x, Gathered)}{x.dtype}{shape}"
     scales = "" if x.scales.dtype == x.format.scale_dtypes[0] else f" with {x.scales.dtype} scales"
     zero_points = "" if x.zero_points is None else " with zero points"
     return f"{'prepared ' * x.prepared}{x.format}{shape}{scales}{zero_points}"

@@ -1,0 +1,170 @@
+// Each of these goes token by token, so that a token's row comes from memory only once.
+#include "common/warp.h"
+#include "passes/quantize/quantize_tile.cuh"
+#include "passes/routing/routing.h"
+
+namespace jaxgemm {
+namespace {
+
+constexpr int kThreads = 256, kUnitCols = 8;
+using Unit = Vector<DType::kBF16, kUnitCols>;
+
+// A warp takes this many vectors a lane, of one choice.
+constexpr int kSpreadUnits = 4, kSpreadCols = kSpreadUnits * kWarpSize * kUnitCols;
+
+// Half a warp holds each block.
+JAXGEMM_DEVICE void store_quantized(const Spreading& p, Unit unit, int row, int col) {
+  using Codec = Element<DType::kE4M3>;
+  constexpr float kLimit = kCeiling<DType::kE4M3, DType::kBF16>;
+  uint32_t most = 0;
+#pragma unroll
+  for (int i = 0; i < Unit::kWords; ++i) most = __vmaxu2(most, unit.words[i] & 0x7FFF7FFF);
+  const float amax = max_across_lanes<kScaleBlock / kUnitCols>(
+      __uint_as_float(max(most << 16, most & 0xFFFF0000)));
+  if (amax > kLimit && p.rounding != Rounding::kNearest) {
+    unit.fill([&](int i) { return fminf(fmaxf(unit.get(i), -kLimit), kLimit); });
+  }
+  const BlockFp8Rule rule(p.rounding, amax);
+  Vector<DType::kE4M3, kUnitCols> codes;
+#pragma unroll
+  for (int word = 0; word < codes.kWords; ++word) {
+    float scaled[Codec::kPerWord];
+#pragma unroll
+    for (int i = 0; i < Codec::kPerWord; ++i)
+      scaled[i] = rule.apply(unit.get(word * Codec::kPerWord + i));
+    codes.words[word] = is_finite(amax) ? Codec::encode_word(scaled) : 0;
+  }
+  if (col >= p.x.cols) return;
+  codes.store(p.values, p.values.offset({}, row, col));
+  if (col % kScaleBlock == 0) *p.scales.at<float>({}, row, col / kScaleBlock) = rule.scale;
+}
+
+template <bool kQuantizes>
+JAXGEMM_DEVICE void store_row(const Spreading& p, const Unit (&units)[kSpreadUnits], int row,
+                              int first_col) {
+#pragma unroll
+  for (int i = 0; i < kSpreadUnits; ++i) {
+    const int col = first_col + i * kWarpSize * kUnitCols;
+    if constexpr (kQuantizes) {
+      store_quantized(p, units[i], row, col);
+    } else if (col < p.x.cols) {
+      units[i].store(p.values, p.values.offset({}, row, col));
+    }
+  }
+}
+
+// Number i copies choice i, and clears row i if that has no token.
+template <bool kQuantizes>
+__global__ void __launch_bounds__(kThreads, 4)
+    spread_kernel(const __grid_constant__ Spreading p, const Divisor pieces, const Divisor k) {
+  const auto [index, piece] =
+      pieces.divide(blockIdx.x * (kThreads / kWarpSize) + threadIdx.x / kWarpSize);
+  const int token = k.divide(index).quotient,
+            first_col = piece * kSpreadCols + lane_index() * kUnitCols;
+  Unit units[kSpreadUnits] = {};
+#pragma unroll
+  for (int i = 0; i < kSpreadUnits; ++i) {
+    const int col = first_col + i * kWarpSize * kUnitCols;
+    if (token < p.x.rows && col < p.x.cols) units[i].load(p.x, p.x.offset({}, token, col));
+  }
+  await_earlier_kernels();
+  if (index >= p.tokens.cols) return;
+  const uint32_t row = token < p.x.rows ? __ldcg(static_cast<const int*>(p.rows.data) + index) : -1;
+  const bool is_empty = __ldcg(static_cast<const int*>(p.tokens.data) + index) < 0;
+  if (row < p.tokens.cols) store_row<kQuantizes>(p, units, row, first_col);
+  if (is_empty) store_row<kQuantizes>(p, {}, index, first_col);
+}
+
+// The tiles run along the sorted rows first, so the columns of `x` that they read stay in L2.
+__global__ void __launch_bounds__(kTileThreads, 3)
+    spread_transposed_kernel(const __grid_constant__ QuantizeProblem problem,
+                             const __grid_constant__ Matrix x, const int32_t* tokens,
+                             const TileGrid grid) {
+  Patch<DType::kBF16, true, kRunLength> patch(grid.tile(blockIdx.x));
+  patch.load_picked(x, tokens);
+  quantize_patch<BlockFp8Rule>(problem, patch);
+}
+
+// A thread takes one vector of a token.
+__global__ void __launch_bounds__(kThreads, 4)
+    combine_kernel(const __grid_constant__ Combining p, const Divisor units) {
+  constexpr int kInFlight = 4;
+  const auto [token, unit] = units.divide(blockIdx.x * kThreads + threadIdx.x);
+  if (token >= p.out.rows) return;
+  const int col = unit * kUnitCols, k = p.rows.cols;
+  float sums[kUnitCols] = {};
+#pragma unroll 1
+  for (int first = 0; first < k; first += kInFlight) {
+    const int64_t choice = int64_t{token} * k + first;
+    const auto read = [&](const Matrix& m, int j) -> uint32_t {
+      return first + j < k ? __ldg(static_cast<const int*>(m.data) + choice + j) : -1;
+    };
+    uint32_t rows[kInFlight];
+    float scores[kInFlight];
+    Unit terms[kInFlight] = {};
+    const auto add_terms = [&] {
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+#pragma unroll
+        for (int i = 0; i < kUnitCols; ++i) sums[i] += scores[j] * terms[j].get(i);
+      }
+    };
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) rows[j] = read(p.rows, j);
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      if (rows[j] < p.y.rows) terms[j].load(p.y, p.y.offset({}, rows[j], col));
+    }
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      scores[j] = 1;
+      if (rows[j] >= p.y.rows || !p.scores) continue;
+      scores[j] = load_as_float(p.scores.data, p.scores.dtype, choice + j);
+    }
+    add_terms();
+    if (!p.biases) continue;
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      const uint32_t expert = read(p.experts, j);
+      if (expert < p.biases.rows) terms[j].load(p.biases, p.biases.offset({}, expert, col));
+    }
+    add_terms();
+  }
+  Unit out;
+  out.fill([&](int i) { return sums[i]; });
+  out.store(p.out, p.out.offset({}, token, col));
+}
+
+}  // namespace
+
+void load_moves() {
+  load_kernel<spread_kernel<false>, Gpu::kHopper>();
+  load_kernel<spread_kernel<true>, Gpu::kHopper>();
+  load_kernel<spread_transposed_kernel, Gpu::kHopper>();
+  load_kernel<combine_kernel, Gpu::kHopper>();
+}
+
+void launch_routing(const Spreading& p, Start start, cudaStream_t stream) {
+  load_moves();
+  const int pieces = ceil_div(p.x.cols, kSpreadCols);
+  const dim3 grid(ceil_div(p.tokens.cols * pieces, kThreads / kWarpSize));
+  launch_kernel(p.scales ? spread_kernel<true> : spread_kernel<false>,
+                {grid, kThreads, stream, 0, start}, p, Divisor(pieces), Divisor(p.rows.cols));
+}
+
+void launch_routing(const TransposedSpreading& p, cudaStream_t stream) {
+  load_moves();
+  const QuantizeProblem problem{{{}, p.values, p.scales, {}, 1, kScaleBlock}, {}, p.rounding};
+  const TileGrid grid(p.values);
+  launch_kernel(spread_transposed_kernel, {dim3(grid.count()), kTileThreads, stream}, problem, p.x,
+                static_cast<const int32_t*>(p.tokens.data), grid);
+}
+
+void launch_routing(const Combining& p, cudaStream_t stream) {
+  load_moves();
+  const int units = p.out.cols / kUnitCols;
+  launch_kernel(combine_kernel, {dim3(ceil_div(p.out.rows * units, kThreads)), kThreads, stream}, p,
+                Divisor(units));
+}
+
+}  // namespace jaxgemm
