@@ -53,7 +53,7 @@ def carrying(step: Callable[..., Any], start: Callable[[], Any], *args: Any) -> 
 
 @functools.cache
 def _noise() -> jax.Array:
-    return jax.random.normal(jax.random.key(0), (2**29 + 2**26,), F32)
+    return jax.random.normal(jax.random.key(0), (2**30 + 2**26,), F32)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -87,7 +87,9 @@ def tile_of(name):
 
 
 STEP_KERNELS = [
-    name for name in all_kernels() if family_of(name).layer_step and family_of(name).gathers is None
+    name
+    for name in all_kernels()
+    if family_of(name).layer_step and "gathering" not in name and "scored" not in name
 ]
 PERSISTENT = [name for name, kernel in kernel_table().items() if kernel.folder == "sm90"]
 

@@ -16,6 +16,7 @@ import pytest
 import jaxgemm
 from jaxgemm._arrays.gating import Gating
 from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import all_kernels, kernel_table
 from tests.csrc import test_layer_steps as layer_steps
@@ -183,6 +184,7 @@ def other(rng, name):
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
     always_gather(pytest.MonkeyPatch())
+    pieces._LEAST_WORK = 0
     steps = {all_kernels()[name].family: name for name in reversed(STEP_KERNELS)}.values()
     for name in sys.argv[1:] or [*one_kernel_of_each_family(), *steps, *OTHERS]:
         (other if name in OTHERS else with_step if name in STEP_KERNELS else product)(rng, name)

@@ -52,6 +52,10 @@ auto load_kernel(int shared_bytes = 0) {
 enum class Start { kInOrder, kEarly };
 
 #ifdef __CUDACC__
+JAXGEMM_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Also lets the next kernel start, if that is an early one.
 JAXGEMM_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

@@ -79,18 +79,21 @@ class GateFunction {
   const Gate& gate_;
 };
 
-// The backward pass of eight numbers of a hidden row, which `score` multiplied.
+// The backward pass of a few numbers of a hidden row, which `score` multiplied.
+template <int kCount>
 struct Slopes {
-  static constexpr int kCols = 8;
+  static constexpr int kCols = kCount, kWords = kCount / 2;
 
-  uint32_t g[4], u[4], hidden[4];
+  uint32_t g[kWords], u[kWords], hidden[kWords];
   float of_score = 0;
 
+  Slopes() = default;
+
   template <class Function>
-  JAXGEMM_DEVICE Slopes(Function gate, const uint32_t (&gs)[4], const uint32_t (&us)[4],
-                        const uint32_t (&of_hidden)[4], float score) {
+  JAXGEMM_DEVICE Slopes(Function gate, const uint32_t (&gs)[kWords], const uint32_t (&us)[kWords],
+                        const uint32_t (&of_hidden)[kWords], float score) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kWords; ++i) {
       const float2 gradient = unpack_pair<DType::kBF16>(of_hidden[i]);
       const float2 own = unpack_pair<DType::kBF16>(gate.hidden(gs[i], us[i]));
       const auto both = gate.gradients(gs[i], us[i], {score * gradient.x, score * gradient.y});
@@ -101,14 +104,16 @@ struct Slopes {
     }
   }
 
-  // Each half of the warp holds a block of one row. A lane that is not `inside` adds nothing.
-  JAXGEMM_DEVICE void store_score_part(const Matrix& parts, bool inside, int row, int col) const {
+  // Neighbouring lanes hold a block of one row. One that is not `inside` adds nothing.
+  JAXGEMM_DEVICE void store_score_part(const Matrix& parts, bool inside, int row,
+                                       unsigned col) const {
     float sum = inside ? of_score : 0;
 #pragma unroll
     for (int lanes = 1; lanes < kScaleBlock / kCols; lanes *= 2) {
       sum += __shfl_xor_sync(kAllLanes, sum, lanes);
     }
-    if (inside && col % kScaleBlock == 0) *parts.at<float>({}, row, col / kScaleBlock) = sum;
+    if (inside && col % kScaleBlock == 0)
+      static_cast<float*>(parts.data)[int64_t{row} * parts.cols + col / kScaleBlock] = sum;
   }
 };
 

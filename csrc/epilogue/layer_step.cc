@@ -47,7 +47,8 @@ Gate::Gate(Kind kind, float limit)
 
 void check_scores(const Matrix& scores, const Matrix& parts, const Matrix& hidden) {
   const auto fits = [&](const Matrix& m, int cols) {
-    return m.dtype == DType::kF32 && m.batch_size() == 1 && m.rows == hidden.rows && m.cols == cols;
+    return m.dtype == DType::kF32 && m.batch_size() == 1 && m.col_stride <= 1 &&
+           m.rows == hidden.rows && m.cols == cols;
   };
   require(!scores || (hidden.batch_size() == 1 && fits(scores, 1) &&
                       fits(parts, ceil_div(hidden.cols, kScaleBlock))),

@@ -7,6 +7,7 @@
 #include "ffi/call.h"
 #include "ffi/options.h"
 #include "passes/mx/route.h"
+#include "passes/pieces/pieces.h"
 #include "passes/repack/repack.h"
 
 namespace jaxgemm {
@@ -112,6 +113,7 @@ struct Gemm {
   GemmProblem problem;
   const GemmKernel& kernel;
   Schedule schedule;
+  std::optional<Pieces> pieces;
 
   // If there is a product `before`, its result is this one's first operand. If there is one to
   // `redo`, this has its results, and runs only on a condition.
@@ -151,11 +153,21 @@ struct Gemm {
             "the kernel '", kernel.name,
             "' was built for another step, gather or groups than this call's");
     kernel.check(problem, schedule);
+    if (const Matrix sums = call.optional_matrix("pieces")) {
+      uint32_t* table = call.words("table", Pieces::table_words(problem.groups, sums));
+      pieces = {problem.groups, problem.out, sums, reinterpret_cast<int32_t*>(table)};
+      check_pieces(*pieces, problem);
+      kernel.check(pieces->rest(problem), schedule);
+    }
   }
 
   void launch(cudaStream_t stream) const {
     launch_repack(a, b, stream);
-    kernel.launch(problem, schedule, stream);
+    if (!pieces) return kernel.launch(problem, schedule, stream);
+    launch_cutting(*pieces, stream);
+    kernel.launch(pieces->shortened(problem), schedule, stream);
+    kernel.launch(pieces->rest(problem), schedule, stream);
+    launch_adding(*pieces, stream);
   }
 };
 
@@ -164,6 +176,7 @@ constexpr std::string_view kExact = "exact_";
 void load_product(const Call& call) {
   read_kernel(call).load();
   if (call.optional_matrix("a_source") || call.optional_matrix("b_source")) load_repack();
+  if (call.optional_matrix("pieces")) load_pieces();
 }
 
 // A product of widened weights comes with one of the original ones, for where those were inexact.

@@ -35,6 +35,8 @@ struct Groups {
   const int32_t* sizes = nullptr;
   int count = 0, extent = 0;
   int64_t outer_stride = 0;
+  // Optional, along K: each result's begin and end, in place of its group's. See passes/pieces.
+  const int32_t* ranges = nullptr;
 
   JAXGEMM_HOST_DEVICE const int32_t* of(int outer) const { return sizes + outer * outer_stride; }
   bool divide_depth() const { return axis == Axis::kDepth || axis == Axis::kBlocks; }

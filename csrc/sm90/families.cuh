@@ -131,6 +131,10 @@ using half_gathering_sloping = WithStep<half_gathering<kRows, kCols>, LayerStep:
                                         /*kUnderNextTile=*/true, /*kTakesScores=*/true>;
 
 template <int kRows, int kCols>
+using half_scored_sloping = WithStep<half<kRows, kCols>, LayerStep::Kind::kSlope,
+                                     /*kUnderNextTile=*/true, /*kTakesScores=*/true>;
+
+template <int kRows, int kCols>
 using half_paired = Paired<half<kRows, kCols>>;
 
 template <int kRows, int kCols>

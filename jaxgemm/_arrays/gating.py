@@ -46,7 +46,7 @@ class Gating:
         """Keeps each number on its side of the limit, and so keeps its slope."""
         if self.limit is not None:
             bits = np.float32(self.limit).view(np.uint32) >> 16
-            within, beyond = (np.uint32([bits, bits + 1]) << 16).view(np.float32)
+            within, beyond = (np.array([bits, bits + 1], np.uint32) << 16).view(np.float32)
             size = jnp.abs(x)
             sided = jnp.copysign(jnp.where(size > self.limit, beyond, within), x)
             x = jnp.where((size > within) & (size < beyond), sided, x)

@@ -56,7 +56,7 @@ class LayerStep:
     def composed(
         self,
         multiply: Callable[..., jax.Array],
-        quantize: Callable[..., Blocks],
+        quantize: Callable[..., Blocks] | None,
         *operands: Any,
         axes: Axes,
         gate_labels: Labels,
@@ -86,5 +86,6 @@ class LayerStep:
         g, u = (self.gating.rounded(x, dtype) for x in (g, u))
         hidden: Any = self.gating.hidden(g, u)
         if self.rounding:
+            assert quantize
             hidden = quantize(hidden, format=FP8_ROWS, rounding=self.rounding, transposed=False)
         return (hidden, g, u) if self.keeps else (hidden,)

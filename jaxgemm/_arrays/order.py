@@ -16,7 +16,8 @@ class Order(NamedTuple):
     scores: Any  # Of each row, or 0.
 
     @classmethod
-    def types(cls, tokens: int, k: int, experts: int, multiple: int) -> "Order":
+    def types(cls, choices: Any, experts: int, multiple: int) -> "Order":
+        tokens, k = choices.shape
         rows = (tokens * k + min(experts, tokens * k) * (multiple - 1)) // multiple * multiple
         integers = (jax.ShapeDtypeStruct(x, I32) for x in ((experts,), (tokens, k), (rows,)))
         return cls._make((*integers, jax.ShapeDtypeStruct((rows,), F32)))

@@ -12,6 +12,7 @@ from jaxgemm._cuda.plan import forms
 from jaxgemm._cuda.plan.costs import fitted_costs, steps_after, steps_before, streaming_time
 from jaxgemm._cuda.plan.family import BAND_ROWS, Family, ranked
 from jaxgemm._cuda.plan.launch import Launch, Plan, Step
+from jaxgemm._cuda.plan.pieces import with_pieces
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._cuda.plan.product import Product
 from jaxgemm._spec.formats import BF16, E4M3, F16, F32, F64
@@ -74,7 +75,7 @@ def launches(
 
 
 def offer(product: Product, gpu: Gpu, launch: Launch, choice: Choice) -> Plan:
-    x = launch.problem
+    launch, x = with_pieces(launch, choice, gpu), launch.problem
     text = f"kernel: {choice}, on {x.batch} x {x.m} x {x.n} x {x.k} (batch, M, N, K)"
     kernel = Step(text, family_of(choice.kernel).time(x, gpu, choice, fitted_costs()))
     steps = *steps_before(launch, gpu), *launch.steps, kernel, *steps_after(product, launch, gpu)

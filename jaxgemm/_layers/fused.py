@@ -78,7 +78,9 @@ def layer(
         return _both_products(options, x, weights, residual)
     if isinstance(weights.up.weight, ScaledArray):
         leaves, tree = jax.tree.flatten((x, weights, residual))
-        return _with_frozen_weights(options, composed, *tree.unflatten(varying_alike(leaves)))
+        return _with_frozen_weights(
+            options, composed, *jax.tree.unflatten(tree, varying_alike(leaves))
+        )
 
     tokens, (gate, up, down) = x.shape[:-1], filter(None, weights)
     if residual is not None:
@@ -112,7 +114,10 @@ def _gated(options: Options, x: Any, weights: Weights) -> tuple[list[Any], dict[
     step = LayerStep(
         Kind.GATE, gating_of(options), rounding=options.recipe and options.recipe.rounding
     )
-    params = {"axes": Axes((*tokens, d), up_labels, (*tokens, n)), "gate_labels": gate_labels}
+    params: dict[str, Any] = {
+        "axes": Axes((*tokens, d), up_labels, (*tokens, n)),
+        "gate_labels": gate_labels,
+    }
     params |= {"step": step, "precision": options.precision}
     return [stored(x, ())[0], up, up_terms, gate, gate_terms], params
 

@@ -48,7 +48,7 @@ def layer(
         for each in weights
     )
     leaves, tree = jax.tree.flatten((x, experts, scores, weights))
-    return _layer(options, composed, *tree.unflatten(varying_alike(leaves)))
+    return _layer(options, composed, *jax.tree.unflatten(tree, varying_alike(leaves)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -91,7 +91,7 @@ def _on_device(
     """Or on a whole mesh, where XLA places it."""
     shape, tokens = (*x.shape[:-1], weights.down.weight.shape[-1]), math.prod(x.shape[:-1])
     matrices = [each.reshape(tokens, each.shape[-1]) for each in (x, experts, scores)]
-    composed = functools.partial(_composed, options)
+    composed: Any = functools.partial(_composed, options)
     if reason := fused_experts.obstacle(options, x, experts, weights):
         passes = "pass: XLA sorts and gathers the rows, runs the activation, and sums the results"
         note_layer("moe", x, weights, options, unfused(reason), passes)

@@ -9,7 +9,7 @@ from jaxgemm._spec.formats import F32, I32
 
 
 def sort(experts: jax.Array, scores: jax.Array, count: int, multiple: int) -> Order:
-    (tokens, k), (length,) = experts.shape, Order.types(*experts.shape, count, multiple)[2].shape
+    (tokens, k), (length,) = experts.shape, Order.types(experts, count, multiple).tokens.shape
     keys = jnp.where((experts >= 0) & (experts < count), experts, count).ravel()
     positions = jnp.arange(tokens * k, dtype=I32)
     ordered, choices = lax.sort((keys, positions), num_keys=1)

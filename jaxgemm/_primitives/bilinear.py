@@ -121,12 +121,12 @@ def tangent_of(
     leaves, tree = jax.tree.flatten(list(operands))
     moves: list[Any] = []
     for x, t in zip(operands, tangents, strict=True):
-        own = jax.tree.structure(x)
+        own: Any = jax.tree.structure(x)
         moves += [None] * own.num_leaves if t is None else own.flatten_up_to(t)
     moving = {i: t for i, t in enumerate(moves) if t is not None}
 
     def of_moving(some: dict[int, jax.Array]) -> Any:
-        return function(*tree.unflatten(some.get(i, x) for i, x in enumerate(leaves)))
+        return function(*jax.tree.unflatten(tree, (some.get(i, x) for i, x in enumerate(leaves))))
 
     return jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])[1] if moving else None
 

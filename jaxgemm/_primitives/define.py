@@ -151,8 +151,12 @@ class Operation:
                 raise _not_differentiable("with respect to a ScaledArray")
             tangents = [None if isinstance(t, Blocks) else t for t in tangents]
             out, tangent = rule(structure.of(primals), tangents, **params)
-            outs, tree = jax.tree.flatten(out)
-            own = [None] * len(outs) if tangent is None else tree.flatten_up_to(tangent)
+            outs = jax.tree.leaves(out)
+            own = (
+                [None] * len(outs)
+                if tangent is None
+                else jax.tree.leaves(tangent, lambda x: x is None)
+            )
             return outs, [
                 ad.Zero(jax.typeof(x).to_tangent_aval())
                 if t is None or not jnp.issubdtype(x.dtype, jnp.inexact)

@@ -27,6 +27,8 @@ from jaxgemm._spec.precision import Precision
 # With fewer rows, copying them costs less than the gathering kernels' large tiles would.
 _LEAST_GATHERED_ROWS = 64  # For each expert.
 _LEAST_GATHERED_BYTES = 8 << 20
+# Gathering slows a product by about a tenth, which in wider experts also costs more than a copy.
+_WIDEST_GATHERING = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Steps:
     """In plain JAX and grouped products. With a `rounding`, rows are in block FP8."""
 
     count: int  # Of experts.
+    width: int  # Of a hidden row.
     rounding: str | None
     precision: Precision
 
@@ -151,7 +154,8 @@ class HopperSteps(Steps):
     def _gathers(self, x: jax.Array, rows: int, weight: Any) -> bool:
         is_large = rows * x.shape[1] * x.dtype.itemsize >= _LEAST_GATHERED_BYTES
         is_dense = not (self.rounding or isinstance(weight, Blocks))
-        return is_dense and is_large and rows >= _LEAST_GATHERED_ROWS * self.count
+        fills_tiles = rows >= _LEAST_GATHERED_ROWS * self.count
+        return is_dense and is_large and fills_tiles and self.width <= _WIDEST_GATHERING
 
     def _multiply(self, order: Order) -> Any:
         options = {"group_sizes": order.sizes[None], "precision": self.precision}
@@ -165,7 +169,10 @@ def _has_vectors(x: jax.Array) -> bool:
     return x.shape[-1] % cuda.VECTOR == 0
 
 
-def steps_for(gpu: Gpu | None, count: int, rounding: str | None, precision: Precision) -> Steps:
+def steps_for(
+    gpu: Gpu | None, down: tuple[int, ...], rounding: str | None, precision: Precision
+) -> Steps:
+    count, width, _ = down
     if gpu and gpu.is_hopper:
-        return HopperSteps(count, rounding, precision, gpu)
-    return Steps(count, rounding, precision)
+        return HopperSteps(count, width, rounding, precision, gpu)
+    return Steps(count, width, rounding, precision)

@@ -53,7 +53,7 @@ def _forward(
     precision: Precision,
 ) -> tuple[Any, ...]:
     """The result, and if it `keeps` them the Order and the sorted g and u."""
-    steps = steps_for(gpu, up.shape[0], rounding, precision)
+    steps = steps_for(gpu, _nominal(down, is_nk[2]), rounding, precision)
     order, rows = steps.sort(experts, scores, _multiple(keeps, rounding), x, up)
     (gate, up, down), axes = _with_batch(gate, up, down), list(map(grouped_axes, is_nk))
     terms = [Epilogue(bias=None if b is None else b[None, :, None]) for b in biases[:2]]
@@ -77,7 +77,7 @@ def _forward_types(
     down, experts = operands[2], operands[5]
     count, n, width = _nominal(down, is_nk[2])
     out = jax.ShapeDtypeStruct((experts.shape[0], width), BF16)
-    order = Order.types(*experts.shape, count, _multiple(keeps, rounding))
+    order = Order.types(experts, count, _multiple(keeps, rounding))
     hidden = jax.ShapeDtypeStruct((1, *order.tokens.shape, n), BF16)
     return (out, order, hidden, hidden) if keeps else (out,)
 
@@ -106,7 +106,7 @@ def _backward(
     precision: Precision,
 ) -> tuple[Any, ...]:
     """The gradients of the weights, each `[E, in, out]`, and of the biases, `x` and the scores."""
-    steps = steps_for(gpu, up.shape[0], rounding, precision)
+    steps = steps_for(gpu, _nominal(down, is_nk[2]), rounding, precision)
     (gate, up, down), axes = _with_batch(gate, up, down), [grouped_axes(not x) for x in is_nk]
     dy_rows, scores = steps.rows(dy, order), order.scores[None, :, None]
     if rounding:

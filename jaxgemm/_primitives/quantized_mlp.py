@@ -51,7 +51,7 @@ def quantized_mlp(
     """`x[tokens, d]` through gate, up and down, in bf16. The options are the first of a `_Plan`."""
     types = jax.tree.map(lambda term: jax.ShapeDtypeStruct(term.shape, term.dtype), terms)
     leaves, tree = jax.tree.flatten((x, weights, terms))
-    return _layer(_Plan._make((*options, types)), *tree.unflatten(varying_alike(leaves)))
+    return _layer(_Plan._make((*options, types)), *jax.tree.unflatten(tree, varying_alike(leaves)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -94,8 +94,9 @@ def plain_product(
     **params: Any,
 ) -> jax.Array:
     """On a GPU, or portably."""
-    on_gpu = functools.partial(lower.product, gpu=gpu, kernel=None)
-    lowering = on_gpu if gpu else portable_product.product
+    lowering: Any = (
+        functools.partial(lower.product, gpu=gpu, kernel=None) if gpu else portable_product.product
+    )
     operands = lhs, rhs, *filter(None, [epilogue.or_none()])
     return (
         on_share(lowering, share, *operands, **params) if share else lowering(*operands, **params)

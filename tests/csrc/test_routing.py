@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 from jaxgemm._cuda.device import H100
+from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._primitives.expert_steps import HopperSteps, Steps
 from jaxgemm._spec.axes import grouped_axes
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 
 def both(function, count, rounding, *arrays):
-    options = count, rounding, lax.Precision.DEFAULT
+    options = count, 256, rounding, lax.Precision.DEFAULT
     wanted = jax.jit(function, static_argnums=0)(
         Steps(*options), *jax.device_put(arrays, jax.devices("cpu")[0])
     )
@@ -67,7 +68,8 @@ def test_combining(rng, k):
     ],
     ids=str,
 )
-def test_products(rng, monkeypatch, role, choice):
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_products(rng, monkeypatch, role, choice, in_pieces):
     rounding = "exact_up" if role == "narrow" else None
 
     def run(steps, experts, scores, x, w):
@@ -78,6 +80,7 @@ def test_products(rng, monkeypatch, role, choice):
         operands = steps.columns(x, order), other
         return steps.outer_product(*operands[:: -1 if role == "rhs" else 1], order)
 
+    monkeypatch.setattr(pieces, "_LEAST_WORK", 0 if in_pieces else np.inf)
     always_gather(monkeypatch)
     force(monkeypatch, choice)
     arrays = (host_operand(rng, shape, BF16) for shape in ((1500, 424), (1, 40, 424, 520)))

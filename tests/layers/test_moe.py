@@ -10,7 +10,8 @@ from jax import export, lax
 from jax.sharding import PartitionSpec as P
 
 import jaxgemm
-from tests.families import always_gather
+from jaxgemm._cuda.plan.problem import Choice
+from tests.families import always_gather, force
 from tests.jaxprs import equations
 from tests.layers import reference
 from tests.layers.reference import assert_matches, expected, with_gradients
@@ -51,9 +52,12 @@ def test_result_and_gradients(backend, rng, sizes, kinds, options):
     assert check(rng, given, **options)[0].dtype == given["x"].dtype
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_rows_gathered_inside_the_products(backend, rng, monkeypatch, transposed):
-    always_gather(monkeypatch)
+@pytest.mark.parametrize(("gathers", "transposed"), [(True, False), (True, True), (False, False)])
+def test_steps_inside_the_products(backend, rng, monkeypatch, gathers, transposed):
+    if gathers:
+        always_gather(monkeypatch)
+    force(monkeypatch, Choice(f"sm90_half_{'gathering' if gathers else 'scored'}_sloping_128x256"))
+    jax.clear_caches()
     given = arguments(rng, (900,), 256, 264, 320, count=3)
 
     def layer(gate, up, down, **others):

@@ -6,7 +6,7 @@
 namespace jaxgemm {
 namespace {
 
-constexpr int kUnitCols = Slopes::kCols, kUnitsPerRow = kTileSize / kUnitCols;
+constexpr int kUnitCols = 8, kUnitsPerRow = kTileSize / kUnitCols;
 using Unit = Vector<DType::kBF16, kUnitCols>;
 enum Result { kOfG, kOfU, kHidden, kResults };
 constexpr int kSharedBytes = kResults * kTileSize * kUnitsPerRow * sizeof(Unit);
@@ -43,7 +43,7 @@ JAXGEMM_DEVICE void find_gradients(const QuantizeSlopes& p, const TileGrid::Tile
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const Slopes slopes(gate, g[i].words, u[i].words, of_hidden[i].words, scores[i]);
+      const Slopes<kUnitCols> slopes(gate, g[i].words, u[i].words, of_hidden[i].words, scores[i]);
       const auto put = [&](Result result, const uint32_t (&words)[4]) {
         *static_cast<uint4*>(in_shared(result, row_of(i), col)) = {words[0], words[1], words[2],
                                                                    words[3]};
@@ -67,10 +67,21 @@ JAXGEMM_DEVICE void quantize_result(int result, const QuantizeProblem& problem,
   quantize_patch<BlockFp8Rule>(problem, patch);
 }
 
+// Memory would otherwise idle while an SM's blocks quantize.
+JAXGEMM_DEVICE void prefetch(const QuantizeSlopes& p, const TileGrid::Tile& tile) {
+  const int row = tile.row + threadIdx.x / 2, col = tile.col + threadIdx.x % 2 * kTileSize / 2;
+  if (row >= p.g.rows || col >= p.g.cols) return;
+  prefetch_to_l2(p.g.at<uint16_t>(tile.batch, row, col));
+  prefetch_to_l2(p.u.at<uint16_t>(tile.batch, row, col));
+  prefetch_to_l2(p.hidden_gradient.at<uint16_t>(tile.batch, row, col));
+}
+
 __global__ void __launch_bounds__(kTileThreads, 2)
-    quantize_slopes_kernel(const __grid_constant__ QuantizeSlopes p, const TileGrid grid) {
+    quantize_slopes_kernel(const __grid_constant__ QuantizeSlopes p, const TileGrid grid,
+                           const int ahead) {
   const TileGrid::Tile tile = grid.tile(blockIdx.x);
   with_gate(p.gate, [&](auto gate) { find_gradients(p, tile, gate); });
+  if (blockIdx.x + ahead < grid.count()) prefetch(p, grid.tile(blockIdx.x + ahead));
   __syncthreads();
 #pragma unroll 1
   for (int result = kOfG; result < kHidden; ++result) {
@@ -89,7 +100,8 @@ void load_quantize_slopes() { load_kernel<quantize_slopes_kernel>(kSharedBytes);
 void launch_quantize_slopes(const QuantizeSlopes& problem, cudaStream_t stream) {
   const TileGrid grid(problem.g);
   launch_kernel(load_kernel<quantize_slopes_kernel>(kSharedBytes),
-                {dim3(grid.count()), kTileThreads, stream, kSharedBytes}, problem, grid);
+                {dim3(grid.count()), kTileThreads, stream, kSharedBytes}, problem, grid,
+                2 * sm_count());
 }
 
 }  // namespace jaxgemm

@@ -9,70 +9,89 @@ namespace {
 constexpr int kThreads = 256, kUnitCols = 8;
 using Unit = Vector<DType::kBF16, kUnitCols>;
 
-// A warp takes this many vectors a lane, of one choice.
-constexpr int kSpreadUnits = 4, kSpreadCols = kSpreadUnits * kWarpSize * kUnitCols;
+// A warp takes this many vectors a lane, of one token.
+constexpr int kSpreadUnits = 2, kSpreadCols = kSpreadUnits * kWarpSize * kUnitCols;
+
+struct PlainUnit {
+  Unit unit;
+
+  JAXGEMM_DEVICE PlainUnit(const Unit& given, Rounding) : unit(given) {}
+
+  JAXGEMM_DEVICE void store(const Spreading& p, int row, int col) const {
+    unit.store(p.values, p.values.offset({}, row, col));
+  }
+};
 
 // Half a warp holds each block.
-JAXGEMM_DEVICE void store_quantized(const Spreading& p, Unit unit, int row, int col) {
-  using Codec = Element<DType::kE4M3>;
-  constexpr float kLimit = kCeiling<DType::kE4M3, DType::kBF16>;
-  uint32_t most = 0;
-#pragma unroll
-  for (int i = 0; i < Unit::kWords; ++i) most = __vmaxu2(most, unit.words[i] & 0x7FFF7FFF);
-  const float amax = max_across_lanes<kScaleBlock / kUnitCols>(
-      __uint_as_float(max(most << 16, most & 0xFFFF0000)));
-  if (amax > kLimit && p.rounding != Rounding::kNearest) {
-    unit.fill([&](int i) { return fminf(fmaxf(unit.get(i), -kLimit), kLimit); });
-  }
-  const BlockFp8Rule rule(p.rounding, amax);
+struct QuantizedUnit {
   Vector<DType::kE4M3, kUnitCols> codes;
-#pragma unroll
-  for (int word = 0; word < codes.kWords; ++word) {
-    float scaled[Codec::kPerWord];
-#pragma unroll
-    for (int i = 0; i < Codec::kPerWord; ++i)
-      scaled[i] = rule.apply(unit.get(word * Codec::kPerWord + i));
-    codes.words[word] = is_finite(amax) ? Codec::encode_word(scaled) : 0;
-  }
-  if (col >= p.x.cols) return;
-  codes.store(p.values, p.values.offset({}, row, col));
-  if (col % kScaleBlock == 0) *p.scales.at<float>({}, row, col / kScaleBlock) = rule.scale;
-}
+  float scale;
 
-template <bool kQuantizes>
-JAXGEMM_DEVICE void store_row(const Spreading& p, const Unit (&units)[kSpreadUnits], int row,
-                              int first_col) {
+  JAXGEMM_DEVICE QuantizedUnit(Unit unit, Rounding rounding) {
+    using Codec = Element<DType::kE4M3>;
+    constexpr float kLimit = kCeiling<DType::kE4M3, DType::kBF16>;
+    uint32_t most = 0;
 #pragma unroll
-  for (int i = 0; i < kSpreadUnits; ++i) {
-    const int col = first_col + i * kWarpSize * kUnitCols;
-    if constexpr (kQuantizes) {
-      store_quantized(p, units[i], row, col);
-    } else if (col < p.x.cols) {
-      units[i].store(p.values, p.values.offset({}, row, col));
+    for (int i = 0; i < Unit::kWords; ++i) most = __vmaxu2(most, unit.words[i] & 0x7FFF7FFF);
+    const float amax = max_across_lanes<kScaleBlock / kUnitCols>(
+        __uint_as_float(max(most << 16, most & 0xFFFF0000)));
+    if (amax > kLimit && rounding != Rounding::kNearest) {
+      unit.fill([&](int i) { return fminf(fmaxf(unit.get(i), -kLimit), kLimit); });
+    }
+    const BlockFp8Rule rule(rounding, amax);
+    scale = rule.scale;
+#pragma unroll
+    for (int word = 0; word < codes.kWords; ++word) {
+      float scaled[Codec::kPerWord];
+#pragma unroll
+      for (int i = 0; i < Codec::kPerWord; ++i)
+        scaled[i] = rule.apply(unit.get(word * Codec::kPerWord + i));
+      codes.words[word] = is_finite(amax) ? Codec::encode_word(scaled) : 0;
     }
   }
-}
 
-// Number i copies choice i, and clears row i if that has no token.
-template <bool kQuantizes>
+  JAXGEMM_DEVICE void store(const Spreading& p, int row, int col) const {
+    codes.store(p.values, p.values.offset({}, row, col));
+    if (col % kScaleBlock == 0) *p.scales.at<float>({}, row, col / kScaleBlock) = scale;
+  }
+};
+
+// Number t copies token t to its k rows, and clears those of the rows from k * t on that have none.
+template <class Stored>
 __global__ void __launch_bounds__(kThreads, 4)
-    spread_kernel(const __grid_constant__ Spreading p, const Divisor pieces, const Divisor k) {
-  const auto [index, piece] =
+    spread_kernel(const __grid_constant__ Spreading p, const Divisor pieces) {
+  const auto [token, piece] =
       pieces.divide(blockIdx.x * (kThreads / kWarpSize) + threadIdx.x / kWarpSize);
-  const int token = k.divide(index).quotient,
-            first_col = piece * kSpreadCols + lane_index() * kUnitCols;
+  const int k = p.rows.cols, first_col = piece * kSpreadCols + lane_index() * kUnitCols;
+  constexpr int kStride = kWarpSize * kUnitCols;
   Unit units[kSpreadUnits] = {};
 #pragma unroll
   for (int i = 0; i < kSpreadUnits; ++i) {
-    const int col = first_col + i * kWarpSize * kUnitCols;
+    const int col = first_col + i * kStride;
     if (token < p.x.rows && col < p.x.cols) units[i].load(p.x, p.x.offset({}, token, col));
   }
+  const Stored left(units[0], p.rounding), right(units[1], p.rounding);
+  const auto store = [&](const Stored& first, const Stored& second, int row) {
+    if (first_col < p.x.cols) first.store(p, row, first_col);
+    if (first_col + kStride < p.x.cols) second.store(p, row, first_col + kStride);
+  };
   await_earlier_kernels();
-  if (index >= p.tokens.cols) return;
-  const uint32_t row = token < p.x.rows ? __ldcg(static_cast<const int*>(p.rows.data) + index) : -1;
-  const bool is_empty = __ldcg(static_cast<const int*>(p.tokens.data) + index) < 0;
-  if (row < p.tokens.cols) store_row<kQuantizes>(p, units, row, first_col);
-  if (is_empty) store_row<kQuantizes>(p, {}, index, first_col);
+  const int64_t end = min(int64_t{token + 1} * k, int64_t{p.tokens.cols});
+#pragma unroll 1
+  for (int64_t first = int64_t{token} * k; first < end; first += kWarpSize) {
+    const int index = first + lane_index();
+    const uint32_t row =
+        index < end && token < p.x.rows ? __ldcg(static_cast<const int*>(p.rows.data) + index) : -1;
+    const bool is_empty = index < end && __ldcg(static_cast<const int*>(p.tokens.data) + index) < 0;
+    for (uint32_t lanes = __ballot_sync(kAllLanes, row < p.tokens.cols); lanes;
+         lanes &= lanes - 1) {
+      store(left, right, __shfl_sync(kAllLanes, row, __ffs(lanes) - 1));
+    }
+    for (uint32_t lanes = __ballot_sync(kAllLanes, is_empty); lanes; lanes &= lanes - 1) {
+      const Stored zeros(Unit{}, p.rounding);
+      store(zeros, zeros, first + __ffs(lanes) - 1);
+    }
+  }
 }
 
 // The tiles run along the sorted rows first, so the columns of `x` that they read stay in L2.
@@ -138,8 +157,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void load_moves() {
-  load_kernel<spread_kernel<false>, Gpu::kHopper>();
-  load_kernel<spread_kernel<true>, Gpu::kHopper>();
+  load_kernel<spread_kernel<PlainUnit>, Gpu::kHopper>();
+  load_kernel<spread_kernel<QuantizedUnit>, Gpu::kHopper>();
   load_kernel<spread_transposed_kernel, Gpu::kHopper>();
   load_kernel<combine_kernel, Gpu::kHopper>();
 }
@@ -147,9 +166,9 @@ void load_moves() {
 void launch_routing(const Spreading& p, Start start, cudaStream_t stream) {
   load_moves();
   const int pieces = ceil_div(p.x.cols, kSpreadCols);
-  const dim3 grid(ceil_div(p.tokens.cols * pieces, kThreads / kWarpSize));
-  launch_kernel(p.scales ? spread_kernel<true> : spread_kernel<false>,
-                {grid, kThreads, stream, 0, start}, p, Divisor(pieces), Divisor(p.rows.cols));
+  const dim3 grid(ceil_div(ceil_div(p.tokens.cols, p.rows.cols) * pieces, kThreads / kWarpSize));
+  launch_kernel(p.scales ? spread_kernel<QuantizedUnit> : spread_kernel<PlainUnit>,
+                {grid, kThreads, stream, 0, start}, p, Divisor(pieces));
 }
 
 void launch_routing(const TransposedSpreading& p, cudaStream_t stream) {

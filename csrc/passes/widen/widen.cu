@@ -1,4 +1,4 @@
-// A warp takes a row, and each lane half a run of 32 at a time.
+// A warp takes a row, and each lane a run of 32 at a time.
 #include "common/device.h"
 #include "formats/decoders.cuh"
 #include "passes/widen/widen.h"
@@ -6,7 +6,22 @@
 namespace jaxgemm {
 namespace {
 
-constexpr int kWarps = 8, kInFlight = 4, kHalfRun = 16, kRun = 32;
+constexpr int kWarps = 8, kInFlight = 2, kRun = 32;
+
+// The codes of a run's eight numbers from `col` on, by way of bf16.
+template <class Decoder>
+JAXGEMM_DEVICE uint2 converted(const uint4& run, int col, float scale, int zero_point) {
+  uint32_t words[4] = {run.x, run.y, run.z, run.w};
+  if constexpr (Decoder::kRun == 1) words[0] = words[col / 8];
+  Decoder::convert(words, col, scale, zero_point);
+  const auto codes = [&](int first) {
+    const float2 low = unpack_pair<DType::kBF16>(words[first]),
+                 high = unpack_pair<DType::kBF16>(words[first + 1]);
+    const float four[] = {low.x, low.y, high.x, high.y};
+    return Element<DType::kE4M3>::encode_word(four);
+  };
+  return {codes(0), codes(2)};
+}
 
 // The largest code starts at the top of E4M3, which then holds every code through a shift of 14.
 class Mxfp4Row {
@@ -24,12 +39,26 @@ class Mxfp4Row {
   JAXGEMM_DEVICE int read(int col) const { return top_ - __ldg(codes_ + col / kRun); }
 
   template <class Decoder>
-  JAXGEMM_DEVICE bool convert(uint32_t (&words)[4], int col, int shift) const {
+  JAXGEMM_DEVICE bool is_exact(const uint4& run, int shift) const {
     constexpr uint32_t kMagnitudes = Decoder::kRun == kRun ? 0x4DFF4DFF : 0x77777777;
-    const uint32_t bits =
-        Decoder::kRun == kRun ? words[0] | words[1] | words[2] | words[3] : words[0];
-    Decoder::convert(words, col, __int_as_float(max(127 + 6 - shift, 0) << 23), 0);
-    return shift <= 14 || (bits & kMagnitudes) == 0 || top_ == kE8M0Nan;
+    return shift <= 14 || ((run.x | run.y | run.z | run.w) & kMagnitudes) == 0 || top_ == kE8M0Nan;
+  }
+
+  template <class Decoder>
+  JAXGEMM_DEVICE uint2 convert(const uint4& run, int col, int shift) const {
+    if constexpr (Decoder::kRun == 1) {
+      return converted<Decoder>(run, col, __int_as_float(max(127 + 6 - shift, 0) << 23), 0);
+    } else {
+      // At 2^-120 of its size, a bf16 number's low exponent bits and top mantissa bits are E4M3's.
+      const auto factor = bit_cast<__nv_bfloat162>((max(127 + 12 - shift, 0) << 7) * 0x10001u);
+      const auto in_high_bytes = [&](uint32_t word) {
+        const uint32_t pair = Element<DType::kE2M1>::interleaved_pair(word, col / 8);
+        const auto bits = bit_cast<uint32_t>(__hmul2(bit_cast<__nv_bfloat162>(pair), factor));
+        return (bits & 0x80008000) | (bits << 4 & 0x7FFF7FFF);
+      };
+      return {__byte_perm(in_high_bytes(run.x), in_high_bytes(run.y), 0x7531),
+              __byte_perm(in_high_bytes(run.z), in_high_bytes(run.w), 0x7531)};
+    }
   }
 
  private:
@@ -54,9 +83,13 @@ class Int4Row {
   }
 
   template <class Decoder>
-  JAXGEMM_DEVICE bool convert(uint32_t (&words)[4], int col, int zero_point) const {
-    Decoder::convert(words, col, 1, zero_point);
+  JAXGEMM_DEVICE bool is_exact(const uint4&, int zero_point) const {
     return zero_point >= 7 - 16 && zero_point <= 16 - 8;
+  }
+
+  template <class Decoder>
+  JAXGEMM_DEVICE uint2 convert(const uint4& run, int col, int zero_point) const {
+    return converted<Decoder>(run, col, 1, zero_point);
   }
 
  private:
@@ -65,45 +98,35 @@ class Int4Row {
 };
 
 template <class Row, class Decoder>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 4)
+__global__ void __launch_bounds__(kWarps* kWarpSize, 5)
     widen_kernel(const __grid_constant__ Widening p) {
   const int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
   if (index >= p.values.rows) return;
   const Row row(p, index);
   const auto* source = static_cast<const uint4*>(p.values.data) + index * (p.values.cols / kRun);
-  auto* target = static_cast<uint4*>(p.out.data) + index * (p.values.cols / kHalfRun);
-  constexpr int kStride = kWarpSize * kHalfRun;
-  const int half = lane_index() % 2;
+  auto* target = static_cast<uint4*>(p.out.data) + index * (p.values.cols / kRun) * 2;
+  const int count = p.values.cols / kRun;
   bool is_exact = true;
 #pragma unroll 1
-  for (int first = lane_index() * kHalfRun; first < p.values.cols; first += kInFlight * kStride) {
+  for (int first = lane_index(); first < count; first += kInFlight * kWarpSize) {
     uint4 runs[kInFlight];
     int of_blocks[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int col = min(first + i * kStride, p.values.cols - 1);
-      runs[i] = __ldcs(source + col / kRun);
-      of_blocks[i] = row.read(col);
+      const int at = min(first + i * kWarpSize, count - 1);
+      runs[i] = __ldcs(source + at);
+      of_blocks[i] = row.read(at * kRun);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const uint4& run = runs[i];
-      uint32_t codes[4];
+      const int at = first + i * kWarpSize;
+      is_exact &= row.template is_exact<Decoder>(runs[i], of_blocks[i]);
 #pragma unroll
-      for (int part = 0; part < 2; ++part) {
-        uint32_t words[4] = {run.x, run.y, run.z, run.w};
-        if constexpr (Decoder::kRun == 1) words[0] = half ? words[2 + part] : words[part];
-        is_exact &= row.template convert<Decoder>(words, (2 * half + part) * 8, of_blocks[i]);
-#pragma unroll
-        for (int w = 0; w < 2; ++w) {
-          const float2 low = unpack_pair<DType::kBF16>(words[2 * w]),
-                       high = unpack_pair<DType::kBF16>(words[2 * w + 1]);
-          const float four[] = {low.x, low.y, high.x, high.y};
-          codes[2 * part + w] = Element<DType::kE4M3>::encode_word(four);
-        }
+      for (int half = 0; half < 2; ++half) {
+        const uint2 low = row.template convert<Decoder>(runs[i], 16 * half, of_blocks[i]);
+        const uint2 high = row.template convert<Decoder>(runs[i], 16 * half + 8, of_blocks[i]);
+        if (at < count) target[2 * at + half] = {low.x, low.y, high.x, high.y};
       }
-      const int col = first + i * kStride;
-      if (col < p.values.cols) target[col / kHalfRun] = {codes[0], codes[1], codes[2], codes[3]};
     }
   }
   if (!is_exact) *p.inexact = 1;

@@ -56,7 +56,9 @@ class IntegerScales {
         rests_[i] = pack_pair<DType::kBF16>(0, scale - __uint_as_float(bits));
       }
       const int zero_point = params_.b_zero_points.scales ? int8_t(zero_points[index]) : 0;
-      const float offset = (zero_point + (1 << Feed::kBits - 1)) * (-1 / kIntegerUnit);
+      // Added to the bits of 1.5 * 2^23, it is a float sooner than a conversion would make it one.
+      constexpr float kRest = (0x1.8p23f - (1 << Feed::kBits - 1)) / kIntegerUnit;
+      const float offset = fmaf(__int_as_float(0x4B400000 + zero_point), -1 / kIntegerUnit, kRest);
       words_[i] = __byte_perm(bits, __float_as_uint(offset), 0x7632);
     }
   }

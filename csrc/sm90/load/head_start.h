@@ -20,7 +20,7 @@ class HeadStart {
     };
     const Matrix none;
     const Matrix* inputs[kInputs] = {p.awaits_a ? &none : &p.a, p.awaits_b ? &none : &p.b,
-                                     &p.b_scales};
+                                     &p.b_scales, &p.b_zero_points};
     std::sort(inputs, inputs + kInputs, [&](auto x, auto y) { return bytes(x) < bytes(y); });
     int64_t left = std::min(kBytes, blocks * kBytesPerBlock);
     for (int i = 0; i < kInputs; ++i) {
@@ -46,7 +46,7 @@ class HeadStart {
 #endif
 
  private:
-  static constexpr int kInputs = 3;
+  static constexpr int kInputs = 4;
   static constexpr int64_t kBytes = 3 << 20, kBytesPerBlock = 64 << 10;
 
   struct Range {

@@ -45,8 +45,12 @@ JAXGEMM_DEVICE bool place_among_groups(const Params& params, int index, TileToLo
   return false;
 }
 
-// The part of K that a member of the batch sums over.
+// The part of K that a member of the batch sums over. If it begins below 0, there is no member.
 JAXGEMM_DEVICE StepRange own_group(const Params& params, const Tile& tile) {
+  if (const int32_t* ranges = params.groups.ranges) {
+    const int own = __ldcg(ranges + 2 * tile.batch.inner + lane_index() % 2);
+    return {__shfl_sync(kAllLanes, own, 0), __shfl_sync(kAllLanes, own, 1)};
+  }
   GroupWindow window;
 #pragma unroll 1
   do {
@@ -57,13 +61,14 @@ JAXGEMM_DEVICE StepRange own_group(const Params& params, const Tile& tile) {
 }
 
 // See `sliding_along_depth`.
-JAXGEMM_DEVICE void limit_depth_to_group(const Params& params, int step_elements,
+JAXGEMM_DEVICE bool limit_depth_to_group(const Params& params, int step_elements,
                                          TileToLoad& tile) {
   const StepRange group = own_group(params, tile);
   const int begin = group.begin, size = group.size();
   tile.operand_inner = min(begin, params.groups.extent - 1);
   tile.steps = {0, max(ceil_div(size, step_elements), 1)};
   tile.depth_origin = size - tile.steps.end * step_elements;
+  return begin >= 0;
 }
 
 JAXGEMM_DEVICE bool is_masked_out(const Params& params, const Tile& tile) {
@@ -110,7 +115,7 @@ class TileWalk {
       const StepRange blocks = own_group(params_, tile);
       tile.blank = blocks.size() == 0;
       tile.steps = tile.blank ? StepRange{0, 1} : blocks;
-      return true;
+      return blocks.begin >= 0;
     }
     if (!Mainloop::kIsPlain || params_.groups.axis == Groups::Axis::kRows) {
       if (place_among_groups(params_, index_, tile)) return true;
@@ -118,7 +123,7 @@ class TileWalk {
       return false;
     }
     if (params_.groups.axis == Groups::Axis::kDepth) {
-      limit_depth_to_group(params_, Mainloop::kStepElements, tile);
+      return limit_depth_to_group(params_, Mainloop::kStepElements, tile);
     }
     return !(params_.row_mask && is_masked_out(params_, tile));
   }

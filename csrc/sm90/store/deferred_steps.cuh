@@ -1,7 +1,7 @@
 // A gate, or its slopes, under the next tile's mainloop.
 //
 // In 16 bits a consumer only waits while its wgmmas run. So at the end of a tile it just parks its
-// sums in its slots, in bf16, and then finishes a row or a few at each step. That also spreads the
+// sums in its slots, in bf16, and then finishes a part of them at each step. That also spreads the
 // traffic, which every SM would otherwise start at the same moment.
 #pragma once
 
@@ -9,145 +9,189 @@
 
 namespace jaxgemm::sm90 {
 
-template <class Shape>
+// A Step's `start` rounds the sums and sets `turns_`, and its `take_turn` does one of them.
+template <class Shape, class Step>
 class DeferringEpilogue : public StepEpilogue<Shape> {
-  using StepEpilogue<Shape>::kPairs;
-  static constexpr bool kIsSlope = Shape::kLayerStep == LayerStep::Kind::kSlope;
-  static constexpr bool kIsScored = kIsSlope && Shape::kIsScored;
-  static constexpr int kCols = Shape::kCols / Shape::kWeights;
-  static constexpr int kUnitCols = 8, kLanesPerRow = kCols / kUnitCols;
-  static constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
-  static constexpr int kPrefetchedRows = 4;  // A step takes less time than a trip to memory.
-
  public:
   using StepEpilogue<Shape>::StepEpilogue;
 
   JAXGEMM_DEVICE void prefetch(const Tile&) const {}
 
   JAXGEMM_DEVICE void store(typename Shape::Accumulator& sums, const Tile& tile) {
-    const StepParams& params = this->params();
     finish();
     this->with_place(tile, [&](const FragmentPlace& place) {
-      start(place);
       uint32_t pairs[Shape::kCols / 4];
-      if constexpr (kIsSlope) {
-        if (!kIsScored && params.fuses) apply_factors(sums[0], params.output.fusion, place);
-#pragma unroll
-        for (int i = 0; i < Shape::kCols / 4; ++i) {
-          pairs[i] = pack_pair<DType::kBF16>(sums[0][2 * i], sums[0][2 * i + 1]);
-        }
-      } else {
-        add_terms_of_both(sums[0], params, place);
-        with_gate(params.step.gate,
-                  [&](auto gate) { round_both(sums[0], gate, pairs, pairs + kCols / 4); });
-      }
+      turn_ = 0;
+      static_cast<Step*>(this)->start(sums[0], place, pairs);
       __syncwarp();
 #pragma unroll
       for (int slot = 0; slot < Shape::kCols / SlotRing::kCols; ++slot) {
-        SlotRing::fill(this->ring_.slot(slot), pairs + slot * kPairs);
+        SlotRing::fill(this->ring_.slot(slot), pairs + slot * SlotRing::kPairs);
       }
       __syncwarp();
     });
   }
 
   JAXGEMM_DEVICE void proceed() {
-    if (row_ >= rows_) return;
-    const LayerStep& step = this->params().step;
-    const Matrix& out = this->params().output.out;
-    const int row = row_ + lane_index() / kLanesPerRow, unit = lane_index() % kLanesPerRow;
-    const uint8_t* parked = this->ring_.slot(unit / 8) + swizzled_offset(row, unit % 8 * 16);
-    const Unit first = *reinterpret_cast<const Unit*>(parked);
-    const auto put = [&](const Matrix& m, const uint32_t (&words)[4]) {
-      if (row < own_rows_) *at(m, 0) = {words[0], words[1], words[2], words[3]};
-    };
-    with_gate(step.gate, [&](auto gate) {
-      if constexpr (kIsSlope) {
-        const Slopes slopes(gate, g_.words, u_.words, first.words, kIsScored ? score_ : 1);
-        put(step.g_gradient, slopes.g);
-        put(out, slopes.u);
-        if constexpr (kIsScored) {
-          put(step.hidden, slopes.hidden);
-          slopes.store_score_part(step.score_parts, row < own_rows_, first_row_ + row,
-                                  first_col_ + opaque(unit) * kUnitCols);
-        }
-      } else {
-        const Unit second =
-            *reinterpret_cast<const Unit*>(parked + kCols / SlotRing::kCols * kSlotBytes);
-        Unit hidden;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) hidden.words[i] = gate.hidden(first.words[i], second.words[i]);
-        put(out, hidden.words);
-        if (step.g) {
-          put(step.g, first.words);
-          put(step.u, second.words);
-        }
-      }
-    });
-    row_ += kRowsAtOnce;
-    offset_ += kRowsAtOnce * out.row_stride;
-    if constexpr (kIsSlope) {
-      load();
-      prefetch_row(kPrefetchedRows);
-    }
+    if (turn_ < turns_) static_cast<Step*>(this)->take_turn();
   }
 
   JAXGEMM_DEVICE void finish() {
 #pragma unroll 1
-    while (row_ < rows_) proceed();
+    while (turn_ < turns_) proceed();
   }
 
- private:
-  struct alignas(16) Unit {
-    uint32_t words[4];
+ protected:
+  template <int kCount>
+  struct alignas(4 * kCount) Words {
+    uint32_t words[kCount];
   };
 
-  JAXGEMM_DEVICE void start(const FragmentPlace& place) {
-    const int col = place.col + lane_index() % kLanesPerRow * kUnitCols;
-    row_ = 0;
-    if constexpr (kIsScored) {
-      first_row_ = uniform(place.row);
-      first_col_ = uniform(place.col);
-    }
-    rows_ = uniform(min(place.row_end - place.row, kFragmentRows));
-    own_rows_ = col < place.col_end ? rows_ : 0;
-    offset_ =
-        this->params().output.out.offset(place.batch, place.row + lane_index() / kLanesPerRow, col);
-    if constexpr (kIsSlope) {
-      load();
-#pragma unroll
-      for (int ahead = kRowsAtOnce; ahead <= kPrefetchedRows; ahead += kRowsAtOnce)
-        prefetch_row(ahead);
-    }
+  template <int kCount>
+  JAXGEMM_DEVICE Words<kCount> parked(int row, unsigned col) const {
+    const uint8_t* slot = this->ring_.slot(col / SlotRing::kCols);
+    return *reinterpret_cast<const Words<kCount>*>(slot +
+                                                   swizzled_offset(row, col % SlotRing::kCols * 2));
   }
 
   // Every matrix lies as the result does.
-  JAXGEMM_DEVICE uint4* at(const Matrix& m, int ahead) const {
-    const int64_t offset = offset_ + ahead * this->params().output.out.row_stride;
-    return reinterpret_cast<uint4*>(static_cast<uint16_t*>(m.data) + offset);
+  template <class T>
+  static JAXGEMM_DEVICE T* at(const Matrix& m, int64_t offset) {
+    return reinterpret_cast<T*>(static_cast<uint16_t*>(m.data) + offset);
   }
 
-  JAXGEMM_DEVICE bool has_row(int ahead) const {
-    return row_ + lane_index() / kLanesPerRow + ahead < own_rows_;
+  int turn_ = 0, turns_ = 0;
+};
+
+template <class Shape>
+class DeferredGate : public DeferringEpilogue<Shape, DeferredGate<Shape>> {
+  using Base = DeferringEpilogue<Shape, DeferredGate>;
+  static constexpr int kCols = Shape::kCols / 2, kUnitCols = 8, kLanesPerRow = kCols / kUnitCols;
+  static constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
+
+ public:
+  using Base::Base;
+
+  JAXGEMM_DEVICE void start(typename Shape::Fragment& sums, const FragmentPlace& place,
+                            uint32_t* pairs) {
+    const StepParams& params = this->params();
+    const int rows = uniform(min(place.row_end - place.row, kFragmentRows));
+    const int col = place.col + lane_index() % kLanesPerRow * kUnitCols;
+    this->turns_ = ceil_div(rows, kRowsAtOnce);
+    own_rows_ = col < place.col_end ? rows : 0;
+    offset_ = params.output.out.offset(place.batch, place.row + lane_index() / kLanesPerRow, col);
+    add_terms_of_both(sums, params, place);
+    with_gate(params.step.gate,
+              [&](auto gate) { round_both(sums, gate, pairs, pairs + kCols / 4); });
   }
 
-  JAXGEMM_DEVICE void load() {
-    if (!has_row(0)) return;
-    g_ = bit_cast<Unit>(__ldcs(at(this->params().step.g, 0)));
-    u_ = bit_cast<Unit>(__ldcs(at(this->params().step.u, 0)));
-    if constexpr (kIsScored) {
-      const int row = first_row_ + row_ + lane_index() / kLanesPerRow;
-      score_ = __ldg(this->params().step.scores.template at<const float>({}, row));
+  JAXGEMM_DEVICE void take_turn() {
+    const LayerStep& step = this->params().step;
+    const Matrix& out = this->params().output.out;
+    const int row = this->turn_++ * kRowsAtOnce + lane_index() / kLanesPerRow;
+    const int col = lane_index() % kLanesPerRow * kUnitCols;
+    const auto g = this->template parked<4>(row, col),
+               u = this->template parked<4>(row, kCols + col);
+    auto hidden = g;
+    with_gate(step.gate, [&](auto gate) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) hidden.words[i] = gate.hidden(g.words[i], u.words[i]);
+    });
+    const auto put = [&](const Matrix& m, auto unit) {
+      if (row < own_rows_) __stwb(Base::template at<uint4>(m, offset_), bit_cast<uint4>(unit));
+    };
+    put(out, hidden);
+    if (step.g) {
+      put(step.g, g);
+      put(step.u, u);
     }
+    offset_ += kRowsAtOnce * out.row_stride;
   }
 
-  JAXGEMM_DEVICE void prefetch_row(int ahead) const {
-    if (!has_row(ahead)) return;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(at(this->params().step.g, ahead)));
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(at(this->params().step.u, ahead)));
+ private:
+  int own_rows_ = 0;  // None, for a lane past the result's edge.
+  int64_t offset_ = 0;
+};
+
+// A turn takes one block of one row. More would outlast a step, and hold up the tensor cores.
+template <class Shape>
+class DeferredSlopes : public DeferringEpilogue<Shape, DeferredSlopes<Shape>> {
+  using Base = DeferringEpilogue<Shape, DeferredSlopes>;
+  using Own = Slopes<kScaleBlock / kWarpSize>;
+  using Unit = typename Base::template Words<Own::kWords>;
+  static constexpr unsigned kBlocks = Shape::kCols / kScaleBlock;
+  static constexpr int kPrefetchedRows = 4 / kBlocks;  // A step is shorter than a trip to memory.
+
+ public:
+  using Base::Base;
+
+  JAXGEMM_DEVICE void start(typename Shape::Fragment& sums, const FragmentPlace& place,
+                            uint32_t* pairs) {
+    const StepParams& params = this->params();
+    this->turns_ = uniform(min(place.row_end - place.row, kFragmentRows) * kBlocks);
+    first_row_ = uniform(place.row);
+    first_col_ = place.col + lane_index() * Own::kCols;
+    offset_ = params.output.out.offset(place.batch, place.row, first_col_);
+    fetch();
+    // The turns before the first that `fetch` reaches ahead to.
+    const int early = lane_index() / 8,
+              col = place.col + early % kBlocks * kScaleBlock + lane_index() % 2 * 64;
+    if (early < this->turns_ && col < params.cols) {
+      const Matrix& m = lane_index() & 2 ? params.step.g : params.step.u;
+      prefetch_to_l2(Base::template at<char>(
+          m, params.output.out.offset(place.batch, place.row + early / kBlocks, col)));
+    }
+    if (!Shape::kIsScored && params.fuses) apply_factors(sums, params.output.fusion, place);
+#pragma unroll
+    for (int i = 0; i < Shape::kCols / 4; ++i)
+      pairs[i] = pack_pair<DType::kBF16>(sums[2 * i], sums[2 * i + 1]);
   }
 
-  int row_ = 0, rows_ = 0;  // Of the parked fragment: the next, and how many lie in the result.
-  int own_rows_ = 0;        // None, for a lane past its edge.
+  JAXGEMM_DEVICE void take_turn() {
+    const LayerStep& step = this->params().step;
+    const Matrix& out = this->params().output.out;
+    const Unit sums =
+        this->template parked<Own::kWords>(row(), across() + lane_index() * Own::kCols);
+    Own slopes;
+    with_gate(step.gate, [&](auto gate) {
+      slopes = Own(gate, g_.words, u_.words, sums.words, Shape::kIsScored ? score_ : 1);
+    });
+    const auto put = [&](const Matrix& m, const uint32_t (&words)[Own::kWords]) {
+      __stwb(Base::template at<uint2>(m, offset_), {words[0], words[1]});
+    };
+    if (is_inside()) {
+      put(step.g_gradient, slopes.g);
+      put(out, slopes.u);
+      if constexpr (Shape::kIsScored) put(step.hidden, slopes.hidden);
+    }
+    if constexpr (Shape::kIsScored) {
+      slopes.store_score_part(step.score_parts, is_inside(), first_row_ + row(),
+                              first_col_ + across());
+    }
+    ++this->turn_;
+    offset_ += across() > 0 ? kScaleBlock : out.row_stride + kScaleBlock - Shape::kCols;
+    fetch();
+  }
+
+ private:
+  JAXGEMM_DEVICE int row() const { return this->turn_ / kBlocks; }
+  JAXGEMM_DEVICE int across() const { return this->turn_ % kBlocks * kScaleBlock; }
+  JAXGEMM_DEVICE bool is_inside() const { return first_col_ + across() < this->params().cols; }
+
+  // What the next turn needs, and to L2 what a later one does.
+  JAXGEMM_DEVICE void fetch() {
+    const LayerStep& step = this->params().step;
+    if (this->turn_ >= this->turns_ || !is_inside()) return;
+    g_ = bit_cast<Unit>(__ldcs(Base::template at<uint2>(step.g, offset_)));
+    u_ = bit_cast<Unit>(__ldcs(Base::template at<uint2>(step.u, offset_)));
+    if constexpr (Shape::kIsScored)
+      score_ = __ldg(static_cast<const float*>(step.scores.data) + first_row_ + row());
+    if (this->turn_ + kPrefetchedRows * kBlocks >= this->turns_) return;
+    const int64_t later = offset_ + kPrefetchedRows * this->params().output.out.row_stride;
+    prefetch_to_l2(Base::template at<char>(step.g, later));
+    prefetch_to_l2(Base::template at<char>(step.u, later));
+  }
+
   int first_row_ = 0, first_col_ = 0;
   int64_t offset_ = 0;
   Unit g_ = {}, u_ = {};
@@ -158,7 +202,9 @@ template <class Shape, LayerStep::Kind kKind = Shape::kLayerStep>
 using EpilogueOf = std::conditional_t<
     kKind == LayerStep::Kind::kNone || kKind == LayerStep::Kind::kPair, Epilogue<Shape>,
     std::conditional_t<
-        Shape::kDefers, DeferringEpilogue<Shape>,
+        Shape::kDefers,
+        std::conditional_t<kKind == LayerStep::Kind::kGate, DeferredGate<Shape>,
+                           DeferredSlopes<Shape>>,
         std::conditional_t<kKind == LayerStep::Kind::kKeep, KeepingEpilogue<Shape>,
                            std::conditional_t<Shape::kSwapped, SwappedGatingEpilogue<Shape>,
                                               GatingEpilogue<Shape>>>>>;

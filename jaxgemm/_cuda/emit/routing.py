@@ -26,7 +26,7 @@ def sort(
     rounding: str | None = None,
 ) -> tuple[Order, Any]:
     """Also spreads `x`, if that is given."""
-    types = Order.types(*experts.shape, count, multiple)
+    types = Order.types(experts, count, multiple)
     blocks = min(ceil_div(experts.size, _CHOICES_PER_BLOCK), _MAX_BLOCKS)
     results = dict(zip(_ORDER, types, strict=True))
     results["counts"] = jax.ShapeDtypeStruct((blocks, count), I32)

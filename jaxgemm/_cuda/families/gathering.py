@@ -1,15 +1,11 @@
 """Grouped products that pick one operand's rows: see csrc/sm90/load/gather.cuh."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families import dense, layer_steps
-from jaxgemm._cuda.plan.launch import Launch
 from jaxgemm._cuda.plan.problem import Choice, Problem
-from jaxgemm._cuda.plan.product import Product
 from jaxgemm._cuda.plan.table import Kernel
-from jaxgemm._spec.formats import F32, FP8_ROWS
 
 
 class HalfGathering(dense.Half):
@@ -29,10 +25,5 @@ class HalfGatheringGated(HalfGathering, layer_steps.HalfGated):
     name = "half_gathering_gated"
 
 
-class HalfGatheringSloping(HalfGathering, layer_steps.HalfSloping):
+class HalfGatheringSloping(HalfGathering, layer_steps.HalfScoredSloping):
     name = "half_gathering_sloping"
-
-    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
-        for launch in super().launches(product, gpu):
-            parts = FP8_ROWS.scales_shape(launch.out.shape), F32, launch.out.view.layout
-            yield dataclasses.replace(launch, workspace={**launch.workspace, "score_parts": parts})

@@ -12,7 +12,7 @@ from jaxgemm._cuda.plan.launch import Launch, Step
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.product import Product
 from jaxgemm._cuda.plan.table import Kernel
-from jaxgemm._spec.formats import BF16, E4M3, F32
+from jaxgemm._spec.formats import BF16, E4M3, F32, FP8_ROWS
 
 _BLOCK = 128
 
@@ -44,16 +44,25 @@ class HalfKeeping(_WithStep, dense.Half):
 
 class HalfSloping(_WithStep, dense.Half):
     name, priced_as, layer_step = "half_sloping", dense.Half.name, Kind.SLOPE
+    is_scored = False
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
-        # Only a layer of experts has scores, and that gathers.
-        if product.step and product.step.is_scored == (self.gathers is not None):
+        if product.step and product.step.is_scored == self.is_scored:
             yield from super().launches(product, gpu)
 
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
         """Under the mainloop, the step costs only its traffic."""
         heavy = dataclasses.replace(problem, result_bytes=4, c_bytes=4, accumulates=True)
         return super().time(heavy, gpu, choice, costs)
+
+
+class HalfScoredSloping(HalfSloping):
+    name, is_scored = "half_scored_sloping", True
+
+    def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
+        for launch in super().launches(product, gpu):
+            parts = FP8_ROWS.scales_shape(launch.out.shape), F32, launch.out.view.layout
+            yield dataclasses.replace(launch, workspace={**launch.workspace, "score_parts": parts})
 
 
 class _Paired(_WithStep):
