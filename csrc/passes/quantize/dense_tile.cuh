@@ -133,18 +133,6 @@ class Patch {
     }
   }
 
-  // For the transpose of the rows of `source` that `indices` picks. Any other index gives zeros.
-  JAXGEMM_DEVICE void load_picked(const Matrix& source, const int32_t* indices) {
-    static_assert(kTransposed);
-#pragma unroll
-    for (int i = 0; i < kLines; ++i) {
-      const uint32_t picked = __ldg(indices + col + i);
-      lines_[i] = {};
-      if (picked < source.rows && row < source.cols)
-        lines_[i].load(source, source.offset({}, picked, row));
-    }
-  }
-
   // `address(line, along)` gives a place in a copy of the tile, which lies as the matrix does.
   template <class F>
   JAXGEMM_DEVICE void load_copy(F&& address) {

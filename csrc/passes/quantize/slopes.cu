@@ -1,23 +1,14 @@
 // A gate's backward pass, which writes nothing but the five FP8 forms that the gradients need.
 #include "common/device.h"
 #include "epilogue/gate.cuh"
-#include "passes/quantize/quantize_tile.cuh"
+#include "passes/quantize/shared_tile.cuh"
+#include "product/tile_scheduler.h"
 
 namespace jaxgemm {
 namespace {
 
-constexpr int kUnitCols = 8, kUnitsPerRow = kTileSize / kUnitCols;
-using Unit = Vector<DType::kBF16, kUnitCols>;
 enum Result { kOfG, kOfU, kHidden, kResults };
-constexpr int kSharedBytes = kResults * kTileSize * kUnitsPerRow * sizeof(Unit);
-
-// The swizzle spreads both orientations' reads over the banks.
-JAXGEMM_DEVICE void* in_shared(int result, unsigned row, unsigned col) {
-  extern __shared__ uint4 units[];
-  const unsigned unit = col / kUnitCols ^ col / 64 ^ row / 16;
-  return reinterpret_cast<uint16_t*>(units + (result * kTileSize + row) * kUnitsPerRow + unit) +
-         col % kUnitCols;
-}
+constexpr int kSharedBytes = kResults * kSharedTileBytes;
 
 template <class Function>
 JAXGEMM_DEVICE void find_gradients(const QuantizeSlopes& p, const TileGrid::Tile& tile,
@@ -58,38 +49,19 @@ JAXGEMM_DEVICE void find_gradients(const QuantizeSlopes& p, const TileGrid::Tile
   }
 }
 
-template <bool kTransposed>
-JAXGEMM_DEVICE void quantize_result(int result, const QuantizeProblem& problem,
-                                    const TileGrid::Tile& tile) {
-  Patch<DType::kBF16, kTransposed, kRunLength> patch(
-      kTransposed ? TileGrid::Tile{tile.batch, tile.col, tile.row} : tile);
-  patch.load_copy([&](int row, int col) { return in_shared(result, row, col); });
-  quantize_patch<BlockFp8Rule>(problem, patch);
-}
-
-// Memory would otherwise idle while an SM's blocks quantize.
-JAXGEMM_DEVICE void prefetch(const QuantizeSlopes& p, const TileGrid::Tile& tile) {
-  const int row = tile.row + threadIdx.x / 2, col = tile.col + threadIdx.x % 2 * kTileSize / 2;
-  if (row >= p.g.rows || col >= p.g.cols) return;
-  prefetch_to_l2(p.g.at<uint16_t>(tile.batch, row, col));
-  prefetch_to_l2(p.u.at<uint16_t>(tile.batch, row, col));
-  prefetch_to_l2(p.hidden_gradient.at<uint16_t>(tile.batch, row, col));
-}
-
 __global__ void __launch_bounds__(kTileThreads, 2)
-    quantize_slopes_kernel(const __grid_constant__ QuantizeSlopes p, const TileGrid grid,
-                           const int ahead) {
-  const TileGrid::Tile tile = grid.tile(blockIdx.x);
+    quantize_slopes_kernel(const __grid_constant__ QuantizeSlopes p, const TileScheduler grid) {
+  const TileOrigin origin = grid.origin(blockIdx.x);
+  const TileGrid::Tile tile{origin.batch, origin.row, origin.col};
   with_gate(p.gate, [&](auto gate) { find_gradients(p, tile, gate); });
-  if (blockIdx.x + ahead < grid.count()) prefetch(p, grid.tile(blockIdx.x + ahead));
   __syncthreads();
 #pragma unroll 1
   for (int result = kOfG; result < kHidden; ++result) {
-    quantize_result<false>(result, p.along_rows[result], tile);
+    quantize_shared_tile<false>(result, p.along_rows[result], tile);
   }
 #pragma unroll 1
   for (int result = kOfG; result < kResults; ++result) {
-    quantize_result<true>(result, p.along_cols[result], tile);
+    quantize_shared_tile<true>(result, p.along_cols[result], tile);
   }
 }
 
@@ -98,10 +70,12 @@ __global__ void __launch_bounds__(kTileThreads, 2)
 void load_quantize_slopes() { load_kernel<quantize_slopes_kernel>(kSharedBytes); }
 
 void launch_quantize_slopes(const QuantizeSlopes& problem, cudaStream_t stream) {
-  const TileGrid grid(problem.g);
+  // In bands, both orientations' neighbours are written while L2 still holds their lines.
+  constexpr int kBand = 16;
+  const TileScheduler grid(problem.g, kTileSize, kTileSize, kBand);
   launch_kernel(load_kernel<quantize_slopes_kernel>(kSharedBytes),
-                {dim3(grid.count()), kTileThreads, stream, kSharedBytes}, problem, grid,
-                2 * sm_count());
+                {dim3(TileGrid(problem.g).count()), kTileThreads, stream, kSharedBytes}, problem,
+                grid);
 }
 
 }  // namespace jaxgemm

@@ -1,13 +1,12 @@
 // Each of these goes token by token, so that a token's row comes from memory only once.
 #include "common/warp.h"
-#include "passes/quantize/quantize_tile.cuh"
+#include "passes/quantize/shared_tile.cuh"
 #include "passes/routing/routing.h"
 
 namespace jaxgemm {
 namespace {
 
-constexpr int kThreads = 256, kUnitCols = 8;
-using Unit = Vector<DType::kBF16, kUnitCols>;
+constexpr int kThreads = 256;
 
 // A warp takes this many vectors a lane, of one token.
 constexpr int kSpreadUnits = 2, kSpreadCols = kSpreadUnits * kWarpSize * kUnitCols;
@@ -99,9 +98,22 @@ __global__ void __launch_bounds__(kTileThreads, 3)
     spread_transposed_kernel(const __grid_constant__ QuantizeProblem problem,
                              const __grid_constant__ Matrix x, const int32_t* tokens,
                              const TileGrid grid) {
-  Patch<DType::kBF16, true, kRunLength> patch(grid.tile(blockIdx.x));
-  patch.load_picked(x, tokens);
-  quantize_patch<BlockFp8Rule>(problem, patch);
+  constexpr int kStride = kTileThreads / kUnitsPerRow;
+  const TileGrid::Tile turned = grid.tile(blockIdx.x);
+  const int first = threadIdx.x / kUnitsPerRow, col = threadIdx.x % kUnitsPerRow * kUnitCols;
+  Unit units[kTileSize / kStride] = {};
+#pragma unroll
+  for (int i = 0; i < kTileSize / kStride; ++i) {
+    const uint32_t token = __ldg(tokens + turned.col + first + i * kStride);
+    if (token < x.rows && turned.row + col < x.cols)
+      units[i].load(x, x.offset({}, token, turned.row + col));
+  }
+#pragma unroll
+  for (int i = 0; i < kTileSize / kStride; ++i) {
+    *static_cast<uint4*>(in_shared(0, first + i * kStride, col)) = units[i].pieces[0];
+  }
+  __syncthreads();
+  quantize_shared_tile<true>(0, problem, {{}, turned.col, turned.row});
 }
 
 // A thread takes one vector of a token.
@@ -159,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 void load_moves() {
   load_kernel<spread_kernel<PlainUnit>, Gpu::kHopper>();
   load_kernel<spread_kernel<QuantizedUnit>, Gpu::kHopper>();
-  load_kernel<spread_transposed_kernel, Gpu::kHopper>();
+  load_kernel<spread_transposed_kernel, Gpu::kHopper>(kSharedTileBytes);
   load_kernel<combine_kernel, Gpu::kHopper>();
 }
 
@@ -175,7 +187,8 @@ void launch_routing(const TransposedSpreading& p, cudaStream_t stream) {
   load_moves();
   const QuantizeProblem problem{{{}, p.values, p.scales, {}, 1, kScaleBlock}, {}, p.rounding};
   const TileGrid grid(p.values);
-  launch_kernel(spread_transposed_kernel, {dim3(grid.count()), kTileThreads, stream}, problem, p.x,
+  launch_kernel(spread_transposed_kernel,
+                {dim3(grid.count()), kTileThreads, stream, kSharedTileBytes}, problem, p.x,
                 static_cast<const int32_t*>(p.tokens.data), grid);
 }
 

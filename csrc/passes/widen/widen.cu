@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 5)
   const int count = p.values.cols / kRun;
   bool is_exact = true;
 #pragma unroll 1
-  for (int first = lane_index(); first < count; first += kInFlight * kWarpSize) {
+  for (int first = lane_index(); first - lane_index() < count; first += kInFlight * kWarpSize) {
     uint4 runs[kInFlight];
     int of_blocks[kInFlight];
 #pragma unroll
@@ -121,11 +121,26 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 5)
     for (int i = 0; i < kInFlight; ++i) {
       const int at = first + i * kWarpSize;
       is_exact &= row.template is_exact<Decoder>(runs[i], of_blocks[i]);
+      uint2 parts[4];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint2 low = row.template convert<Decoder>(runs[i], 16 * half, of_blocks[i]);
-        const uint2 high = row.template convert<Decoder>(runs[i], 16 * half + 8, of_blocks[i]);
-        if (at < count) target[2 * at + half] = {low.x, low.y, high.x, high.y};
+      for (int part = 0; part < 4; ++part) {
+        parts[part] = row.template convert<Decoder>(runs[i], 8 * part, of_blocks[i]);
+      }
+      // Two lanes trade halves, so that each store fills whole sectors.
+      const bool is_odd = at % 2;
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        const uint2 low = parts[part], high = parts[part + 2], sent = is_odd ? low : high;
+        const uint2 received{__shfl_xor_sync(kAllLanes, sent.x, 1),
+                             __shfl_xor_sync(kAllLanes, sent.y, 1)};
+        parts[part] = is_odd ? received : low;
+        parts[part + 2] = is_odd ? high : received;
+      }
+#pragma unroll
+      for (int second = 0; second < 2; ++second) {
+        const uint2 left = parts[2 * second], right = parts[2 * second + 1];
+        const int run = at - is_odd + second;
+        if (run < count) __stwb(target + 2 * run + is_odd, {left.x, left.y, right.x, right.y});
       }
     }
   }

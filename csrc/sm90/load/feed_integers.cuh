@@ -32,7 +32,7 @@ class IntegerScales {
 
   JAXGEMM_DEVICE IntegerScales(const Params& params, const Tile& tile, int down)
       : params_(params),
-        row_(Rows::first(down) + lane_index() / 4 + lane_index() % 2 * Rows::kLower) {
+        row_(kept(Rows::first(down) + lane_index() / 4 + lane_index() % 2 * Rows::kLower)) {
     // Counted in scales. Only its low bits matter.
     first_ = kept(Rows::offset(params.b_scales, params, tile, row_) >> (bytes() >> 1)) +
              tile.steps.begin * (params.b_scales.step_bytes >> (bytes() >> 1));

@@ -144,15 +144,17 @@ class Persistent(Family):
         # The limits overlap better in a long tile, whose pipeline settles.
         overlap = costs["overlap"] + costs["settled_overlap"] * steps / (steps + _SHORT_STEPS)
         total = slowest(overlap, cycles / CYCLES_PER_MICROSECOND, l2, intake, latency)
-        if choice.blocks_per_sm > 1 and choice.splits > 1:  # Such blocks are spread unevenly.
-            memory *= 1 + costs["crowded"]
+        if is_shared := choice.cluster_m * choice.cluster_n > 1:
+            # Blocks that share their loads lose most until they have fallen into step.
+            total += (own("pair") - 1) * total / (1 + total / costs["pair_settling"])
+        if choice.blocks_per_sm > 1:  # Their rings are short, and if split they lie unevenly.
+            memory *= 1 + costs["short_rings"] + costs["crowded"] * (choice.splits > 1)
         total = slowest(costs["memory_overlap"], total, memory)
 
         if choice.splits > 1:
             total += costs["split_latency"] / choice.blocks_per_sm
             total += choice.splits * (costs["split_block"] + costs["split_column"] * tile.across)
-        if choice.cluster_m * choice.cluster_n > 1:
-            total = total * own("pair") + costs["pair_latency"]
+        total += costs["pair_latency"] * is_shared
         total += costs["squad_latency"] * (choice.cluster_m * choice.cluster_n > 2)
         # The clock falls as the power rises, so work costs time even when it is hidden.
         busy = working * blocks * steps * tensor / gpu.sm_count / CYCLES_PER_MICROSECOND
