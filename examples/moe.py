@@ -21,7 +21,7 @@ Params = dict[str, Any]
 
 
 def initial_params() -> Params:
-    shapes = [(WIDTH, EXPERTS), (EXPERTS, WIDTH, HIDDEN), (EXPERTS, HIDDEN, WIDTH)]
+    shapes = [(WIDTH, EXPERTS), *[(EXPERTS, WIDTH, HIDDEN)] * 2, (EXPERTS, HIDDEN, WIDTH)]
     keys = jax.random.split(jax.random.key(0), len(shapes))
     router, *weights = (
         jax.random.normal(key, shape) / shape[-2] ** 0.5
@@ -32,8 +32,7 @@ def initial_params() -> Params:
 
 def model(params: Params, x: jax.Array, moe: Callable[..., jax.Array]) -> jax.Array:
     logits, experts = lax.top_k(x @ params["router"], TOP_K)
-    (up, down), scores = params["weights"], jax.nn.softmax(logits)
-    return moe(x.astype(jnp.bfloat16), experts, scores, None, up, down)  # These have no gate.
+    return moe(x.astype(jnp.bfloat16), experts, jax.nn.softmax(logits), *params["weights"])
 
 
 def expert_parallel(x: jax.Array, experts: jax.Array, scores: jax.Array, *weights: Any) -> Any:
@@ -50,14 +49,14 @@ def expert_parallel(x: jax.Array, experts: jax.Array, scores: jax.Array, *weight
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def loss(params: Params, moe: Callable[..., jax.Array], tokens: int, seed: int) -> jax.Array:
     """A task with regimes: the signs of two features decide how far the features rotate."""
-    x = jax.random.normal(jax.random.key(seed), (tokens, WIDTH))
+    x = jax.random.normal(jax.random.key(seed), (tokens, WIDTH)).at[:, -1].set(3)  # As a bias.
     regime = 2 * (x[:, :1] > 0) + (x[:, 1:2] > 0)
     target = jnp.take_along_axis(x, (jnp.arange(WIDTH) + regime) % WIDTH, axis=1)
     return jnp.square(model(params, x, moe) - target).mean()
 
 
 def train(moe: Callable[..., jax.Array], steps: int, tokens: int) -> Params:
-    optimizer = optax.adam(optax.cosine_decay_schedule(2e-2, steps))
+    optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
 
     @jax.jit
     def step(params: Params, moments: Any, seed: int) -> tuple[Params, Any]:
@@ -71,7 +70,7 @@ def train(moe: Callable[..., jax.Array], steps: int, tokens: int) -> Params:
     return params
 
 
-def main(steps: int = 150, tokens: int = 256) -> dict[str, float]:
+def main(steps: int = 300, tokens: int = 256) -> dict[str, float]:
     losses = {}
 
     def report(stage: str, params: Params, moe: Callable[..., jax.Array] = jaxgemm.moe) -> None:

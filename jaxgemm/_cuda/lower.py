@@ -16,6 +16,7 @@ from jaxgemm._cuda import planner
 from jaxgemm._cuda.device import H100, Gpu
 from jaxgemm._cuda.emit.layer_step import can_chain, emit_chain, emit_with_step
 from jaxgemm._cuda.emit.product import Arrays, emit
+from jaxgemm._cuda.families import all_families
 from jaxgemm._cuda.plan.launch import Plan
 from jaxgemm._cuda.plan.product import Product, Tensor
 from jaxgemm._cuda.plan.table import kernel_table
@@ -94,6 +95,11 @@ def _planned_with_step(
     if not (fits and (kind is not Kind.PAIR or types.of_step == types[:2])):
         return arrays, None
     return arrays, _planned(describe(arrays, **params), arrays, gpu)
+
+
+def can_gather(gpu: Gpu) -> bool:
+    """Whether it has the kernels of a layer of experts."""
+    return any(family.runs_on(gpu) for family in all_families(gathers=0))
 
 
 def check_kernel(lhs: Operand, rhs: Operand, *, kernel: str, **params: Any) -> None:

@@ -93,7 +93,7 @@ class Steps:
 
 
 @dataclasses.dataclass(frozen=True)
-class HopperSteps(Steps):
+class KernelSteps(Steps):
     gpu: Gpu
 
     def sort(
@@ -173,6 +173,6 @@ def steps_for(
     gpu: Gpu | None, down: tuple[int, ...], rounding: str | None, precision: Precision
 ) -> Steps:
     count, width, _ = down
-    if gpu and gpu.is_hopper:
-        return HopperSteps(count, width, rounding, precision, gpu)
+    if gpu and lower.can_gather(gpu):
+        return KernelSteps(count, width, rounding, precision, gpu)
     return Steps(count, width, rounding, precision)

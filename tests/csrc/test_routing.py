@@ -8,7 +8,7 @@ from jax import lax
 from jaxgemm._cuda.device import H100
 from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice
-from jaxgemm._primitives.expert_steps import HopperSteps, Steps
+from jaxgemm._primitives.expert_steps import KernelSteps, Steps
 from jaxgemm._spec.axes import grouped_axes
 from tests.families import always_gather, force, host_operand
 from tests.reference import BF16, F32, assert_close, same_bits, to_float64
@@ -21,7 +21,7 @@ def both(function, count, rounding, *arrays):
     wanted = jax.jit(function, static_argnums=0)(
         Steps(*options), *jax.device_put(arrays, jax.devices("cpu")[0])
     )
-    return jax.jit(function, static_argnums=0)(HopperSteps(*options, H100), *arrays), wanted
+    return jax.jit(function, static_argnums=0)(KernelSteps(*options, H100), *arrays), wanted
 
 
 def choices(rng, tokens, k, count):

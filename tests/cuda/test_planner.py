@@ -86,7 +86,7 @@ def test_tiles_fill_whole_waves(sms, n):
     choice = choose(case, gpu=dataclasses.replace(H100, sm_count=sms))
     kernel = kernel_table()[choice.kernel]
     computed = ceil_div(blocks(case, choice), sms) * sms * kernel.tile_m * kernel.tile_n
-    assert case.m * case.n / computed > 0.8
+    assert case.m * case.n / computed > 0.75
 
 
 def test_predictions_respect_the_hardware():

@@ -11,7 +11,9 @@ import pytest
 from jax import export, lax
 
 import jaxgemm
+from jaxgemm._arrays.layer_step import Kind
 from tests.gpu_compiler import compiled_for_h100, needs_plugin
+from tests.jaxprs import equations
 from tests.reference import BF16, F32, cuda_text, custom_calls, data_movement, normal, same_bits
 from tests.transform.helpers import assert_alike, count, outcomes, weights, with_gradients
 
@@ -251,4 +253,7 @@ def test_remat_recomputes_what_it_would_in_jax(params, x, policy):
         for recipe in (None, "mxfp8"):
             fast = jaxgemm.accelerate(function, recipe)
             both = products(fast, "jaxgemm_product") + products(fast, "dot_general")
-            assert both == products(function, "dot_general")
+            steps = equations(jax.make_jaxpr(jax.grad(fast))(params, x).jaxpr)
+            kinds = [each.params["step"].kind for each in steps if "step" in each.params]
+            fused = len(kinds) + kinds.count(Kind.GATE)  # A gated product is two.
+            assert both + fused == products(function, "dot_general")
