@@ -186,6 +186,9 @@ if __name__ == "__main__":
     always_gather(pytest.MonkeyPatch())
     pieces._LEAST_WORK = 0
     steps = {all_kernels()[name].family: name for name in reversed(STEP_KERNELS)}.values()
-    for name in sys.argv[1:] or [*one_kernel_of_each_family(), *steps, *OTHERS]:
+    # A layer's passes read what TMA has stored, which initcheck does not see.
+    unseen = ("layers", "experts") * (os.environ.get("SANITIZER") == "initcheck")
+    others = [name for name in OTHERS if name not in unseen]
+    for name in sys.argv[1:] or [*one_kernel_of_each_family(), *steps, *others]:
         (other if name in OTHERS else with_step if name in STEP_KERNELS else product)(rng, name)
         print(name, "ran", flush=True)
