@@ -1,7 +1,7 @@
 """A grouped product of dense arrays that runs in 8 bits, as does the gradient of its rows.
 
 The weights' gradient sums along the rows, where blocks would have to start anew with each group.
-No kernel does that, so it decodes the rows that the forward pass quantized.
+Only `moe` pads its groups for that, so this decodes the rows that the forward pass quantized.
 """
 
 import functools

@@ -10,6 +10,7 @@ from jax import export, lax
 from jax.sharding import PartitionSpec as P
 
 import jaxgemm
+from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice
 from tests.families import always_gather, force
 from tests.jaxprs import equations
@@ -56,6 +57,7 @@ def test_result_and_gradients(backend, rng, sizes, kinds, options):
 def test_steps_inside_the_products(backend, rng, monkeypatch, gathers, transposed):
     if gathers:
         always_gather(monkeypatch)
+    monkeypatch.setattr(pieces, "_LEAST_WORK", 0)
     force(monkeypatch, Choice(f"sm90_half_{'gathering' if gathers else 'scored'}_sloping_128x256"))
     jax.clear_caches()
     given = arguments(rng, (900,), 256, 264, 320, count=3)
@@ -264,11 +266,12 @@ def test_explain_says_what_is_fused(rng):
     def explained(given, **options):
         return str(jaxgemm.explain(differentiated(**options), given, given["x"]))
 
-    given = jax.eval_shape(lambda: arguments(rng, (8192,), 1024, 256, 1024, count=8))
+    given = jax.eval_shape(lambda: arguments(rng, (32768,), 1024, 256, 1024, count=8))
     text = explained(given)
-    assert "moe: bfloat16[8192, 1024]" in text and "unfused" not in text
+    assert "moe: bfloat16[32768, 1024]" in text and "unfused" not in text
     for family in ("gathering_gated", "gathering_sloping", "gathering", "b_gathering", "paired"):
         assert f"sm90_half_{family}_" in text
+    assert "any long group is summed in" in text
     assert "sm90_half" not in explained(given, recipe="fp8_block")
     assert "XLA sorts" in explained(given, recipe="mxfp8")
 
