@@ -39,7 +39,8 @@ def quantized_dot_general(recipe: str) -> Callable[..., jax.Array]:
 def quantized_ragged_dot(recipe: str) -> Callable[..., jax.Array]:
     """Returns a `lax.ragged_dot` that is quantized as `quantized_dot_general(recipe)` is.
 
-    The weights' gradient is summed in 16 bits, from the 8-bit rows that the forward pass keeps.
+    The weights' gradient starts from the 8-bit rows that the forward pass keeps. With "mxfp8" or
+    `precision="highest"`, its other factor is not quantized.
     """
     return _FUNCTIONS[_QuantizedRaggedDot, find_recipe(recipe).name]
 

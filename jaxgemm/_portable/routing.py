@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._arrays.order import Order
+from jaxgemm._portable.grouped import group_ends
 from jaxgemm._spec.formats import F32, I32
 
 
@@ -22,6 +23,18 @@ def sort(experts: jax.Array, scores: jax.Array, count: int, multiple: int) -> Or
     of_rows = jnp.full(length, -1, I32).at[placed].set(choices, mode="drop")
     own_scores = take(scores.ravel().astype(F32), of_rows)
     return Order(sizes + padding, rows.reshape(tokens, k), of_rows // k, own_scores)
+
+
+def padded(sizes: jax.Array, row_count: int, multiple: int) -> Order:
+    """Of rows that are in their groups already. It has only sizes and tokens."""
+    choices = jax.ShapeDtypeStruct((row_count, 1), I32)
+    (length,) = Order.types(choices, sizes.size, multiple).tokens.shape
+    ends = group_ends(sizes, row_count)
+    padding = -jnp.diff(ends, prepend=0) % multiple
+    sizes = jnp.diff(ends, prepend=0) + padding
+    groups = experts_of_rows(sizes, length)
+    tokens = jnp.arange(length, dtype=I32) - take(jnp.cumsum(padding) - padding, groups)
+    return Order(sizes, None, jnp.where(tokens < take(ends, groups), tokens, -1), None)
 
 
 def take(x: jax.Array, indices: jax.Array) -> jax.Array:

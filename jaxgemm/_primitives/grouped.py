@@ -82,12 +82,13 @@ def _transposed(side: int, order: tuple[int, ...], *, rhs_is_nk: bool, **_: Any)
     return {"rhs_is_nk": not rhs_is_nk} if (side, order) == (1, (0, 1, 3, 2)) else None
 
 
-def _result_type(*operands: Any, dtype: np.dtype, rhs_is_nk: bool | None = None, **_: Any) -> Any:
+def result_type(*operands: Any, dtype: np.dtype, rhs_is_nk: bool | None = None, **_: Any) -> Any:
     shape = grouped_shape(grouped_axes(rhs_is_nk), *(x.shape for x in operands))
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def _batch(
+    multiply: Callable[..., jax.Array],
     to_front: Callable[..., Any],
     operands: list[Any],
     dims: list[Any],
@@ -111,9 +112,8 @@ def _batch(
 
     moved = jax.tree.map(merged, moved)
     operands = [moved.get(position, x) for position, x in enumerate(operands)]
-    if out_sharding is not None:
-        params["out_sharding"] = _merged_sharding(out_sharding, len(out_sharding.spec))
-    out = product(*operands, **params)
+    params["out_sharding"] = out_sharding and _merged_sharding(out_sharding, len(out_sharding.spec))
+    out = multiply(*operands, **params)
     return lax.reshape(out, (count, batch, *out.shape[1:]), out_sharding=out_sharding)
 
 
@@ -178,9 +178,16 @@ def _outer_product_gradient(
     return product(other, cotangent, rhs_is_nk=side == 0, **params)
 
 
+def define_like_outer_product(operation: Operation) -> None:
+    """For another way to compute it, which has no derivative."""
+    operation.define_partitioning(_signature, grouped_shares.outer_product)
+    operation.define_batching(functools.partial(_batch, operation))
+    operation.forbid_differentiation("twice through a quantized product")
+
+
 _product = Operation(
     "grouped_product",
-    _result_type,
+    result_type,
     _quantizing(portable_quantize, portable.product),
     _quantizing(cuda_quantize, lower.grouped_product),
 )
@@ -189,10 +196,10 @@ _product.define_transposed_operands(_transposed)
 _product.define_transpose(functools.partial(_transpose, _product_gradient))
 
 _outer_product = Operation(
-    "grouped_outer_product", _result_type, portable.outer_product, lower.grouped_product
+    "grouped_outer_product", result_type, portable.outer_product, lower.grouped_product
 )
 _outer_product.define_partitioning(_signature, grouped_shares.outer_product)
 _outer_product.define_transpose(functools.partial(_transpose, _outer_product_gradient))
 for _operation in (_product, _outer_product):
-    _operation.define_batching(_batch)
+    _operation.define_batching(functools.partial(_batch, product))
     _operation.define_jvp(_jvp)

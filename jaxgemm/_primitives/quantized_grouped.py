@@ -1,8 +1,4 @@
-"""A grouped product of dense arrays that runs in 8 bits, as does the gradient of its rows.
-
-The weights' gradient sums along the rows, where blocks would have to start anew with each group.
-Only `moe` pads its groups for that, so this decodes the rows that the forward pass quantized.
-"""
+"""A grouped product of dense arrays that runs in 8 bits, as do its gradients."""
 
 import functools
 from typing import Any
@@ -15,11 +11,10 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_pri
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.meshes import explicit_spec, may_cut, mesh_of, varying_alike
 from jaxgemm._primitives import grouped
-from jaxgemm._primitives.conversions import dequantize
+from jaxgemm._primitives.grouped_gradient import weights_gradient
 from jaxgemm._primitives.quantized_product import Plan, Recipe, Role, nothing_like
 from jaxgemm._spec.axes import K, N, grouped_axes
-from jaxgemm._spec.formats import BF16, F32
-from jaxgemm._spec.precision import Precision, is_highest
+from jaxgemm._spec.precision import Precision
 
 QUANTIZED_WEIGHTS = "jaxgemm quantized weights"  # For a policy of `jax.checkpoint`.
 
@@ -99,9 +94,7 @@ def _backward(plan: Plan, saved: Any, dy: Any) -> tuple[jax.Array | None, ...]:
     if w.ndim > 1:
         dx = _product(plan, N, _rows(plan, dy, plan.out), w, sizes, plan.x)
     if x.ndim > 1:
-        common = F32 if is_highest(plan.precision) else BF16
-        x = dequantize(x, common, False) if isinstance(x, Blocks) else x.astype(common)
-        dw = grouped.product(x, dy.astype(common), sizes, **_options(plan, plan.w))
+        dw = weights_gradient(x, dy, sizes, plan.recipe, **_options(plan, plan.w))
     return dx, dw, None, None
 
 

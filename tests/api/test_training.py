@@ -1,6 +1,7 @@
 """`quantized_dot_general` against NumPy's quantization and products, and `dots_saveable`."""
 
 import functools
+import itertools
 import pickle
 import re
 
@@ -21,6 +22,7 @@ from tests.reference import (
     F32,
     FP8_SUM,
     assert_close,
+    cuda_text,
     normal,
     relative_error,
     same_bits,
@@ -270,7 +272,26 @@ def test_ragged_dot_quantizes_each_group_as_dot_general_does(backend, rng, recip
     for group, rows in ((0, np.s_[:30]), (2, np.s_[30:45])):
         assert_all_close((out[rows], dx[rows]), reference(recipe, x[rows], w[group], dy[rows])[:2])
         saved = rounded(to_float64(x[rows]), BLOCKS[recipe][0])
-        assert_close(dw[group], saved.T @ to_float64(dy[rows]))
+        factors = saved.T, to_float64(dy[rows]).T
+        a, b = (rounded(x, BLOCKS[recipe][0]) if recipe == "fp8_block" else x for x in factors)
+        assert_close(dw[group], a @ b.T, FP8_SUM)
     assert not (out[45:].any() or dx[45:].any() or dw[1].any())
     with pytest.raises(TypeError, match=r"rhs is int32. Use `jaxgemm\.ragged_dot`"):
         dot(x, w.astype(jnp.int32), sizes)
+
+
+@pytest.mark.parametrize("sizes", [[130, 0, 1, 128], [-3, 500, 7, 7], [0, 0, 0, 0]])
+def test_the_ragged_weight_gradient_runs_in_fp8(backend, rng, sizes):
+    x, w, dy = normal(rng, (2, 300, 136)), normal(rng, (4, 136, 44), F32), normal(rng, (300, 44))
+    sizes, dy = np.int32(sizes), dy * 1e-20
+
+    def gradient(dot, x):
+        return jax.vjp(lambda w: dot(x, w, sizes, preferred_element_type=F32), w)[1](dy.astype(F32))
+
+    ours = functools.partial(gradient, jaxgemm.quantized_ragged_dot("fp8_block"))
+    (dw,) = jax.jit(jax.vmap(ours))(x)
+    bounds = np.minimum(np.maximum([0, *sizes], 0).cumsum(), 300)
+    spans = [slice(*pair) for pair in itertools.pairwise(bounds)]
+    expected = np.stack([to_float64(x)[:, s].mT @ to_float64(dy)[s] for s in spans], 1)
+    assert_close(dw, expected, 0.05)
+    assert backend != "portable" or 'grouped_axis = "blocks"' in cuda_text(ours, x[0])
