@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgemm._api.multiply import as_factor
 from jaxgemm._api.ragged_dot import ragged_product
 from jaxgemm._api.signatures import ShapeError
-from jaxgemm._arrays.meshes import varying_alike
+from jaxgemm._arrays.epilogue import sums_dtype
+from jaxgemm._arrays.meshes import auto_devices, mesh_of, varying_alike
 from jaxgemm._layers import fused_experts
 from jaxgemm._layers.activation import GatingFunction
 from jaxgemm._layers.experts_on_mesh import on_mesh
@@ -26,6 +28,7 @@ from jaxgemm._layers.layer import (
     note_layer,
     unfused,
 )
+from jaxgemm._layers.routed import routed_product
 from jaxgemm._layers.routing import Routing
 from jaxgemm._primitives.quantized_grouped import QUANTIZED_WEIGHTS
 from jaxgemm._scaled.array import ScaledArray
@@ -89,6 +92,12 @@ def _on_device(
     options: Options, x: jax.Array, experts: jax.Array, scores: jax.Array, weights: Weights
 ) -> jax.Array:
     """Or on a whole mesh, where XLA places it."""
+    mesh = mesh_of([jax.typeof(leaf) for leaf in jax.tree.leaves((x, weights))])
+    is_dense = not any(isinstance(each.weight, ScaledArray) for each in weights if each)
+    if is_dense and auto_devices(mesh) > 1 and not mesh.explicit_axes:
+        passes = "pass: each device sorts and gathers its own rows, and XLA runs the activation"
+        note_layer("moe", x, weights, options, unfused("the mesh has Auto axes"), passes)
+        return _in_order_of_tokens(options, x, experts, scores, weights)
     shape, tokens = (*x.shape[:-1], weights.down.weight.shape[-1]), math.prod(x.shape[:-1])
     matrices = [each.reshape(tokens, each.shape[-1]) for each in (x, experts, scores)]
     composed: Any = functools.partial(_composed, options)
@@ -101,6 +110,33 @@ def _on_device(
     )
     note_layer("moe", x, weights, options, "fused, unless a product below says otherwise", passes)
     return fused_experts.layer(options, composed, *matrices, weights).reshape(shape)
+
+
+def _in_order_of_tokens(
+    options: Options, x: jax.Array, experts: jax.Array, scores: jax.Array, weights: Weights
+) -> jax.Array:
+    wide = sums_dtype(x.dtype)
+
+    def project(rows: jax.Array, scale: jax.Array, projection: Projection, dtype: np.dtype) -> Any:
+        w, biases = jnp.asarray(projection.weight), projection.bias
+        out = routed_product(rows, w, experts, dtype, options.recipe, options.precision)
+        if biases is None:
+            return out
+        # A product with a K of 1, whose gradients sum in a fixed order.
+        factors = scale.astype(wide), biases.astype(x.dtype).astype(wide)[:, None]
+        added = routed_product(*factors, experts, wide, None, lax.Precision.HIGHEST)
+        return (out.astype(wide) + added).astype(dtype)
+
+    ones, dtype = jnp.ones((*x.shape[:-1], 1)), options.activation.input_dtype(x.dtype)
+    g = weights.gate and project(x, ones, weights.gate, dtype)
+    u = project(x, ones, weights.up, dtype)
+    is_chosen = (experts >= 0) & (experts < weights.up.weight.shape[0])
+    scale = jnp.where(is_chosen, scores, 0)[..., None]
+    # The user's own activation gets matrices, as it does on one device.
+    shape = (-1, u.shape[-1]) if options.activation.name is None and u.size else u.shape
+    g, rows = jax.tree.map(lambda each: each.reshape(shape), (g, u))
+    hidden = options.activation.hidden(g, rows, x.dtype, scale.reshape(*shape[:-1], 1))
+    return project(hidden.reshape(u.shape), scale, weights.down, x.dtype)
 
 
 def _composed(

@@ -1,5 +1,6 @@
 """Partitioning over Auto mesh axes, where only the compiler knows how the arrays are split."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+from jaxgemm._sharding.exchange import Exchange
 from jaxgemm._sharding.splits import LabelledLeaf, Problem, Spec
 
 
@@ -48,16 +50,19 @@ def partitioned(
     types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in context.avals_out]
 
     def partition(_: Any, operands: Any, results: Any) -> tuple[Any, ...]:
-        share, *specs = problem.plan(
-            fine.shape, [_spec(x, fine) for x in operands], [_spec(x, fine) for x in results]
-        )
-        ins, outs = (tuple(NamedSharding(fine, spec) for spec in part) for part in specs)
+        held, wanted = ([_spec(x, fine) for x in part] for part in (operands, results))
+        share, needed, made = problem.plan(fine.shape, held, wanted)
+        exchange = functools.partial(Exchange.of, mesh=fine.shape)
+        ins = list(map(exchange, (x.shape for x in operands), held, needed))
+        outs = list(map(exchange, (x.shape for x in results), wanted, made))
 
         def on_each_device(*leaves: jax.Array) -> list[jax.Array]:
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return per_device(share, *leaves)
+                own = per_device(share, *map(Exchange.inward, ins, leaves))
+                return list(map(Exchange.outward, outs, own))
 
-        return fine, on_each_device, list(outs), ins
+        given, taken = ([NamedSharding(fine, x.outside) for x in part] for part in (ins, outs))
+        return fine, on_each_device, taken, tuple(given)
 
     # Only `partition`'s function ever runs. This one gives the types, and would fail loudly.
     function = custom_partitioning(lambda *xs: list(jax.ffi.ffi_call("unpartitioned", types)(*xs)))

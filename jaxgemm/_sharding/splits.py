@@ -1,8 +1,9 @@
 """Which mesh axes split each labelled axis of an operation, so that each device can work alone."""
 
+import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jaxgemm._sharding.share import MeshAxes, Share
 from jaxgemm._spec.axes import Labels
 
 Spec = tuple[MeshAxes, ...]  # An entry for each axis of an array.
+Splits = dict[int, MeshAxes]  # By label.
 
 
 class Signature(NamedTuple):
@@ -25,6 +27,8 @@ class Signature(NamedTuple):
 
     operands: Sequence[Labels]
     results: Sequence[Labels]
+    # Where less then travels, the mesh axes of all the first labels go to one of the second.
+    detour: tuple[Labels, Labels] = (), ()
 
 
 class LabelledLeaf(NamedTuple):
@@ -63,6 +67,7 @@ class Problem:
         self.operands = [leaf for pair in labelled for leaf in _leaves(*pair)]
         self.results = [leaf for pair in labelled_results for leaf in _leaves(*pair)]
         self.summed = [x for x in self.sizes if not any(x in out for out in signature.results)]
+        self._detour = signature.detour
         self._is_term = [isinstance(x, Epilogue) for x in operands for _ in jax.tree.leaves(x)]
 
     def plan(
@@ -70,7 +75,7 @@ class Problem:
     ) -> Plan:
         """The splits that move least, given where the operands are and the results should be."""
         held, wanted = _votes(self.operands, operand_specs), _votes(self.results, result_specs)
-        splits: dict[int, MeshAxes] = {}
+        splits: Splits = {}
         refused: list[tuple[int, MeshAxes]] = []
 
         def extend(label: int, names: MeshAxes) -> None:
@@ -101,7 +106,37 @@ class Problem:
         for label, names in refused:
             if not set(names) <= set(jax.tree.leaves(splits)):
                 self._warn_of_cut(label, math.prod(mesh[name] for name in names))
-        return self._with_sums(splits, wanted, mesh)
+        traffic = functools.partial(self._traffic, mesh, operand_specs, result_specs)
+        least = min([splits, *self._detours(splits, mesh)], key=traffic)
+        return self._with_sums(least, wanted, mesh)
+
+    def _detours(self, splits: Splits, mesh: Mapping[str, int]) -> Iterator[Splits]:
+        sources, targets = self._detour
+        moved = tuple(name for label in sources for name in splits.get(label, ()))
+        for label in targets:
+            if self._divides(label, names := splits.get(label, ()) + moved, mesh):
+                yield {x: own for x, own in splits.items() if x not in sources} | {label: names}
+
+    def _traffic(
+        self, mesh: Mapping[str, int], held: Sequence[Spec], wanted: Sequence[Spec], splits: Splits
+    ) -> float:
+        """The elements that a device receives."""
+
+        def own(leaf: LabelledLeaf) -> Spec:
+            return tuple(() if label is None else splits.get(label, ()) for label in leaf.labels)
+
+        def share(leaf: LabelledLeaf, spec: Spec) -> float:
+            return _size(leaf) / math.prod(mesh[name] for names in spec for name in names)
+
+        moves = [(x, spec, own(x)) for x, spec in zip(self.operands, held, strict=True)]
+        moves += [(x, own(x), spec) for x, spec in zip(self.results, wanted, strict=True)]
+        total = sum(
+            share(leaf, after)
+            for leaf, before, after in moves
+            if any(new[: len(old)] != old for old, new in zip(before, after, strict=True))
+        )
+        is_summed = any(splits.get(label) for label in self.summed)
+        return total + is_summed * sum(share(x, own(x)) for x in self.results)
 
     def _warn_of_cut(self, label: int, shards: int) -> None:
         size, unit = self.sizes[label], self.units[label]
@@ -118,7 +153,7 @@ class Problem:
         )
 
     def _with_sums(
-        self, splits: dict[int, MeshAxes], wanted: Mapping[int, Any], mesh: Mapping[str, int]
+        self, splits: Splits, wanted: Mapping[int, Any], mesh: Mapping[str, int]
     ) -> Plan:
         summed = tuple(name for label in self.summed for name in splits.get(label, ()))
         after_sum, scattered = dict(splits), {}

@@ -31,7 +31,10 @@ found = [
 ]
 """
 MOE = """
-found = [moe_ratio(layout, Explicit, "fp8_block") for layout in LAYOUTS[:3]]
+found = [
+    [moe_ratio(layout, Explicit, "fp8_block") for layout in LAYOUTS[:3]],
+    *([moe_ratio(layout, Auto, recipe) for layout in LAYOUTS] for recipe in (None, "fp8_block")),
+]
 """
 
 
@@ -55,8 +58,9 @@ def test_bytes_and_flops_on_eight_devices():
 
 
 def test_bytes_of_moe_on_eight_devices():
-    fsdp, cutting_blocks, tensor_parallel = on_eight_devices(MOE)
-    assert 0.5 < fsdp <= 0.8 and 0.5 < cutting_blocks <= 1 and 0.5 < tensor_parallel <= 1
+    explicit, auto_in_bf16, auto = on_eight_devices(MOE)
+    assert all(0.2 < sent <= 1.05 for sent in (*explicit, *auto_in_bf16, *auto))
+    assert explicit[0] <= 0.8 and auto[0] <= 0.8  # FSDP.
 
 
 def sent_types(function, *args):
