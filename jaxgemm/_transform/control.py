@@ -1,111 +1,21 @@
 """Takes weights into the steps that hold programs: loops, branches, checkpoints and `shard_map`.
 
-Each is built again with JAX's public function. A weight that does not change is closed over.
+Each is built again with JAX's public function.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._api.remat import remat_policy
+from jaxgemm._transform import loops
+from jaxgemm._transform.loops import Runner
 from jaxgemm._transform.program import Program, Step, is_placed
-from jaxgemm._transform.view import Lost, View
-from jaxgemm._transform.weight import Weight, is_matrix, is_scaled, is_weight
-
-
-class Runner(Protocol):
-    def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]: ...
-
-    def dense(self, value: Any, reason: str) -> Any: ...
-
-
-def _loop_state(runner: Runner, body: Program, first: int, values: list[Any]) -> dict[int, Any]:
-    """The carried `values` that change, by position. The body takes them from `first` on."""
-    changing = (i for i in range(len(values)) if body.outputs[i] is not body.inputs[first + i])
-    return {i: runner.dense(values[i], "a loop changes it") for i in changing}
-
-
-def _merged(values: Sequence[Any], changed: dict[int, Any]) -> list[Any]:
-    return [changed.get(position, value) for position, value in enumerate(values)]
-
-
-def _dense_at(runner: Runner, values: list[Any], positions: Any) -> dict[int, Any]:
-    return {i: runner.dense(values[i], "a loop gives it as a result") for i in positions}
-
-
-def _scan(runner: Runner, step: Step, values: list[Any]) -> list[Any]:
-    (body,) = step.bodies
-
-    def unstacked_count(outer: Any, inner: Any) -> int:
-        return sum(x.aval.shape == y.aval.shape for x, y in zip(outer, inner, strict=True))
-
-    fixed, carried = (
-        unstacked_count(step.inputs, body.inputs),
-        unstacked_count(step.outputs, body.outputs),
-    )
-    first = fixed - carried
-    constants, carry, stacks = values[:first], values[first:fixed], values[fixed:]
-    layers = [_unstacked(runner, stack) for stack in stacks]
-    passed_on = dict(zip(body.inputs[fixed:], stacks, strict=True))
-    results = {
-        i: passed_on[x] for i, x in enumerate(body.outputs) if i >= carried and x in passed_on
-    }
-    made = [i for i in range(carried, len(body.outputs)) if i not in results]
-
-    def one_step(state: dict[int, Any], slices: list[Any]) -> Any:
-        own = (restore(x) for (_, restore), x in zip(layers, slices, strict=True))
-        out = runner.run(body, [*constants, *_merged(carry, state), *own])
-        return _dense_at(runner, out, state), _dense_at(runner, out, made)
-
-    options = {name: step.params[name] for name in ("length", "reverse", "unroll")}
-    state = _loop_state(runner, body, first, carry)
-    state, stacked = lax.scan(one_step, state, [xs for xs, _ in layers], **options)
-    return _merged([*carry, *body.outputs[carried:]], state | stacked | results)
-
-
-def _unstacked(runner: Runner, stack: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """What to scan over, and what makes a step's value from a slice of that."""
-    if not is_weight(stack):
-        return stack, lambda x: x
-    view = stack.view
-    if not stack.is_scaled:
-        layer = stack.replace(view=view and View(view.axes[1:]))
-        return stack.data, lambda x: layer.replace(data=x) if is_matrix(x.shape) else x
-    if not view.axes[0]:
-        return None, lambda _: stack.replace(view=View(view.axes[1:]))
-    leading, (part, *_) = range(stack.data.ndim - 2), view.axes[0]
-    if part.axis not in leading or view.parts_of(part.axis) != view.axes[0]:
-        reason = "`scan` slices an axis that is not a leading one of the stored array"
-        return _unstacked(runner, stack.holding(runner.dense(stack, reason)))
-    stack = stack.stored_as(sorted(leading, key=lambda axis: axis != part.axis))
-    view = View(stack.view.axes[1:]).renumbered(range(1, stack.data.ndim))
-    return stack.data, lambda q: stack.replace(data=q, view=view)
-
-
-def _while(runner: Runner, step: Step, values: list[Any]) -> list[Any]:
-    (body, test), tested = step.bodies, step.params["cond_nconsts"]
-    fixed = tested + step.params["body_nconsts"]
-    carry = values[fixed:]
-
-    def goes_on(state: dict[int, Any]) -> Any:
-        return runner.run(test, [*values[:tested], *_merged(carry, state)])[0]
-
-    def one_step(state: dict[int, Any]) -> dict[int, Any]:
-        out = runner.run(body, [*values[tested:fixed], *_merged(carry, state)])
-        new = _dense_at(runner, out, state)
-        if not test.outputs[0].aval.shape:
-            return new
-        # Under `vmap`, the members that have finished keep their state.
-        running = goes_on(state)
-        masks = {i: jnp.expand_dims(running, range(running.ndim, x.ndim)) for i, x in new.items()}
-        return jax.tree.map(jnp.where, masks, new, state)
-
-    state = _loop_state(runner, body, fixed - tested, carry)
-    return _merged(carry, lax.while_loop(lambda state: jnp.any(goes_on(state)), one_step, state))
+from jaxgemm._transform.view import Lost
+from jaxgemm._transform.weight import Weight, is_scaled, is_weight
 
 
 def _cond(runner: Runner, step: Step, values: list[Any]) -> list[Any]:
@@ -178,7 +88,7 @@ RULES: dict[str, Callable[[Runner, Step, list[Any]], list[Any]]] = {
     "closed_call": lambda runner, step, values: runner.run(step.bodies[0], values),
     "cond": _cond,
     "jit": _placed_jit,
-    "scan": _scan,
+    "scan": loops.scan,
     "shard_map": _shard_map,
-    "while": _while,
+    "while": loops.while_loop,
 }

@@ -14,6 +14,7 @@ from jaxgemm._arrays.meshes import sharding_like
 from jaxgemm._primitives.quantized_product import Recipe
 from jaxgemm._spec.axes import Axes
 from jaxgemm._transform import control, derivatives, fusion, products, travel
+from jaxgemm._transform.caches import Cache
 from jaxgemm._transform.fusion import forced
 from jaxgemm._transform.patterns import JAX_PRODUCTS, mark_routers, name_activations
 from jaxgemm._transform.program import Node, Program, Step
@@ -98,6 +99,9 @@ class Interpreter:
         """None if the step runs as it is."""
         if step.name in JAX_PRODUCTS:
             return self._product(step, values)
+        if values and isinstance(values[0], Cache):
+            others = (self.dense(x, "it is written to a cache") for x in values[1:])
+            return [values[0].updated(step, *others)]
         dense = functools.partial(self.dense, reason="it is added to a product")
         if self._fuses and (out := fusion.fused(step, values, dense)) is not None:
             return [out]
