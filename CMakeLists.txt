@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxgemm LANGUAGES CXX)
 
-set(JAXGEMM_NVCC "" CACHE FILEPATH "An nvcc 13 to use instead of the one from PyPI")
+set(JAXGEMM_NVCC "" CACHE FILEPATH "An nvcc 12.8 or later to use instead of the one from PyPI")
 set(JAXGEMM_CUTLASS "" CACHE PATH "A CUTLASS checkout to use instead of the one from PyPI")
 set(JAXGEMM_FAMILIES "" CACHE STRING "The GEMM families to build, separated by ';' (default: all)")
 
@@ -26,7 +26,7 @@ else()
   set(CMAKE_CUDA_FLAGS_INIT "-L\"${CUDA_ROOT}/lib\"")
   link_directories(${CUDA_ROOT}/lib)
 endif()
-set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each source has its own, below.
 enable_language(CUDA)
 
 # One source file for each family of the kernel table: CUTLASS's headers take longer to parse than
@@ -42,8 +42,10 @@ foreach(row IN LISTS rows)
   list(APPEND units ${unit})
   set(folder_${unit} ${CMAKE_MATCH_2})
   string(APPEND entries_${unit} "JAXGEMM_KERNEL(\"${CMAKE_MATCH_1}\", ${CMAKE_MATCH_4})\n")
-  if(row MATCHES "^sm80_")
-    list(APPEND also_for_ampere ${PROJECT_BINARY_DIR}/${unit}.cu)
+  if(row MATCHES "^sm80_weights")
+    list(APPEND for_ampere_on ${PROJECT_BINARY_DIR}/${unit}.cu)
+  elseif(row MATCHES "^sm80_")
+    list(APPEND for_ampere_to_hopper ${PROJECT_BINARY_DIR}/${unit}.cu)
   endif()
 endforeach()
 list(REMOVE_DUPLICATES units)
@@ -68,9 +70,18 @@ set_source_files_properties(csrc/ffi/version.cc PROPERTIES
                             COMPILE_DEFINITIONS JAXGEMM_VERSION="${version}+${table_hash}")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cc csrc/*.cu)
-file(GLOB elementwise csrc/passes/axpy/*.cu csrc/passes/quantize/*.cu)
-set_source_files_properties(${also_for_ampere} ${elementwise} PROPERTIES
-                            COMPILE_OPTIONS -gencode=arch=compute_80,code=sm_80)
+file(GLOB_RECURSE passes csrc/passes/*.cu)
+set(hopper -gencode=arch=compute_90a,code=sm_90a)
+set_source_files_properties(${generated} ${passes} PROPERTIES COMPILE_OPTIONS ${hopper})
+list(FILTER passes EXCLUDE REGEX "/(mx|widen)/[^/]+$")
+set_source_files_properties(${passes} PROPERTIES
+                            COMPILE_OPTIONS "${hopper};-gencode=arch=compute_80,code=sm_80")
+# Hopper's code for a portable kernel comes from the same PTX as Ampere's, so a test on one says
+# more of the other. Newer GPUs compile that PTX themselves.
+set(portable -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=sm_90)
+set_source_files_properties(${for_ampere_to_hopper} PROPERTIES COMPILE_OPTIONS "${portable}")
+set_source_files_properties(${for_ampere_on} PROPERTIES
+                            COMPILE_OPTIONS "${portable};-gencode=arch=compute_80,code=compute_80")
 add_library(jaxgemm MODULE ${generated} ${sources})
 target_include_directories(jaxgemm PRIVATE csrc)
 target_include_directories(jaxgemm SYSTEM PRIVATE ${XLA_INCLUDE} ${JAXGEMM_CUTLASS}/include

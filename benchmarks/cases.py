@@ -144,6 +144,26 @@ QUANTIZED_EXPERTS = [
     Case("mxfp4", GROUPED[-1].sizes, 2.5, "weights"),
 ]
 
+PORTABLE = [
+    *(
+        Case(format, (1, m, 8192, 8192), goal)
+        for format in ("mxfp4", "int4_1x128")
+        for m, goal in ((1, 2.2), (16, 2.2), (64, 1.3))
+    ),
+    *(
+        Case(format, (1, m, 8192, 8192), 1.6)
+        for format in ("fp8_128x128", "int8_row")
+        for m in (1, 16)
+    ),
+    *(Case("int4_1x128", (1, 16, n, k)) for n, k in ((28672, 4096), (4096, 14336))),
+]
+
+PORTABLE_GROUPED = [
+    case._replace(goal=1 / 1.15, trains=trains, label="training" * trains)
+    for case in GROUPED[:2]
+    for trains in (False, True)
+]
+
 TRAINING = [
     Case("fp8_block", (1, 8192, 14336, 4096), 1.45),
     Case("mxfp8", (1, 8192, 14336, 4096)),

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxgemm
+from benchmarks.portable import as_ampere
 from jaxgemm._cuda import lower
 from jaxgemm._cuda.tuning.jobs import Job
 from jaxgemm._spec.formats import FORMATS, ceil_div
@@ -102,6 +103,7 @@ class Kind(NamedTuple):
     precision: str | None = None
     a_is_m_major: bool = False  # `[B, K, M]`.
     epilogue: str | None = None  # "gelu" with a bias, a "residual", or a float32 "sum".
+    is_portable: bool = False  # Planned as for Ampere.
 
     @property
     def transposes(self) -> bool:
@@ -130,7 +132,8 @@ class Kind(NamedTuple):
         token = lower.lowered.set(found := [])
         program.trace(*self.types(sizes)).lower(lowering_platforms=("cuda",))
         lower.lowered.reset(token)
-        return found[0][0]
+        job = found[0][0]
+        return job._replace(gpu=as_ampere(job.gpu)) if self.is_portable else job
 
     def ours(self, a: Any, b: Any, third: Any = None) -> jax.Array:
         a, b = a.mT if self.a_is_m_major else a, b.mT if self.transposes else b

@@ -53,6 +53,14 @@ _KINDS = [
     (0.8, Kind("fp8_1x128", "int4_1x128", is_prepared=True), _LAYERS),
     (2, Kind("fp8_1x128", "fp8_128x128"), (products.like_decoding,)),
     (1, Kind(BF16, "mxfp4", is_prepared=True), (products.like_decoding,)),
+    *(
+        (
+            0.5,
+            Kind(BF16, format, is_prepared=True, is_portable=True),
+            (products.like_decoding, *_LAYERS),
+        )
+        for format in ("mxfp4", "int4_1x128", "mxfp8", "int8_row")
+    ),
     (0.6, Kind(BF16, BF16, is_grouped=True), (products.like_experts,)),
     (4, Kind(BF16, BF16), _LAYERS),
     (4, Kind(BF16, BF16, b_is_k_major=True), _LAYERS),

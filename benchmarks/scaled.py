@@ -53,7 +53,8 @@ def _ours(a: Any, b: Any) -> jax.Array:
 def _scaled(case: Case, a_format: str | None, b_format: str) -> dict[str, Contender]:
     batch, m, n, k = case.sizes
     x, w = normal((batch, m, k)), normal((batch, n, k), seed=1)
-    a, b = jaxgemm.quantize(x, a_format) if a_format else x, jaxgemm.quantize(w, b_format)
+    a = jaxgemm.quantize(x, a_format) if a_format else x
+    b = jaxgemm.quantize(w, b_format, zero_points=b_format.startswith("int4"))
     error = checks.error_of_product(a, b)
     unquantized = jitted(functools.partial(jnp.einsum, "bmk,bnk->bmn"), x, w)
     contenders = {

@@ -9,6 +9,7 @@ from benchmarks import (
     dense,
     grouped,
     layers,
+    portable,
     scaled,
     training,
     whole_layers,
@@ -92,6 +93,16 @@ SUITES = {
         cases.QUANTIZED_EXPERTS,
         grouped.quantized_experts,
         ("jaxgemm bf16",),
+        axes=_GROUPED_AXES,
+    ),
+    "portable": Suite(
+        "Portable kernels, bf16 x quantized weights", cases.PORTABLE, portable.weights, ("bf16",)
+    ),
+    "portable-grouped": Suite(
+        "Portable kernels, grouped",
+        cases.PORTABLE_GROUPED,
+        portable.groups,
+        ("dense",),
         axes=_GROUPED_AXES,
     ),
     "training": Suite("Forward and both gradients", cases.TRAINING, training.products, ("bf16",)),

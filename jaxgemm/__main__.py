@@ -17,8 +17,7 @@ def _describe_gpu() -> str:
     if gpu is None:
         return "none that JAX can use"
     major, minor = gpu.compute_capability
-    support = f"{gpu.sm_count} SMs" if gpu.has_kernels else "no kernels for it: XLA runs instead"
-    return f"{gpu.name} (sm_{major}{minor}, {support})"
+    return f"{gpu.name} (sm_{major}{minor}), which has {gpu.support}"
 
 
 def _describe_library() -> str:

@@ -18,11 +18,11 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxgemm import _primitives
-from jaxgemm._cuda import device, library
+from jaxgemm._cuda import device, library, planner
 from jaxgemm._cuda.emit import axpy, conversions, layer_step, passes, product, routing
 from jaxgemm._cuda.families import mx
 from jaxgemm._primitives.define import Operation
-from tests import emulator, handlers
+from tests import emulator, gpus, handlers, reference
 
 OPERATIONS = {
     value
@@ -36,16 +36,32 @@ ACCEPTED_CALLS = set()
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail tests that would need a GPU")
     parser.addoption("--network", action="store_true", help="run tests that download a model")
-    parser.addoption("--cases", type=int, default=24, help="how many random products to check")
+    parser.addoption("--cases", type=int, default=40, help="how many random cases to check")
+    parser.addoption("--as-a100", action="store_true", help="use only the kernels that an A100 has")
     parser.addoption(
         "--require-library", action="store_true", help="fail tests that would need the library"
     )
 
 
 @functools.cache
-def has_gpu():
-    gpu = device.local_gpu()
-    return gpu is not None and gpu.is_hopper
+def has_gpu(find=device.local_gpu):
+    return (gpu := find()) is not None and gpu.has_kernels
+
+
+def pytest_configure(config):
+    if config.getoption("--as-a100"):
+        device.local_gpu = lambda: gpus.A100
+        reference.FP8_SUM = reference.ROUNDED_TO_BF16  # It has no FP8 cores.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except planner.CannotRun as error:
+        if item.config.getoption("--as-a100") and "Kernel 'sm90_" in str(error):
+            pytest.skip("names a kernel of Hopper's")
+        raise
 
 
 @functools.cache
@@ -91,6 +107,8 @@ def pytest_runtest_setup(item):
     jax.config.update("jax_disable_most_optimizations", not optimizes)
     if item.get_closest_marker("network") and not item.config.getoption("--network"):
         pytest.skip("downloads a model: pass --network")
+    if item.get_closest_marker("hopper") and item.config.getoption("--as-a100"):
+        pytest.skip("is about Hopper's kernels")
     for need, present in (("gpu", has_gpu), ("library", has_library)):
         if item.get_closest_marker(need) and not present():
             stop = pytest.fail if item.config.getoption(f"--require-{need}") else pytest.skip
@@ -101,6 +119,9 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = ["kernels"] if has_gpu() else ["portable", "emulated"]
         metafunc.parametrize("backend", names, indirect=True)
+    if "layer_seed" in metafunc.fixturenames:  # A layer takes ten times as long as a product.
+        count = max(18, metafunc.config.getoption("--cases") // 100)
+        metafunc.parametrize("layer_seed", range(count))
 
 
 @pytest.fixture
@@ -125,7 +146,7 @@ def backend(request):
     for module in (axpy, conversions, layer_step, passes, product, routing):
         monkeypatch.setattr(module, "call", call)
     for operation in OPERATIONS:
-        lowering = functools.partial(operation._cuda, gpu=device.H100)
+        lowering = functools.partial(operation._cuda, gpu=device.local_gpu() or device.H100)
         monkeypatch.setattr(operation, "_portable", lowering)
     yield request.param
     for described in calls:

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pytest
 
-from jaxgemm._cuda import planner
+from jaxgemm._cuda import device, planner
 from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan.table import all_kernels, kernel_table
 from jaxgemm._primitives import expert_steps
@@ -63,6 +64,9 @@ def host_operand(rng, shape, kind):
 def force(monkeypatch, choice):
     """Runs this choice wherever its family can, even if the planner would refuse the schedule."""
 
+    if not family_of(choice.kernel).runs_on(device.local_gpu() or device.H100):
+        pytest.skip("forces a kernel of Hopper's")
+
     def plan(product, gpu, pick=None, default=planner.plan):
         family = family_of(choice.kernel)
         fits = (family.layer_step, family.gathers) == (
@@ -92,6 +96,8 @@ STEP_KERNELS = [
     if family_of(name).layer_step and "gathering" not in name and "scored" not in name
 ]
 PERSISTENT = [name for name, kernel in kernel_table().items() if kernel.folder == "sm90"]
+
+PORTABLE = [name for name in kernel_table() if name.startswith("sm80_")]
 
 
 def one_kernel_of_each_family():

@@ -91,16 +91,17 @@ def operand(rng, shape, kind, axis=-1):
     for i in range(max(len(shape) - 2, 0), len(shape)):
         gains = gains.repeat(32, i).take(range(shape[i]), i)
     dense = (rng.standard_normal(shape) * gains).astype(np.float32)
-    is_plain = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().empty
+    place = jax.config.jax_default_device or jax.devices()[0]
+    is_plain = place.platform == "cpu" and jax.sharding.get_abstract_mesh().empty
     is_matrix = dense.ndim > 1 and dense.size
-    return (_quantized_in_a_frame if is_plain and is_matrix else _quantized)(dense, kind)
+    return (quantized_in_a_frame if is_plain and is_matrix else _quantized)(dense, kind)
 
 
 def _quantized(dense, format):
     return jaxgemm.quantize(dense, format, zero_points=format in WITH_ZERO_POINTS)
 
 
-def _quantized_in_a_frame(dense, format):
+def quantized_in_a_frame(dense, format):
     """Zeros around a matrix do not change its bits, so few shapes need compiling."""
     *batch, rows, cols = dense.shape
     frame = np.zeros([max(256, 1 << (n - 1).bit_length()) for n in (rows, cols)], np.float32)

@@ -19,6 +19,7 @@ from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import all_kernels, kernel_table
+from tests import gpus
 from tests.csrc import test_layer_steps as layer_steps
 from tests.families import (
     FAMILIES,
@@ -103,6 +104,7 @@ def integers(x, w):
     for format in ("int4_1x32", "int4_1x128", "int8_row"):
         q = jaxgemm.quantize(w[0].T, format, zero_points=True)
         routes = [(x, f"sm90_integers{format[3]}_16x64"), (x, "sm90_half_64x64")]
+        routes.append((x, f"sm80_weights{format[3]}_16x32"))
         if format == "int4_1x128":
             names = "sm90_fp8_integers4_128x128", "sm90_fp8_rows_128x128"
             routes += [(jaxgemm.quantize(x, "fp8_1x128"), name) for name in names]
@@ -131,6 +133,12 @@ def experts(x, w):
 
     in_fp8 = functools.partial(layer, recipe="fp8_block")
     return gradients(layer, x, weights), gradients(in_fp8, x, weights), in_fp8(x, weights)
+
+
+def as_on_an_a100(x, w):
+    """`other` plans this for one."""
+    small = jaxgemm.prepare(jaxgemm.quantize(w, "nvfp4", axis=-2))
+    return grouped(x, w), jaxgemm.ragged_dot(x[:40], small, jnp.array([17, 0, 1, 9])), experts(x, w)
 
 
 def with_step(rng, name):
@@ -167,6 +175,7 @@ _OTHERS = (
     integers,
     layers,
     experts,
+    as_on_an_a100,
     small_members,
     many_tiles,
 )
@@ -177,7 +186,11 @@ def other(rng, name):
     shapes = [(3, 157), (157, 71)] if name == "unaligned" else [(136, 160), (4, 160, 72)]
     x, w = (host_operand(rng, shape, BF16) for shape in shapes)
     program = jax.jit(OTHERS[name], compiler_options={"xla_gpu_enable_command_buffer": ""})
-    for leaf in jax.tree.leaves(program(x, w)):
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "as_on_an_a100":
+            gpus.pretend(patch, gpus.A100)
+        results = program(x, w)
+    for leaf in jax.tree.leaves(results):
         assert np.isfinite(to_float64(leaf)).all()
 
 

@@ -1,6 +1,7 @@
 // The current GPU, and loading kernels onto it.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
@@ -23,23 +24,30 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int sm_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
-// The oldest GPU that a kernel is compiled for. None is compiled for a GPU after Hopper.
-enum class Gpu { kAmpere = 8, kHopper = 9 };
+inline int major_version() { return device_attribute(cudaDevAttrComputeCapabilityMajor); }
+
+// What a kernel is compiled for: see CMakeLists.txt.
+enum class Gpu { kHopper, kAmpereToHopper, kAmpereOn };
+
+// sm_86, sm_89 and sm_120 have the least. No test on a larger GPU would notice an excess.
+constexpr int kPortableSharedBytes = 99 * 1024;
 
 // Loads a kernel and sets its shared-memory limit, once for each device, and returns it. Threads
 // that race here both do the same harmless work.
-template <auto kKernel, Gpu kOldest = Gpu::kAmpere>
+template <auto kKernel, Gpu kGpu = Gpu::kAmpereToHopper>
 auto load_kernel(int shared_bytes = 0) {
   static std::atomic<uint64_t> loaded_devices{0};
   const int device = current_device();
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if (loaded_devices.load(std::memory_order_acquire) & bit) return kKernel;
 
-  const int major = device_attribute(cudaDevAttrComputeCapabilityMajor);
-  const int minor = device_attribute(cudaDevAttrComputeCapabilityMinor);
-  require(major >= int(kOldest) && major <= int(Gpu::kHopper), "this function was compiled for ",
-          kOldest == Gpu::kHopper ? "sm_90" : "sm_80 to sm_90", ", but GPU ", device, " is sm_",
-          major, minor, ": compile or export it again on this GPU");
+  const int major = major_version(), minor = device_attribute(cudaDevAttrComputeCapabilityMinor);
+  const bool fits =
+      major == 9 || (kGpu != Gpu::kHopper && major == 8) || (kGpu == Gpu::kAmpereOn && major > 9);
+  constexpr const char* kNames[] = {"sm_90", "sm_80 to sm_90", "sm_80 and later"};
+  require(fits, "this function was compiled for ", kNames[int(kGpu)], ", but GPU ", device,
+          " is sm_", major, minor, ": compile or export it again on this GPU");
+  shared_bytes = std::min(shared_bytes, device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
   check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel),
                                   cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
              "loading a kernel");
@@ -80,7 +88,7 @@ inline void launch_function(const void* kernel, const Launch& launch, void** arg
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {unsigned(launch.cluster_size), 1, 1};
   }
-  if (launch.start == Start::kEarly) {
+  if (launch.start == Start::kEarly && major_version() >= 9) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

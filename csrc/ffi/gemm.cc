@@ -209,9 +209,10 @@ void load_chain(const Call& call) {
 }
 
 void run_chain(const Call& call) {
-  const Gemm first(call);
+  Gemm first(call);
   const Call::Part part(call, kSecond);
   const Gemm second(call, &first.problem);
+  if (!second.b && !second.problem.row_groups()) first.problem.next_weights = second.problem.b;
   first.launch(call.stream());
   second.launch(call.stream());
 }

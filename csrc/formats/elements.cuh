@@ -7,6 +7,15 @@
 
 namespace jaxgemm {
 
+JAXGEMM_DEVICE constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
+JAXGEMM_DEVICE constexpr uint32_t all_four(uint32_t byte) { return byte * 0x1010101; }
+
+// (word & mask) ^ flip. With two constants, the compiler would spend two instructions.
+JAXGEMM_DEVICE uint32_t masked_and_flipped(uint32_t word, uint32_t mask, uint32_t flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flip));
+  return word;
+}
+
 template <DType kType>
 struct Element;
 
@@ -26,7 +35,16 @@ struct Fp8Element {
 
   // Decodes the low two bytes.
   static JAXGEMM_DEVICE __half2 decode_pair(uint32_t codes) {
+#if __CUDA_ARCH__ >= 890
     return __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), kKind);
+#else  // CUDA's own stand-in for that instruction branches and loops.
+    const uint32_t tops = __byte_perm(codes, 0, 0x1404);
+    if constexpr (kKind == __NV_E5M2) return bit_cast<__half2>(tops);
+    const auto small = bit_cast<__half2>((tops & both(0x8000)) | (tops >> 1 & both(0x3F80)));
+    // NaN's code would be 480. Only that overflows here, and infinity times zero is NaN.
+    const __half2 large = __hmul2_rn(small, __float2half2_rn(256 * 140));
+    return __hfma2(large, __float2half2_rn(0), __hmul2_rn(small, __float2half2_rn(256)));
+#endif
   }
 };
 
@@ -95,13 +113,23 @@ struct Element<DType::kE2M1> {
   static JAXGEMM_DEVICE uint32_t interleaved_pair(uint32_t word, int pair) {
     return (pair < 3 ? word << 3 * pair : (word >> 8 & 0x006C006C) * 0x421) & kPlacesInBf16;
   }
+
+  // Of a byte in the plain order. A multiplication puts one copy of each code under the sign, and
+  // one under the magnitude.
+  static JAXGEMM_DEVICE uint32_t plain_pair(uint32_t byte) {
+    return (byte * 0x1001 & both(0xF)) * 0x1040 & kPlacesInBf16;
+  }
 };
+
+JAXGEMM_DEVICE float decode_wide_scale(uint32_t bits, DType dtype) {
+  if (dtype == DType::kF16) return __half2float(__ushort_as_half(bits));
+  return __uint_as_float(dtype == DType::kBF16 ? bits << 16 : bits);
+}
 
 JAXGEMM_DEVICE float decode_scale(uint32_t bits, DType dtype) {
   if (dtype == DType::kE8M0) return decode_e8m0(bits);
   if (dtype == DType::kE4M3) return __low2float(Element<DType::kE4M3>::decode_pair(bits));
-  if (dtype == DType::kF16) return __half2float(__ushort_as_half(bits));
-  return __uint_as_float(dtype == DType::kBF16 ? bits << 16 : bits);
+  return decode_wide_scale(bits, dtype);
 }
 
 }  // namespace jaxgemm

@@ -146,6 +146,17 @@ void check_problem(const GemmProblem& p) {
   check_groups(p);
 }
 
+void check_weights(const GemmProblem& p, DType a_type, bool knows_format, const char* formats) {
+  require(p.a.dtype == a_type && bool(p.a_scales) == is_fp8(a_type) && p.b_scales && knows_format &&
+              p.a.row_major() && p.b.row_major() && p.b_scales.col_stride <= 1,
+          "this kernel multiplies ", a_type, " by ", formats, " weights, both K-major, not ", p.a,
+          " by ", p.b, " in blocks of ", p.b_scale_cols);
+  for (const Matrix* m : {&p.b_scales, &p.b_zero_points}) {
+    require(reinterpret_cast<uintptr_t>(m->data) % 16 == 0, *m,
+            " must start at a multiple of 16 bytes");
+  }
+}
+
 void check_tiles(const GemmProblem& p, const Schedule& schedule, int tile_rows, int tile_cols) {
   // Leaves room to step past the last tile in 32 bits.
   constexpr int64_t kMaxTiles = int64_t{1} << 30;

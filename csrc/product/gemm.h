@@ -71,6 +71,7 @@ struct GemmProblem {
   const uint32_t* condition = nullptr;  // Optional: if that word is zero, nothing is done.
   // Whether the kernel launched just before writes that operand.
   bool awaits_a = false, awaits_b = false;
+  Matrix next_weights;  // Optional: what the kernel launched just after will stream.
 
   Start start() const { return awaits_a || awaits_b ? Start::kEarly : Start::kInOrder; }
   int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }
@@ -105,6 +106,10 @@ const GemmKernel& find_gemm_kernel(std::string_view name);
 
 // Throws unless the shapes and types agree with each other, whatever the kernel.
 void check_problem(const GemmProblem& problem);
+
+// What every kernel that decodes weights in registers needs, besides their format.
+void check_weights(const GemmProblem& problem, DType a_type, bool knows_format,
+                   const char* formats);
 
 // Throws unless the tile scheduler can walk the result in tiles of this size.
 void check_tiles(const GemmProblem& problem, const Schedule& schedule, int tile_rows,

@@ -7,32 +7,36 @@
 
 namespace jaxgemm::sm80 {
 
-using cutlass::gemm::GemmShape;
-
 template <DType kType, class TileShape, class WarpShape, class InstructionShape, int kStageCount,
-          class MathOperator = cutlass::arch::OpMultiplyAdd, Gpu kOldest = Gpu::kAmpere>
+          class MathOperator = cutlass::arch::OpMultiplyAdd, bool kIsAligned = true,
+          Gpu kCompiledFor = Gpu::kAmpereToHopper>
 struct Config {
-  using Tile = TileShape;
-  using Warp = WarpShape;
   using Instruction = InstructionShape;
   using Operator = MathOperator;
   using Sum = std::conditional_t<kType == DType::kF64, double, float>;
+  static constexpr int kRows = TileShape::kM, kCols = TileShape::kN, kStep = TileShape::kK;
+  static constexpr int kWarpsDown = kRows / WarpShape::kM, kWarpCols = WarpShape::kN;
+  static constexpr int kFragments = WarpShape::kM / kFragmentRows;
+  using Sums = Sum[kFragments][kWarpCols / 2];
+  static constexpr bool kIsHalf = is_half(kType);  // bf16 and f16 share their kernels.
+  static constexpr bool kHasShortTiles = kIsHalf && kWarpsDown > 1;
   static constexpr int kStages = kStageCount;
-  static constexpr bool kAligned = true;  // Whether its operands' lines are padded to 16 bytes.
-  static constexpr Gpu kOldestGpu = kOldest;
-  static constexpr int kThreads = Tile::kMN / Warp::kMN * 32;
-  static constexpr int kSharedBytes = kStages * (Tile::kMK + Tile::kKN) * bit_width(kType) / 8;
+  static constexpr bool kAligned = kIsAligned;  // Whether its operands' lines are padded.
+  static constexpr Gpu kGpu = kCompiledFor;
+  static constexpr int kThreads = TileShape::kMN / WarpShape::kMN * kWarpSize;
+  static constexpr int kSharedBytes = kStages * (kRows + kCols) * kStep * bit_width(kType) / 8;
+  static constexpr void (*kKernel)(Params) = gemm_kernel<Config>;
 
-  // bf16 and f16 share their kernels.
-  static bool takes(DType dtype) { return is_half(kType) ? is_half(dtype) : dtype == kType; }
+  static Params params(const GemmProblem& p, const Schedule& schedule) {
+    return Params::of<Config>(p, schedule);
+  }
 
-  template <class F>
-  static JAXGEMM_DEVICE void with_element(DType dtype, F&& body) {
-    if constexpr (is_half(kType)) {
-      dtype == DType::kBF16 ? body(cutlass::bfloat16_t{}) : body(cutlass::half_t{});
-    } else {
-      body(Sum{});
-    }
+  static void check(const GemmProblem& p) {
+    const bool is_own = kIsHalf ? is_half(p.a.dtype) : p.a.dtype == kType;
+    require(is_own && p.a.dtype == p.b.dtype && p.a.cols == p.b.cols && !p.a_scales && !p.b_scales,
+            "this kernel multiplies plain operands of its own type with the same K, not ", p.a,
+            " and ", p.b);
+    require(!p.row_groups() || p.a.row_major(), "with groups of rows, ", p.a, " must be K-major");
   }
 };
 
@@ -48,10 +52,9 @@ using tf32 = Config<DType::kF32, GemmShape<kRows, kCols, 16>, GemmShape<64, kCol
 
 // For products that take less time than padding their operands would.
 template <int kRows, int kCols>
-struct tf32_unaligned : Config<DType::kF32, GemmShape<kRows, kCols, 16>,
-                               GemmShape<kRows / 2, kCols / 2, 16>, GemmShape<16, 8, 8>, 5> {
-  static constexpr bool kAligned = false;
-};
+using tf32_unaligned =
+    Config<DType::kF32, GemmShape<kRows, kCols, 16>, GemmShape<kRows / 2, kCols / 2, 16>,
+           GemmShape<16, 8, 8>, 5, cutlass::arch::OpMultiplyAdd, /*kIsAligned=*/false>;
 
 // Each number is the sum of two TF32 ones, and three of their four products are kept.
 template <int kRows, int kCols>
@@ -65,7 +68,7 @@ using f64 = Config<DType::kF64, GemmShape<kRows, kCols, 16>, GemmShape<32, kCols
 // Hopper's float64 instruction is twice as tall, and only it reaches the full rate.
 template <int kRows, int kCols>
 using f64_tall = Config<DType::kF64, GemmShape<kRows, kCols, 16>, GemmShape<kRows / 2, 32, 16>,
-                        GemmShape<16, 8, 4>, 3, cutlass::arch::OpMultiplyAdd, Gpu::kHopper>;
+                        GemmShape<16, 8, 4>, 3, cutlass::arch::OpMultiplyAdd, true, Gpu::kHopper>;
 
 }  // namespace family
 }  // namespace jaxgemm::sm80

@@ -32,11 +32,9 @@ JAXGEMM_DEVICE uint8_t* shared_memory() {
 
 JAXGEMM_DEVICE Barriers& barriers() { return *reinterpret_cast<Barriers*>(shared_memory()); }
 
-// Marks a value as the same in every lane, so that it and what derives from it (wgmma descriptors
-// above all) live in uniform registers. It also stops ptxas from computing the value again inside a
-// loop, which for a shared address means reading a slow special register.
-JAXGEMM_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+using jaxgemm::uniform;
 
+// Working out a shared address again would mean reading a slow special register.
 template <class T>
 JAXGEMM_DEVICE T* uniform(T* shared) {
   return static_cast<T*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(shared))));
@@ -44,8 +42,6 @@ JAXGEMM_DEVICE T* uniform(T* shared) {
 
 // Likewise keeps a lane's own value in a register.
 JAXGEMM_DEVICE uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
-
-JAXGEMM_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 template <class Shape>
 JAXGEMM_DEVICE void meet_all_consumers() {

@@ -74,6 +74,9 @@ JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int war
   }
   gate.pass();
   if (warp == 0) queue.close();
+  if constexpr (Mainloop::kWeights > 1) {
+    if (warp == 1) static_cast<const StepParams&>(params).hand_over.request();
+  }
   copier.finish();
   __syncwarp();
   // The partner's consumers signal this block's barriers, which must last until they have ended.

@@ -179,6 +179,7 @@ void describe_step(const GemmProblem& p, StepParams& params) {
   };
   params.g_map = map(step.g);
   params.u_map = map(step.u);
+  params.hand_over = HandOver(p.next_weights);
 }
 
 // Whether each tile is a whole product of 16-bit matrices, so that memory alone sets the pace.

@@ -95,6 +95,7 @@ struct StepParams : Params {
   LayerStep step;
   OperandMaps gate_maps[2];
   CUtensorMap g_map, u_map;
+  HandOver hand_over;
 };
 
 // What the host must know of one compiled kernel.

@@ -19,7 +19,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
                                               cudaEnableDefault),
              "finding the driver's TMA encoder");
-  require(function != nullptr, "the driver has no TMA encoder: install NVIDIA driver 580 or later");
+  require(function != nullptr, "the driver has no TMA encoder: install a newer NVIDIA driver");
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 

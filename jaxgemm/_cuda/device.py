@@ -1,5 +1,6 @@
 """The GPU that a function is being lowered for."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -30,6 +31,24 @@ class Gpu:
     def has_kernels(self) -> bool:
         return self.compute_capability[0] in (8, 9)
 
+    @property
+    def loads_ptx(self) -> bool:
+        """Newer GPUs get some kernels that way, if the library and cuda-python are installed."""
+        return self.compute_capability[0] > 9 and self.sm_count > 0
+
+    @property
+    def shared_bytes(self) -> int:
+        """That a block may have."""
+        return 1024 * {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(self.compute_capability, 99)
+
+    @property
+    def support(self) -> str:
+        if self.has_kernels:
+            return "tuned kernels" if self.is_hopper else "portable kernels"
+        return (
+            "kernels only for quantized weights with few rows" if self.loads_ptx else "no kernels"
+        )
+
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3.35e12)
 
@@ -39,12 +58,12 @@ def lowering_target() -> Gpu:
     gpu = local_gpu()
     if gpu is None:
         return H100
-    if gpu.has_kernels:
+    if gpu.has_kernels or gpu.loads_ptx:
         library.register()
-    else:
+    if not gpu.has_kernels:
         major, minor = gpu.compute_capability
         warnings.warn(
-            f"jaxgemm has kernels only for sm_80 to sm_90. On this {gpu.name} (sm_{major}{minor}) "
+            f"On this {gpu.name} (sm_{major}{minor}) jaxgemm has {gpu.support}. Where it has none, "
             "it runs XLA's own operations.",
             stacklevel=1,
         )
@@ -59,9 +78,13 @@ def local_gpu() -> Gpu | None:
         return None
     major, minor = map(int, device.compute_capability.split("."))
     gpu = Gpu(device.device_kind, (major, minor), 0, 0)
-    if not gpu.has_kernels:
-        return gpu
-    return Gpu(gpu.name, gpu.compute_capability, *_query_driver(device.local_hardware_id))
+    if gpu.has_kernels:
+        return Gpu(gpu.name, gpu.compute_capability, *_query_driver(device.local_hardware_id))
+    if major > 9:
+        with contextlib.suppress(RuntimeError):  # XLA can run all of it.
+            library.register()
+            return Gpu(gpu.name, gpu.compute_capability, *_query_driver(device.local_hardware_id))
+    return gpu
 
 
 def _query_driver(ordinal: int) -> tuple[int, float]:
@@ -69,8 +92,8 @@ def _query_driver(ordinal: int) -> tuple[int, float]:
         driver = importlib.import_module("cuda.bindings.driver")
     except ImportError:
         raise RuntimeError(
-            "jaxgemm needs cuda-python to query the GPU. Install it with jaxgemm's `cuda` extra, "
-            "or with `pip install cuda-python`."
+            "jaxgemm needs cuda-python to query the GPU. Install it with jaxgemm's `cuda` or "
+            "`cuda12` extra, or with `pip install cuda-python`."
         ) from None
 
     def checked(result: tuple[Any, Any]) -> Any:

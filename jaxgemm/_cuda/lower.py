@@ -98,8 +98,11 @@ def _planned_with_step(
 
 
 def can_gather(gpu: Gpu) -> bool:
-    """Whether it has the kernels of a layer of experts."""
     return any(family.runs_on(gpu) for family in all_families(gathers=0))
+
+
+def can_sum_groups_of_blocks(gpu: Gpu) -> bool:
+    return any(x.runs_on(gpu) and x.sums_groups_of_blocks for x in all_families())
 
 
 def check_kernel(lhs: Operand, rhs: Operand, *, kernel: str, **params: Any) -> None:

@@ -38,7 +38,7 @@ def plan(product: Product, gpu: Gpu, pick: Pick = None) -> Plan:
     if best := not reason and min(offers(product, gpu, pick), key=_time, default=None):
         return best
     if pick is None:
-        return _by_xla(product, reason or f"no kernel for an {gpu.name} has such groups")
+        return _by_xla(product, reason or f"an {gpu.name} has {gpu.support}")
     able = dict.fromkeys(family for family, _ in launches(product, gpu) if not reason)
     names = [kernel.name for family in able for kernel in family.kernels]
     raise CannotRun(
@@ -133,7 +133,7 @@ def _is_reserve(product: Product, family: Family, launch: Launch) -> bool:
 
 def _why_no_kernel(product: Product, gpu: Gpu) -> str | None:
     dense = [x.dtype for x in (product.a, product.b) if not x.format]
-    if not gpu.has_kernels:
+    if not (gpu.has_kernels or gpu.loads_ptx):
         return f"there are no kernels for an {gpu.name}"
     if any(dtype not in (BF16, F16, F32, F64) for dtype in dense):
         return f"no kernel takes {dense[0]}"

@@ -99,7 +99,7 @@ class KernelSteps(Steps):
     def sort(
         self, experts: jax.Array, scores: jax.Array, multiple: int, x: jax.Array, weight: Any
     ) -> tuple[Order, Any]:
-        if self.count > cuda.MAX_EXPERTS:
+        if not cuda.can_sort(self.count, self.gpu):
             return super().sort(experts, scores, multiple, x, weight)
         spreads = _has_vectors(x) and not self._gathers(x, experts.size, weight)
         order, rows = cuda.sort(
@@ -129,6 +129,8 @@ class KernelSteps(Steps):
 
     def outer_product(self, lhs: Any, rhs: Any, order: Order, dtype: np.dtype = BF16) -> jax.Array:
         axes, is_narrow = grouped_axes(None), isinstance(lhs, Blocks)
+        if is_narrow and not lower.can_sum_groups_of_blocks(self.gpu):
+            return super().outer_product(lhs, rhs, order, dtype)
         if is_narrow:
             axes = Axes(swap_last_two(axes.lhs), swap_last_two(axes.rhs), axes.out)
         return self._multiply(order)(lhs, rhs, axes=axes, dtype=dtype, coarse_scales=is_narrow)[0]
@@ -155,7 +157,8 @@ class KernelSteps(Steps):
         is_large = rows * x.shape[1] * x.dtype.itemsize >= _LEAST_GATHERED_BYTES
         is_dense = not (self.rounding or isinstance(weight, Blocks))
         fills_tiles = rows >= _LEAST_GATHERED_ROWS * self.count
-        return is_dense and is_large and fills_tiles and self.width <= _WIDEST_GATHERING
+        pays = is_dense and is_large and fills_tiles and self.width <= _WIDEST_GATHERING
+        return pays and lower.can_gather(self.gpu)
 
     def _multiply(self, order: Order) -> Any:
         options = {"group_sizes": order.sizes[None], "precision": self.precision}
@@ -173,6 +176,6 @@ def steps_for(
     gpu: Gpu | None, down: tuple[int, ...], rounding: str | None, precision: Precision
 ) -> Steps:
     count, width, _ = down
-    if gpu and lower.can_gather(gpu):
+    if gpu and gpu.has_kernels:
         return KernelSteps(count, width, rounding, precision, gpu)
     return Steps(count, width, rounding, precision)

@@ -11,7 +11,7 @@ import jaxgemm
 from jaxgemm._portable.float_bits import corrected
 from tests.api.test_extremes import masked
 from tests.api.test_quantize import hard_input
-from tests.gpu_compiler import compiled_for_h100, needs_plugin
+from tests.gpu_compiler import compiled_for_gpu, needs_plugin
 from tests.reference import (
     BF16,
     BLOCKS,
@@ -192,7 +192,7 @@ def test_xlas_gpu_compiler_takes_them(format, zero_points, depth):
         return x @ prepared.mT, x @ q[1:].mT, jaxgemm.dequantize(q.mT), prepared.values
 
     types = (jax.ShapeDtypeStruct((rows, depth), BF16) for rows in (16, 99))
-    assert "jaxgemm_gemm" in compiled_for_h100(program, *types).as_text()
+    assert "jaxgemm_gemm" in compiled_for_gpu(program, *types).as_text()
 
 
 X = np.ones((2, 32), np.float32)

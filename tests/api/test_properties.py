@@ -1,9 +1,10 @@
 """Random shapes, layouts, types and stacks of transformations, against NumPy float64.
 
-`--cases 2400` is the long run.
+`--cases 10000` is the long run.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,9 @@ from tests.reference import (
     F32,
     FORMATS,
     ROUNDED_TO_BF16,
+    WITH_ZERO_POINTS,
     bound_for,
+    quantized_in_a_frame,
     to_float64,
 )
 
@@ -35,7 +38,23 @@ KINDS = st.one_of(
     st.tuples(DENSE, SCALED),
     st.tuples(SCALED, DENSE | SCALED),
 )
+
+
+def as_a_slice(leaf, start):
+    """Of a larger array. XLA passes some of those as they lie."""
+    if jax.dtypes.itemsize_bits(leaf.dtype) < 8:
+        return leaf
+    larger = jax.lax.optimization_barrier(jnp.pad(leaf.ravel(), (start, 64)))
+    return larger[start : start + leaf.size].reshape(leaf.shape)
+
+
+def on_slices(start):
+    return lambda f: lambda *xs: f(*jax.tree.map(lambda x: as_a_slice(x, start), xs))
+
+
 WRAPPERS = {
+    "slices": on_slices(256),
+    "misaligned slices": on_slices(3),
     "jit": jax.jit,
     "remat": jax.checkpoint,
     "scan": lambda f: lambda *xs: jax.lax.scan(lambda *_: (0, f(*xs)), 0, length=1)[1][0],
@@ -157,11 +176,29 @@ def check_ragged_dot(draw):
     assert_is_product(actual, product, arrays[first], arrays[second], bound)
 
 
+def check_quantize(draw):
+    rng, format, dtype, flipped = map(draw, (RNGS, SCALED, DENSE, st.booleans()))
+    x = host_operand(rng, (2, draw(SIZES), draw(SIZES)), dtype)
+
+    def round_trip(x):
+        options = {"axis": -2 if flipped else -1, "zero_points": format in WITH_ZERO_POINTS}
+        return jaxgemm.dequantize(jaxgemm.quantize(x, format, **options), F32)
+
+    function = transformed(draw, round_trip, draw(st.sampled_from([[], [0]])))
+    actual = jax.jit(function)(x.mT if flipped else x)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = to_float64(quantized_in_a_frame(x.astype(F32), format))
+    np.testing.assert_allclose(to_float64(actual), expected.mT if flipped else expected, 3e-7)
+
+
+PARTS = {check_einsum: 0.55, check_ragged_dot: 0.3, check_quantize: 0.13}  # Layers have the rest.
+
+
 @pytest.mark.parametrize("share", range(SHARES))
-@pytest.mark.parametrize("check", [check_einsum, check_ragged_dot])
+@pytest.mark.parametrize("check", PARTS)
 def test_random_products(backend, request, check, share):
     limits = settings(
-        max_examples=-(-request.config.getoption("--cases") // SHARES),
+        max_examples=math.ceil(request.config.getoption("--cases") * PARTS[check] / SHARES),
         deadline=None,
         database=None,
         phases=[Phase.generate],

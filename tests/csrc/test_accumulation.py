@@ -11,7 +11,7 @@ from jax import lax
 import jaxgemm
 from jaxgemm._cuda.plan.table import kernel_table
 from tests.families import FAMILIES, host_operand, names_in, one_kernel_of_each_family
-from tests.gpu_compiler import compiled_for_h100, needs_plugin
+from tests.gpu_compiler import compiled_for_gpu, needs_plugin
 from tests.reference import BF16, F32, assert_close, to_float64
 
 NAMES = {*one_kernel_of_each_family(), *names_in("pingpong"), "sm90_half_128x176"}
@@ -47,7 +47,7 @@ def test_only_a_spare_float32_c_is_overwritten(function, donated, in_place):
 @pytest.mark.library
 @needs_plugin
 def test_a_scan_never_copies_its_sum():
-    compiled = compiled_for_h100(in_a_scan, SUM, X.update(shape=(4, *X.shape)), donate_argnums=0)
+    compiled = compiled_for_gpu(in_a_scan, SUM, X.update(shape=(4, *X.shape)), donate_argnums=0)
     assert not re.search(r"f32\[[\d,]*2048,2048\]\S* (copy\(|fusion.*kLoop)", compiled.as_text())
 
 

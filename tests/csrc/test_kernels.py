@@ -1,6 +1,7 @@
 """Every kernel of the table, forced, on each of its schedules."""
 
 import dataclasses
+import functools
 import itertools
 import subprocess
 import sys
@@ -13,11 +14,13 @@ import pytest
 import jaxgemm
 from jaxgemm._cuda import device
 from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import kernel_table
 from tests.families import (
     FAMILIES,
     PERSISTENT,
+    PORTABLE,
     force,
     host_operand,
     names_in,
@@ -38,6 +41,9 @@ from tests.reference import (
 pytestmark = pytest.mark.gpu
 
 DENSE = [name for name, k in kernel_table().items() if not isinstance(FAMILIES[k.family].b, str)]
+
+
+GROUPED = [name for name in PORTABLE if "unaligned" not in name]
 
 
 def takes(name, *schedule):
@@ -167,7 +173,11 @@ def test_epilogues(rng, name):
 
 
 @pytest.mark.parametrize(
-    "name", [f"sm90_weights{bits}_{tile}" for bits in (4, 8) for tile in ("128x128", "16x64")]
+    "name",
+    [
+        *(f"sm90_weights{bits}_{tile}" for bits in (4, 8) for tile in ("128x128", "16x64")),
+        *(f"sm80_weights{bits}_{tile}" for bits in (4, 8) for tile in ("64x128", "16x32")),
+    ],
 )
 @pytest.mark.parametrize("k", [100, 2880])
 def test_weights_in_every_format_and_layout(rng, name, k):
@@ -191,7 +201,18 @@ def test_weights_in_every_format_and_layout(rng, name, k):
             assert np.nanmax(np.abs(out - expected) / size) < bound
 
 
-@pytest.mark.parametrize("name", ["sm90_weights8_128x128", "sm90_weights8_16x64"])
+@pytest.mark.parametrize("name", ["sm90_weights8_16x64", "sm80_weights8_16x32"])
+def test_every_fp8_code(name):
+    codes, x = np.arange(256, dtype=np.uint8)[:, None], np.eye(16, 32).astype(BF16)
+    for format, element in (("mxfp8", jnp.float8_e4m3fn), ("mxfp8_e5m2", jnp.float8_e5m2)):
+        w = jaxgemm.ScaledArray(np.tile(codes, 32).view(element), np.full_like(codes, 127), format)
+        out = jaxgemm.matmul(x + 1, w.mT, preferred_element_type=F32, kernel=name)
+        np.testing.assert_array_equal(out, np.tile(33 * codes.view(element).astype(F32).T, (16, 1)))
+
+
+@pytest.mark.parametrize(
+    "name", ["sm90_weights8_128x128", "sm90_weights8_16x64", "sm80_weights8_32x64"]
+)
 @pytest.mark.parametrize("scale_type", [BF16, jnp.float8_e8m0fnu])
 def test_block_fp8_weights_with_narrow_scales(rng, name, scale_type):
     x, w = normal(rng, (3, 1400)), host_operand(rng, (200, 1400), "fp8_1x128")
@@ -216,11 +237,13 @@ def test_few_rows_need_no_decoded_weight(format):
     assert compiled.memory_analysis().temp_size_in_bytes < 2**18
 
 
-@pytest.mark.parametrize("name", [x for x in PERSISTENT if kernel_table()[x].family != "fp8"])
+@pytest.mark.parametrize(
+    "name", [x for x in PERSISTENT if kernel_table()[x].family != "fp8"] + GROUPED
+)
 def test_groups(rng, name):
     kernel = kernel_table()[name]
     family, height = FAMILIES[kernel.family], kernel.tile_m
-    sizes = np.array([height + 1, 0, 1, 3 * height, -5, *[3] * 40, height - 1], np.int32)
+    sizes = np.array([height + 1, 0, 1, 3 * height, -5, *[3] * 40, 33, 70, height - 1], np.int32)
     ends = np.maximum(sizes, 0).cumsum()
     k = 273 if "skewed" in name else 272
     x = host_operand(rng, (ends[-1] + 70, k), family.a)
@@ -234,13 +257,14 @@ def test_groups(rng, name):
         (2, 1, 1, BF16),
         (2, 2, 1 + takes(name, 2, 2, 2), F32),
     ):
-        with pytest.MonkeyPatch.context() as patch:
-            force(patch, Choice(name, *schedule, band=2))
+        with pytest.MonkeyPatch.context() as patch, precision_for(family):
+            force(patch, Choice(name, *schedule * (name in PERSISTENT), band=2))
+            dtype = family.sums if dtype == F32 else dtype
             options = {"precision": family.precision, "preferred_element_type": dtype}
             product = jax.jit(lambda x, w, s, o=options: jaxgemm.ragged_dot(x, w.mT, s, **o))
             lowered = product.lower(x, w, sizes)
-        assert f'kernel = "{name}"' in lowered.as_text()
-        assert_close(lowered.compile()(x, w, sizes), expected, family.bound)
+            assert f'kernel = "{name}"' in lowered.as_text()
+            assert_close(lowered.compile()(x, w, sizes), expected, family.bound)
 
 
 @pytest.mark.parametrize("name", ["sm90_half_64x64", "sm90_half_128x256", *names_in("pingpong")])
@@ -258,6 +282,27 @@ def test_groups_along_k(rng, monkeypatch, name):
         force(monkeypatch, Choice(name, *cluster))
         jax.clear_caches()
         assert_close(jax.jit(gradient)(x, dy), expected)
+
+
+@pytest.mark.parametrize("name", [x for x in GROUPED if "weights" not in x])
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_portable_groups_along_k(rng, monkeypatch, name, in_pieces):
+    family, sizes = FAMILIES[kernel_table()[name].family], np.int32([130, 0, 1, 1700, *[9] * 40])
+    x, dy = host_operand(rng, (2203, 70), family.a), host_operand(rng, (2203, 137), family.a)
+    spans = itertools.starmap(slice, itertools.pairwise([0, *sizes.cumsum()]))
+    expected = np.stack([to_float64(x[span]).T @ to_float64(dy[span]) for span in spans])
+
+    def gradient(x, dy):
+        product = functools.partial(
+            jaxgemm.ragged_dot, x, group_sizes=sizes, precision=family.precision
+        )
+        return jax.vjp(product, expected.astype(family.a))[1](dy)[0]
+
+    monkeypatch.setattr(pieces, "_LEAST_WORK", 0 if in_pieces else 2**60)
+    force(monkeypatch, Choice(name))
+    jax.clear_caches()
+    with precision_for(family):
+        assert_close(jax.jit(gradient)(x, dy), expected, family.bound + 2e-3 * (family.a == BF16))
 
 
 def test_a_refused_launch_is_an_exception(rng, monkeypatch):

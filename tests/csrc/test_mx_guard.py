@@ -129,6 +129,7 @@ def test_hard_inputs(traced, rng, format, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", MX_FORMATS)
 @pytest.mark.parametrize("name", ORDINARY)
+@pytest.mark.hopper
 def test_ordinary_data_takes_the_fast_route(traced, rng, format, name):
     a, b = quantized(format, *(ORDINARY[name](rng, (rows, 4096)) for rows in (M, N)))
     assert not assert_guarded(traced, a, b).any()
@@ -183,6 +184,7 @@ def test_batch_members_are_independent(rng, in_axes):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_the_guard_decides_anew_in_a_cuda_graph(rng):
     options = {"xla_gpu_graph_min_graph_size": 1}
     product = jax.jit(lambda a, b: a @ b.mT, compiler_options=options)
@@ -191,6 +193,7 @@ def test_the_guard_decides_anew_in_a_cuda_graph(rng):
         assert relative_error(product(a, b), to_float64(a) @ to_float64(b).T) < FP8_SUM
 
 
+@pytest.mark.hopper
 def test_logging_routes(backend, rng, monkeypatch, capsys):
     monkeypatch.setenv("JAXGEMM_LOG_ROUTES", "1")
     jax.jit(lambda a, b: a @ b.mT)(*quantized("mxfp8", *wild_row(rng, *normal_pair(rng))))

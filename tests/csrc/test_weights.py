@@ -50,17 +50,21 @@ def assert_each_column_close(x, weights, name, bound):
 
 
 @pytest.mark.parametrize("format", INTEGER_FORMATS)
-@pytest.mark.parametrize("route", ["integers{}_128x128", "integers{}_16x64", "half_64x64"])
+@pytest.mark.parametrize(
+    "route",
+    ["sm90_integers{}_128x128", "sm90_integers{}_16x64", "sm90_half_64x64", "sm80_weights{}_16x32"],
+)
 def test_integers(backend, rng, format, route):
     kinds = [(BF16, None), (BF16, (-128, 128)), (F16, (-8, 8)), (F32, None), (F32, (-8, 8))]
     for k in (100, 1440) if backend == "kernels" else (100,):
         weights = [integers(rng, format, k, *kind) for kind in kinds]
-        name = f"sm90_{route.format(format[3])}"
+        name = route.format(format[3])
         assert_each_column_close(host_operand(rng, (99, k), BF16), weights, name, ROUNDED_TO_BF16)
 
 
 @pytest.mark.parametrize(
-    "name", ["sm90_weights8_128x128", "sm90_weights8_16x64", "sm90_half_64x64"]
+    "name",
+    ["sm90_weights8_128x128", "sm90_weights8_16x64", "sm90_half_64x64", "sm80_weights8_32x64"],
 )
 def test_fp8_with_a_scale_for_each_row(backend, rng, name):
     w = host_operand(rng, (N, 400), "fp8_row")

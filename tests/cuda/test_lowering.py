@@ -8,7 +8,7 @@ import pytest
 
 import jaxgemm
 from jaxgemm._arrays.epilogue import Epilogue
-from jaxgemm._cuda import device, library, lower
+from jaxgemm._cuda import device, lower
 from tests.reference import (
     BF16,
     F32,
@@ -99,6 +99,7 @@ def test_gradients_are_two_launches(result):
         (("mxfp8", "fp8_128x128"), None, ["gemm"], "half"),
     ],
 )
+@pytest.mark.hopper
 def test_routes(formats, precision, calls, family):
     function = jax.vmap(functools.partial(times_transposed, precision=precision), (0, None))
     a, b = scaled(formats[0], 3, 4096, 4096), scaled(formats[1], 8256, 4096)
@@ -131,6 +132,7 @@ def test_a_transposed_operand_is_read_as_it_lies(function, shape, buffer):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.hopper
 def test_a_large_operand_is_padded_only_where_that_pays(dtype):
     few, w = array(8, 4001, dtype=dtype), array(4001, 4001, dtype=dtype)
     for pair in ((few, w), (w, few)):
@@ -139,6 +141,7 @@ def test_a_large_operand_is_padded_only_where_that_pays(dtype):
     assert "a_source:ijrc,b_source" in assert_only_launches(["gemm"], jaxgemm.matmul, w, w)
 
 
+@pytest.mark.hopper
 def test_only_the_misaligned_operand_is_padded():
     text = assert_only_launches(["gemm"], jaxgemm.matmul, array(4000, 1001), array(1001, 4096))
     assert "a_source" in text and "b_source" not in text
@@ -169,6 +172,7 @@ def test_a_forced_kernel_is_used():
     ("dtype", "precision", "kernel"),
     [(F32, None, "sm90_tf32"), (F32, "highest", "sm80_f32"), ("float64", None, "sm90_f64_tall")],
 )
+@pytest.mark.hopper
 def test_wide_types_have_kernels(dtype, precision, kernel):
     function = functools.partial(jaxgemm.matmul, precision=precision)
     with jax.enable_x64(True):
@@ -177,6 +181,7 @@ def test_wide_types_have_kernels(dtype, precision, kernel):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.hopper
 def test_few_rows_read_their_weights_undecoded(format):
     def layer(x, w, bias):
         return jaxgemm.gemm(x, w.mT, bias=bias, activation="silu")
@@ -203,48 +208,15 @@ def test_a_long_sum_with_a_small_result_is_cut_into_a_batch():
     assert custom_calls(text) == ["gemm"] and "stablehlo.reduce" in text
 
 
-@pytest.fixture
-def pretend(monkeypatch):
-    def be(name, capability):
-        monkeypatch.setattr(device, "local_gpu", lambda: device.Gpu(name, capability, 108, 2e12))
-        monkeypatch.setattr(library, "register", lambda: None)
-
-    return be
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_ampere_decodes_into_the_portable_kernels(pretend, format):
-    pretend("A100", (8, 0))
-    q = scaled(format, 512, 512)
-    text = cuda_text(lambda a, b: a @ b.mT, q, q)
-    assert custom_calls(text) == ["dequantize", "dequantize", "gemm"]
-    assert 'kernel = "sm80_half' in text
-
-
-def test_ampere_refuses_a_hopper_kernel(pretend):
-    pretend("A100", (8, 0))
-    with pytest.raises(ValueError, match=r"cannot run this product on an A100.*sm80_half"):
-        cuda_text(lambda a: jaxgemm.matmul(a, a, kernel="sm90_half_64x64"), array(8, 8))
-
-
-@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "fp8_1x128"])
-def test_newer_gpus_get_xla_and_a_warning(pretend, format):
-    pretend("B200", (10, 0))
-    with pytest.warns(UserWarning, match="B200.*XLA"):
-        text = cuda_text(lambda q: q @ q.mT, scaled(format, 64, 128))
-    assert custom_calls(text) == []
-    assert ("scaled_dot" in text) == (format != "fp8_1x128")
-
-
 @pytest.mark.parametrize("precision", [jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGHEST])
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_a_grouped_product_takes_an_epilogue(backend, rng, dtype, precision):
     if backend == "portable":
         pytest.skip("no public function has one yet")
-    device.lowering_target()
+    gpu = device.lowering_target()
     x, w = normal(rng, (1, 300, 64), dtype), normal(rng, (1, 3, 64, 72), dtype)
     c, bias = normal(rng, (1, 300, 72), F32), normal(rng, (1, 1, 72), F32)
-    options = {"gpu": device.H100, "rhs_is_nk": False, "dtype": c.dtype, "precision": precision}
+    options = {"gpu": gpu, "rhs_is_nk": False, "dtype": c.dtype, "precision": precision}
     product = jax.jit(functools.partial(lower.grouped_product, **options))
     out = product(x, w, np.int32([[130, 0, 150]]), Epilogue(c=c, bias=bias, activation="relu"))
 

@@ -95,6 +95,7 @@ def test_predictions_respect_the_hardware():
     assert ranked(BLOCK_FP8, square, H100)[0][0] > 2 * 8192**3 / 1.98e15 * 1e6
 
 
+@pytest.mark.hopper
 def test_large_unprepared_nvfp4_is_decoded_once():
     x = jax.ShapeDtypeStruct((6144, 6144), jnp.bfloat16)
     q = jax.eval_shape(lambda x: jaxgemm.quantize(x, "nvfp4"), x)
@@ -116,6 +117,7 @@ def test_a_swapped_kernel_pays_for_scattering_a_transposed_result():
 
 
 @pytest.mark.parametrize("sizes", [(64, 1024, 1024, 128), (1, 4096, 4096, 512), (1, 64, 4096, 512)])
+@pytest.mark.hopper
 def test_the_light_kernel_leaves_large_or_deep_products_alone(sizes):
     batch, m, n, k = sizes
     a, b = (jax.ShapeDtypeStruct((batch, *shape), jnp.bfloat16) for shape in ((m, k), (k, n)))

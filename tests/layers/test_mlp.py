@@ -62,9 +62,8 @@ def test_result_and_gradients(backend, rng, sizes, kinds, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(18))
-def test_random_layers(seed):
-    rng = np.random.default_rng(seed)
+def test_random_layers(layer_seed):
+    rng, seed = np.random.default_rng(layer_seed), layer_seed % 18
     sizes = rng.integers(40, 700, 4) if seed % 2 else 128 * rng.integers(1, 8, 4)
     kind = [BF16, "mxfp4", "nvfp4", "fp8_128x128", "mxfp8", "int4_1x128"][seed // 3]
     given = arguments(rng, (int(sizes[0]),), *map(int, sizes[1:]), kind, gated=seed % 5 > 0)
@@ -243,6 +242,7 @@ def test_training_leaves_xla_no_activation(recipe, mapped):
         ((64, 64, 96), {"recipe": "mxfp8"}, "since only 'fp8_block' is fused"),
     ],
 )
+@pytest.mark.hopper
 def test_explain_says_what_is_fused(sizes, changes, says):
     layer, given = jax.jit(functools.partial(jaxgemm.mlp, **changes)), types(*sizes, BF16)
     layer.trace(*given)

@@ -70,9 +70,8 @@ def test_steps_inside_the_products(backend, rng, monkeypatch, gathers, transpose
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(18))
-def test_random_layers(monkeypatch, seed):
-    rng = np.random.default_rng(seed)
+def test_random_layers(monkeypatch, layer_seed):
+    rng, seed = np.random.default_rng(layer_seed), layer_seed % 18
     if seed % 4 < 2:
         always_gather(monkeypatch)
     tokens, *sizes = map(int, rng.integers(40, 400, 4) if seed % 2 else 128 * rng.integers(1, 4, 4))
@@ -175,6 +174,9 @@ def expert_parallel(specs, recipe, **given):
         (Manual, BF16, "mxfp8", "x", "y", None),
         (Manual, BF16, None, "x", "y", None),
         (Auto, BF16, None, "x", "y", None),
+        (Auto, BF16, None, ("x", "y"), None, None),
+        (Auto, BF16, None, "x", None, "y"),
+        (Auto, "mxfp4", None, "x", None, "y"),
         (Explicit, BF16, None, ("x", "y"), None, None),
         (Explicit, BF16, "mxfp8", "x", "x", "y"),
         (Explicit, "mxfp4", "mxfp8", "x", None, "y"),
@@ -198,7 +200,7 @@ def test_meshes(rng, mode, kind, recipe, tokens, experts, hidden):
         placed = jax.device_put((given, dy), (specs, P(tokens)))
         actual, moved = run(function, *placed)
     assert_matches(actual, wanted)
-    if mode == Explicit and experts is None:  # Each token stays where it is.
+    if experts is None and (mode == Explicit or hidden is None):  # Each token stays where it is.
         assert moved.keys() == {"all-reduce"}
 
 
@@ -218,6 +220,38 @@ def test_gathered_weights_travel_in_8_bits_and_give_one_devices_results(backend,
         gathered = collectives(forward.lower(**given).compile())["all-gather"]
     # The dense weights stay where they are, also with no gradient to take.
     assert gathered < 1.01 * 3 * given["up"].size
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (512, {"recipe": "fp8_block"}),
+        (96, {"recipe": "fp8_block"}),
+        (40, {"activation": "gpt_oss", "limit": 2}),
+        (96, {"recipe": "mxfp8"}),
+        (40, {"activation": jnp.multiply}),
+    ],
+)
+def test_on_auto_axes_each_device_routes_its_own_tokens(backend, rng, size, options):
+    given = arguments(rng, (2, 2, 24), size, 2 * size, size)
+    given["experts"] = jnp.where(given["experts"] == 2, 0, given["experts"])
+    given, dy = on_host((given, normal(rng, (2, 2, 24, size))))
+    specs = dict.fromkeys(("x", "experts", "scores"), P(None, "x", "y")) | {"biases": P()}
+    specs |= dict.fromkeys(("gate", "up", "down"), P(None, ("x", "y")))
+
+    def mapped(layer, x, experts, scores, **weights):
+        return jax.vmap(functools.partial(layer, **weights))(x, experts, scores)
+
+    ours = functools.partial(mapped, functools.partial(jaxgemm.moe, **options))
+    with jax.set_mesh(cpu_mesh(Auto)):
+        spoilt = given | {
+            "up": np.where(np.arange(4)[:, None, None] == 2, BF16(np.nan), given["up"])
+        }
+        placed = jax.device_put((spoilt, dy), (specs, specs["x"]))
+        actual = jax.jit(functools.partial(with_gradients, ours))(*placed)
+    plain = functools.partial(reference.moe, **{k: v for k, v in options.items() if k != "recipe"})
+    bounds = (0.1, 0.1) if "recipe" in options else (reference.RESULT, reference.GRADIENT)
+    assert_matches(actual, expected(plain, given, dy), bounds)
 
 
 @pytest.mark.parametrize("experts", [None, "y"])
@@ -262,6 +296,7 @@ def test_a_gpt_oss_layer_from_a_checkpoints_interleaved_tensors(rng, tmp_path):
     check(rng, given, activation="gpt_oss", limit=7)
 
 
+@pytest.mark.hopper
 def test_explain_says_what_is_fused(rng):
     def explained(given, **options):
         return str(jaxgemm.explain(differentiated(**options), given, given["x"]))

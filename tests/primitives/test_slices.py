@@ -13,7 +13,7 @@ from jax import lax
 import jaxgemm
 from jaxgemm._cuda import library
 from tests.families import host_operand
-from tests.gpu_compiler import compiled_for_h100, needs_plugin
+from tests.gpu_compiler import compiled_for_gpu, needs_plugin
 from tests.handlers import ACCEPTED, buffer, verdict
 from tests.reference import BF16, F32, same_bits
 
@@ -197,7 +197,7 @@ def fused_with_our_calls(compiled):
 @pytest.mark.parametrize("name", ["matmul", "axpy", "quantize", "grouped"])
 def test_xla_copies_a_slice_that_is_in_sight(name, program):
     function = functools.partial(program, FUNCTIONS[name])
-    compiled = compiled_for_h100(function, array(3 * SIZE**2), array(SIZE, SIZE), donate_argnums=0)
+    compiled = compiled_for_gpu(function, array(3 * SIZE**2), array(SIZE, SIZE), donate_argnums=0)
     assert "jaxgemm_" in compiled.as_text()
     for text in fused_with_our_calls(compiled):
         assert "dynamic-update-slice(" not in text
@@ -208,7 +208,7 @@ def test_xla_copies_a_slice_that_is_in_sight(name, program):
 @needs_plugin
 def test_a_slice_beside_a_slice_of_it_compiles():
     program = functools.partial(in_a_loop, out_of_sight(FUNCTIONS["residual"]))
-    assert "jaxgemm_" in compiled_for_h100(program, array(3 * SIZE**2), array(SIZE, SIZE)).as_text()
+    assert "jaxgemm_" in compiled_for_gpu(program, array(3 * SIZE**2), array(SIZE, SIZE)).as_text()
 
 
 @pytest.mark.library
@@ -226,7 +226,7 @@ def test_stacked_weights_reach_their_products_with_no_copy(format, unroll):
             return functools.reduce(lambda x, i: jaxgemm.matmul(x, ws[i].mT), range(4), x)
         return lax.scan(lambda x, w: (jaxgemm.matmul(x, w.mT), None), x, ws)[0]
 
-    compiled = compiled_for_h100(model, array(16, 4096), ws)
+    compiled = compiled_for_gpu(model, array(16, 4096), ws)
     assert fused_with_our_calls(compiled)
     assert compiled.memory_analysis().temp_size_in_bytes < math.prod(ws.shape[1:]) // 8
 

@@ -136,6 +136,7 @@ def test_pickled_linen_models_and_their_serialized_variables(release, name):
 
 
 @each("tuning")
+@pytest.mark.hopper
 def test_a_tuned_winner_is_used(release, name, tmp_path, monkeypatch):
     # By design an entry serves only its own GPU and version. The rest of it must keep its meaning.
     text = (release / "tuning.json").read_text()

@@ -12,7 +12,7 @@ from jax import export, lax
 
 import jaxgemm
 from jaxgemm._arrays.layer_step import Kind
-from tests.gpu_compiler import compiled_for_h100, needs_plugin
+from tests.gpu_compiler import compiled_for_gpu, needs_plugin
 from tests.jaxprs import equations
 from tests.reference import BF16, F32, cuda_text, custom_calls, data_movement, normal, same_bits
 from tests.transform.helpers import assert_alike, count, outcomes, weights, with_gradients
@@ -118,7 +118,7 @@ def test_scanned_weights_reach_the_kernels_as_they_lie(rng):
 def test_xlas_gpu_compiler_copies_none_of_them(rng):
     one_layer = 2048 * 2048 // 2
     assert (
-        compiled_for_h100(*scanned_heads(rng)).memory_analysis().temp_size_in_bytes < one_layer / 4
+        compiled_for_gpu(*scanned_heads(rng)).memory_analysis().temp_size_in_bytes < one_layer / 4
     )
 
 

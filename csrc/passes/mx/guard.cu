@@ -138,9 +138,9 @@ __global__ void __launch_bounds__(kThreads, 1) guard_kernel(const __grid_constan
 }
 
 auto loaded_kernel(DType result) {
-  return result == DType::kBF16  ? load_kernel<guard_kernel<DType::kBF16>>()
-         : result == DType::kF16 ? load_kernel<guard_kernel<DType::kF16>>()
-                                 : load_kernel<guard_kernel<DType::kF32>>();
+  return result == DType::kBF16  ? load_kernel<guard_kernel<DType::kBF16>, Gpu::kHopper>()
+         : result == DType::kF16 ? load_kernel<guard_kernel<DType::kF16>, Gpu::kHopper>()
+                                 : load_kernel<guard_kernel<DType::kF32>, Gpu::kHopper>();
 }
 
 }  // namespace

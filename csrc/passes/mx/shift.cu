@@ -187,12 +187,12 @@ __global__ void __launch_bounds__(kWarps * 32) shift_kernel(const __grid_constan
 
 }  // namespace
 
-void load_shift() { load_kernel<shift_kernel>(); }
+void load_shift() { load_kernel<shift_kernel, Gpu::kHopper>(); }
 
 void launch_shift(const Route& route, cudaStream_t stream) {
   const int a_rows = static_cast<int>(route.a.values.total_rows());
   const int all_rows = a_rows + static_cast<int>(route.b.values.total_rows());
-  launch_kernel(load_kernel<shift_kernel>(),
+  launch_kernel(load_kernel<shift_kernel, Gpu::kHopper>(),
                 {dim3(ceil_div(all_rows, kWarps)), kWarps * 32, stream},
                 Params{{route.a, route.b}, a_rows, all_rows, route.redone.any});
 }

@@ -54,9 +54,9 @@ __global__ void __launch_bounds__(kThreads) add_kernel(const __grid_constant__ P
 }
 
 auto loaded_adder(DType dtype) {
-  return dtype == DType::kBF16  ? load_kernel<add_kernel<__nv_bfloat16>, Gpu::kHopper>()
-         : dtype == DType::kF16 ? load_kernel<add_kernel<__half>, Gpu::kHopper>()
-                                : load_kernel<add_kernel<float>, Gpu::kHopper>();
+  return dtype == DType::kBF16  ? load_kernel<add_kernel<__nv_bfloat16>>()
+         : dtype == DType::kF16 ? load_kernel<add_kernel<__half>>()
+                                : load_kernel<add_kernel<float>>();
 }
 
 }  // namespace
@@ -89,12 +89,12 @@ void check_pieces(const Pieces& p, const GemmProblem& whole) {
 }
 
 void load_pieces() {
-  load_kernel<cut_kernel, Gpu::kHopper>();
+  load_kernel<cut_kernel>();
   for (DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) loaded_adder(dtype);
 }
 
 void launch_cutting(const Pieces& p, cudaStream_t stream) {
-  launch_kernel(load_kernel<cut_kernel, Gpu::kHopper>(), {dim3(1), kWarpSize, stream}, p);
+  launch_kernel(load_kernel<cut_kernel>(), {dim3(1), kWarpSize, stream}, p);
 }
 
 void launch_adding(const Pieces& p, cudaStream_t stream) {

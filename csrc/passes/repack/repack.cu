@@ -202,7 +202,7 @@ void launch(Params params, cudaStream_t stream) {
   // A small grid that loops, so that a launch which finds nothing to do is over at once.
   const int grid = params.condition ? std::min(params.blocks, 4 * sm_count()) : params.blocks;
   launch_kernel(
-      load_kernel<repack_kernel<kVectorsInFlight>, Gpu::kHopper>(),
+      load_kernel<repack_kernel<kVectorsInFlight>>(),
       {dim3(grid), kThreads, stream, 0, params.condition ? Start::kEarly : Start::kInOrder},
       params);
 }
@@ -210,8 +210,8 @@ void launch(Params params, cudaStream_t stream) {
 }  // namespace
 
 void load_repack() {
-  load_kernel<repack_kernel<1>, Gpu::kHopper>();
-  load_kernel<repack_kernel<4>, Gpu::kHopper>();
+  load_kernel<repack_kernel<1>>();
+  load_kernel<repack_kernel<4>>();
 }
 
 void launch_repack(const Repack& a, const Repack& b, cudaStream_t stream,

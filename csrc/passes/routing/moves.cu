@@ -169,10 +169,10 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void load_moves() {
-  load_kernel<spread_kernel<PlainUnit>, Gpu::kHopper>();
-  load_kernel<spread_kernel<QuantizedUnit>, Gpu::kHopper>();
-  load_kernel<spread_transposed_kernel, Gpu::kHopper>(kSharedTileBytes);
-  load_kernel<combine_kernel, Gpu::kHopper>();
+  load_kernel<spread_kernel<PlainUnit>>();
+  load_kernel<spread_kernel<QuantizedUnit>>();
+  load_kernel<spread_transposed_kernel>(kSharedTileBytes);
+  load_kernel<combine_kernel>();
 }
 
 void launch_routing(const Spreading& p, Start start, cudaStream_t stream) {

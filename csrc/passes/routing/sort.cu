@@ -140,8 +140,8 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
 }  // namespace
 
 void load_sorting() {
-  load_kernel<count_kernel, Gpu::kHopper>(shared_bytes(kMaxExperts));
-  load_kernel<sort_kernel, Gpu::kHopper>(shared_bytes(kMaxExperts));
+  load_kernel<count_kernel>(shared_bytes(kMaxExperts));
+  load_kernel<sort_kernel>(shared_bytes(kMaxExperts));
 }
 
 void launch_routing(const Sorting& p, cudaStream_t stream) {

@@ -1,34 +1,17 @@
 // int4 and int8 rows of B, decoded to bf16 in registers.
-//
-// As the bits of a bf16 number, 0 to 255 are that many times 2^-133. So a mask makes a number of an
-// unsigned code, and one multiply-add takes off its zero point, exactly. Its scale then rounds it.
 #pragma once
 
+#include "formats/integer_block.cuh"
 #include "sm90/load/feed_weights.cuh"
 
 namespace jaxgemm::sm90 {
 
-constexpr float kIntegerUnit = 0x1p6f;  // bf16's largest power of two takes 2^-133 only that far.
-
 // A quad shares two rows. Its lanes take turns at converting their blocks' scales and zero points,
 // and fetch the others from each other. With `kFine`, each run of 32 counts as a block.
-//
-// A scale with more bits than bf16 is `kWide`, and is applied in two parts.
 template <class Feed, bool kFine, bool kWide>
 class IntegerScales {
  public:
-  struct Block {
-    __nv_bfloat162 offset, scale, rest;
-
-    // `codes` are unsigned, and each is `kShift` bits up in its half.
-    template <int kShift = 0>
-    JAXGEMM_DEVICE uint32_t decode(uint32_t codes) const {
-      const auto up = bit_cast<__nv_bfloat162>(both((254 - kShift) << 7));
-      const __nv_bfloat162 steps = __hfma2(bit_cast<__nv_bfloat162>(codes), up, offset);
-      return bit_cast<uint32_t>(kWide ? __hfma2(steps, scale, __hmul2_rn(steps, rest))
-                                      : __hmul2_rn(steps, scale));
-    }
-  };
+  using Block = IntegerBlock<kWide>;
 
   JAXGEMM_DEVICE IntegerScales(const Params& params, const Tile& tile, int down)
       : params_(params),
@@ -56,9 +39,7 @@ class IntegerScales {
         rests_[i] = pack_pair<DType::kBF16>(0, scale - __uint_as_float(bits));
       }
       const int zero_point = params_.b_zero_points.scales ? int8_t(zero_points[index]) : 0;
-      // Added to the bits of 1.5 * 2^23, it is a float sooner than a conversion would make it one.
-      constexpr float kRest = (0x1.8p23f - (1 << Feed::kBits - 1)) / kIntegerUnit;
-      const float offset = fmaf(__int_as_float(0x4B400000 + zero_point), -1 / kIntegerUnit, kRest);
+      const float offset = integer_offset<Feed::kBits>(zero_point);
       words_[i] = __byte_perm(bits, __float_as_uint(offset), 0x7632);
     }
   }
@@ -131,18 +112,14 @@ class IntegerReader {
     }
   }
 
-  // Flipping a code's top bit makes it unsigned.
   JAXGEMM_DEVICE uint32_t decode(int run, int pair, int lower) const {
     const auto& block = blocks_[lower];
     if constexpr (kInterleaved) {
-      const uint32_t word = words_[2 * run + lower] >> pair / 2 * 8;
-      return pair % 2 ? block.template decode<4>(masked_and_flipped(word, both(0xF0), both(0x80)))
-                      : block.decode(masked_and_flipped(word, both(0xF), both(0x8)));
+      return block.interleaved_pair(words_[2 * run + lower], pair);
     } else if constexpr (Feed::kBits == 4) {
-      const uint32_t byte = codes_.template read<uint8_t>(run, lower, 4 * pair);
-      return block.decode(masked_and_flipped(byte * 0x1001, both(0xF), both(0x8)));
+      return block.pair_of_nibbles(codes_.template read<uint8_t>(run, lower, 4 * pair));
     } else {
-      return block.decode(__byte_perm(codes_.read(run, pair, lower), 0, 0x4140) ^ both(0x80));
+      return block.pair_of_bytes(codes_.read(run, pair, lower));
     }
   }
 

@@ -63,7 +63,6 @@ class Fp4Reader {
     }
   }
 
-  // A multiplication puts one copy of each code under the sign, and one under the magnitude.
   template <int kMmas>
   JAXGEMM_DEVICE void spread_bytes(int part, Part<kMmas>& registers) const {
 #pragma unroll
@@ -71,8 +70,7 @@ class Fp4Reader {
       const int run = i / 8, lower = i / 4 % 2, pair = i % 4;
       const uint32_t byte =
           nibbles_.template read<uint8_t>(part * kMmas / 2 + run, lower, 4 * pair);
-      pair_register(registers, run, pair, lower) =
-          (byte * 0x1001 & both(0xF)) * 0x1040 & Fp4::kPlacesInBf16;
+      pair_register(registers, run, pair, lower) = Fp4::plain_pair(byte);
     }
   }
 
@@ -133,19 +131,6 @@ class Fp8Reader {
   Scales<Rows> scales_;
   ByteRows<Rows> bytes_;
 };
-
-// What every feed of quantized weights needs, besides their format.
-inline void check_weights(const GemmProblem& p, DType a_type, bool knows_format,
-                          const char* formats) {
-  require(p.a.dtype == a_type && bool(p.a_scales) == is_fp8(a_type) && p.b_scales && knows_format &&
-              p.a.row_major() && p.b.row_major() && p.b_scales.col_stride <= 1,
-          "this kernel multiplies ", a_type, " by ", formats, " weights, both K-major, not ", p.a,
-          " by ", p.b, " in blocks of ", p.b_scale_cols);
-  for (const Matrix* m : {&p.b_scales, &p.b_zero_points}) {
-    require(reinterpret_cast<uintptr_t>(m->data) % 16 == 0, *m,
-            " must start at a multiple of 16 bytes");
-  }
-}
 
 template <int kBits, int kStep = kScaleBlock, class RowOrder = PlainRows>
 struct WeightFeed {

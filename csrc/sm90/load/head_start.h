@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/warp.h"
 #include "product/gemm.h"
 
 namespace jaxgemm::sm90 {
@@ -54,6 +55,41 @@ class HeadStart {
     int bytes = 0, share = 0;
   };
   Range ranges_[kInputs];
+};
+
+// Memory also idles from a kernel's last load to the first of the kernel after it. So the blocks
+// end by asking for the start of each row of that kernel's weights.
+class HandOver {
+ public:
+  HandOver() = default;
+
+  explicit HandOver(const Matrix& weights) {
+    if (!weights || weights.batch_size() > 1 || !weights.row_major() || !has_aligned_lines(weights))
+      return;
+    data_ = static_cast<const char*>(weights.data);
+    stride_ = weights.row_stride * bit_width(weights.dtype) / 8;
+    bytes_ = static_cast<int>(std::min(stride_, kBytes / weights.rows / 128 * 128));
+    rows_ = bytes_ > 0 ? weights.rows : 0;
+  }
+
+#ifdef __CUDACC__
+  // By one warp of each block.
+  JAXGEMM_DEVICE void request() const {
+#pragma unroll 1
+    for (int row = blockIdx.x + lane_index() * gridDim.x; row < rows_;
+         row += kWarpSize * gridDim.x) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data_ + row * stride_),
+                   "r"(bytes_));
+    }
+  }
+#endif
+
+ private:
+  static constexpr int64_t kBytes = 4 << 20;
+
+  const char* data_ = nullptr;
+  int64_t stride_ = 0;
+  int rows_ = 0, bytes_ = 0;
 };
 
 }  // namespace jaxgemm::sm90

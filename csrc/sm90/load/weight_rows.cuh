@@ -3,6 +3,7 @@
 
 #include <cute/arch/copy_sm75.hpp>
 
+#include "formats/elements.cuh"
 #include "sm90/schedule/tile_walk.cuh"
 
 namespace jaxgemm::sm90 {
@@ -17,15 +18,6 @@ using Part = uint32_t[kMmas][4];
 template <int kMmas>
 JAXGEMM_DEVICE uint32_t& pair_register(Part<kMmas>& registers, int run, int pair, int lower) {
   return registers[2 * run + pair / 2][pair % 2 * 2 + lower];
-}
-
-JAXGEMM_DEVICE constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
-JAXGEMM_DEVICE constexpr uint32_t all_four(uint32_t byte) { return byte * 0x1010101; }
-
-// (word & mask) ^ flip. With two constants, the compiler would spend two instructions.
-JAXGEMM_DEVICE uint32_t masked_and_flipped(uint32_t word, uint32_t mask, uint32_t flip) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flip));
-  return word;
 }
 
 // A fragment's rows lie in the stage as they do in the matrix.

@@ -7,14 +7,20 @@ import jax
 from jaxgemm._arrays.blocks import Blocks, Operand
 from jaxgemm._arrays.order import Order
 from jaxgemm._cuda import library
+from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit.call import Attribute, Buffer, call
 from jaxgemm._spec.formats import BF16, E4M3, F32, FP8_ROWS, I32, ceil_div
 
-MAX_EXPERTS = 4096
+_MAX_EXPERTS = 4096
+_SHARED_BYTES_PER_EXPERT = 40
 VECTOR = 8  # Rows move in pieces of this many elements.
 _CHOICES_PER_BLOCK = 1024
 _MAX_BLOCKS = 128  # Each block reads all the others' counts.
 _ORDER = "sizes", "rows", "tokens", "row_scores"
+
+
+def can_sort(count: int, gpu: Gpu) -> bool:
+    return count <= _MAX_EXPERTS and count * _SHARED_BYTES_PER_EXPERT < gpu.shared_bytes
 
 
 def sort(

@@ -14,8 +14,12 @@ from jaxgemm._cuda.plan.product import Product
 from jaxgemm._portable import grouped
 from jaxgemm._portable import product as portable
 from jaxgemm._spec.axes import Axes, dot_general_order, positions
-from jaxgemm._spec.formats import E8M0, F32
+from jaxgemm._spec.formats import E2M1, E4M3, E8M0, F32
 from jaxgemm._spec.precision import Precision, is_highest
+
+# What `jax.nn.scaled_matmul` becomes, which itself cannot be called while lowering. Unlike
+# `lax.scaled_dot`, it does not decode NVFP4 first.
+_SCALED_MATMUL = "__op$block_scaled_dot"
 
 
 def multiply(
@@ -40,7 +44,7 @@ def multiply(
 
 
 def _is_native(lhs: Any, rhs: Any, axes: Axes, precision: Precision) -> bool:
-    """Whether `lax.scaled_dot` takes the pair as it lies."""
+    """Whether the tensor cores take the pair as it lies."""
     return (
         not is_highest(precision)
         and lhs.format.rule is rhs.format.rule
@@ -55,9 +59,17 @@ def _is_native(lhs: Any, rhs: Any, axes: Axes, precision: Precision) -> bool:
 def _scaled_dot(lhs: Any, rhs: Any, axes: Axes) -> jax.Array:
     lhs, rhs = lhs.plain(), rhs.plain()
     lhs_scale, rhs_scale = (x.scales.view(E8M0) if x.format.is_mx else x.scales for x in (lhs, rhs))
-    scales = {"lhs_scale": lhs_scale, "rhs_scale": rhs_scale}
-    options: dict[str, Any] = {"dimension_numbers": axes.dimension_numbers(), **scales}
-    out = lax.scaled_dot(lhs.values, rhs.values, preferred_element_type=F32, **options)
+    elements = {lhs.format.element, rhs.format.element}
+    if not lhs.format.is_mx or (E4M3 in elements and E2M1 not in elements):  # What cuDNN takes.
+        leaves = lhs.values, rhs.values, lhs_scale, rhs_scale
+        a, b, *both = (x.reshape(-1, *x.shape[-2:]) for x in leaves)
+        result = jax.ShapeDtypeStruct((*a.shape[:2], b.shape[1]), F32)
+        multiply: Any = jax.ffi.ffi_call(_SCALED_MATMUL, result, custom_call_api_version=2)
+        out = multiply(a, b, *both).reshape(*lhs.shape[:-1], rhs.shape[-2])
+    else:
+        scales = {"lhs_scale": lhs_scale, "rhs_scale": rhs_scale}
+        options: dict[str, Any] = {"dimension_numbers": axes.dimension_numbers(), **scales}
+        out = lax.scaled_dot(lhs.values, rhs.values, preferred_element_type=F32, **options)
     if lhs.tensor_scale is not None:
         out *= lhs.broadcastable_tensor_scale() * rhs.broadcastable_tensor_scale().mT
     order = dot_general_order(axes.lhs, axes.rhs, axes.shared)

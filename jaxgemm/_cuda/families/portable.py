@@ -1,5 +1,6 @@
-"""The portable kernel, on mma.sync: see csrc/sm80/families.cuh."""
+"""The portable kernel for dense operands, on mma.sync: see csrc/sm80/families.cuh."""
 
+import math
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -8,11 +9,11 @@ from jaxgemm._cuda.plan import forms
 from jaxgemm._cuda.plan.costs import CYCLES_PER_MICROSECOND, Costs, slowest
 from jaxgemm._cuda.plan.family import BAND_ROWS, Family
 from jaxgemm._cuda.plan.forms import Arithmetic
-from jaxgemm._cuda.plan.launch import Launch, Padding, arrange, needs_no_padding
+from jaxgemm._cuda.plan.launch import Launch, Padding, arrange, is_aligned, needs_no_padding
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.product import Product
 from jaxgemm._cuda.plan.table import Kernel, kernel_table
-from jaxgemm._spec.formats import ceil_div
+from jaxgemm._spec.formats import BF16, ceil_div
 
 _LATENCY = 400  # Of a step, in cycles.
 
@@ -28,11 +29,16 @@ class _Portable(Family):
         return gpu.has_kernels
 
     def launches(self, product: Product, gpu: Gpu) -> Iterator[Launch]:
-        for form in () if product.is_grouped else forms.dense(product, self.arithmetic):
+        is_unpadded = self.padding is Padding.NONE
+        for form in (
+            () if product.is_grouped and is_unpadded else forms.dense(product, self.arithmetic)
+        ):
             is_reserve = self.yields_on_hopper and gpu.is_hopper
-            if self.padding is Padding.NONE:
-                is_reserve |= needs_no_padding(form.a) and needs_no_padding(form.b)
-            yield arrange(form, (self.padding, self.padding), is_reserve=is_reserve)
+            is_reserve |= is_unpadded and needs_no_padding(form.a) and needs_no_padding(form.b)
+            yield arrange(form, (self.padding_of(form),) * 2, is_reserve=is_reserve)
+
+    def padding_of(self, product: Product) -> Padding:
+        return self.padding
 
     def schedules(self, problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
         yield Choice(kernel.name, band=BAND_ROWS // kernel.tile_m // 2)
@@ -50,6 +56,11 @@ class _Portable(Family):
 
 class Half(_Portable):
     name, arithmetic, step = "half", Arithmetic.HALF, 32
+
+    def padding_of(self, product: Product) -> Padding:
+        """The call itself can decode and pad the operands, unless their K would then differ."""
+        depth = math.prod(product.sizes[label] for label in product.axes.summed)
+        return Padding.TIGHT if is_aligned(depth, BF16) else self.padding
 
 
 class Tf32(_Portable):

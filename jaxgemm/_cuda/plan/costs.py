@@ -13,6 +13,7 @@ Costs = Mapping[str, float]
 COSTS = resources.files("jaxgemm._cuda") / "costs.json"
 CYCLES_PER_MICROSECOND = 1700
 _LAUNCH_MICROSECONDS = 2
+_DECODED_BYTES = 21_600  # That an SM reads and writes in a microsecond.
 
 
 @functools.cache
@@ -36,6 +37,8 @@ def steps_before(launch: Launch, gpu: Gpu) -> Iterator[Step]:
     for x in (launch.a, launch.b):
         yield from passes(x.tensor, gpu)
         time = streaming_time(gpu, x.tensor.bytes + x.bytes)
+        if x.is_decoded:  # With memory quicker than an H100's, the SMs set the pace.
+            time = max(time, (x.tensor.bytes + x.bytes) / (_DECODED_BYTES * gpu.sm_count))
         if x.repacked:  # One launch repacks both operands.
             time, shared_launch = time - shared_launch, _LAUNCH_MICROSECONDS
         if x.is_decoded:

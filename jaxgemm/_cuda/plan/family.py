@@ -19,7 +19,7 @@ BAND_ROWS = 2048  # Of the result, that tiles walk down before they move right.
 class Family(abc.ABC):
     folder: ClassVar[str]  # These two are its columns of the kernel table.
     name: ClassVar[str]
-    priced_as: ClassVar[str | None] = None  # A family of the same speed, whose constants it shares.
+    priced_as: ClassVar[str | None] = None  # What its constants start with, if not with its name.
     backs_up_widening: ClassVar[bool] = False  # Whether it can redo what Pass.WIDEN got wrong.
     layer_step: ClassVar[Kind | None] = None
     gathers: ClassVar[int | None] = None  # As in a Product, like the next.

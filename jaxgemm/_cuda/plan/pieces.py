@@ -8,7 +8,7 @@ from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.launch import Launch, Step
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._cuda.plan.table import all_kernels
-from jaxgemm._spec.formats import F32, ceil_div
+from jaxgemm._spec.formats import F32, F64, ceil_div
 
 _MAX_PIECES = 64
 _MICROSECONDS = 4  # Of three more launches, which end at once if no group is long.
@@ -19,6 +19,7 @@ def with_pieces(launch: Launch, choice: Choice, gpu: Gpu) -> Launch:
     """As many as would fill the GPU twice."""
     product, out, kernel = launch.product, launch.out, all_kernels()[choice.kernel]
     is_plain = product.sums_groups and not product.epilogue and out.view.layout[:2] == "ij"
+    is_plain = is_plain and out.dtype != F64  # The pieces are float32.
     if not (is_plain and all(isinstance(size, int) for size in out.shape) and out.size("i") == 1):
         return launch
     tiles = ceil_div(out.size("r"), kernel.tile_m) * ceil_div(out.size("c"), kernel.tile_n)

@@ -1,0 +1,92 @@
+// What the portable kernels share: a block computes one tile, of a batch or of a grouped product.
+#pragma once
+
+#include "common/device.h"
+#include "epilogue/fusion.cuh"
+#include "product/tile.cuh"
+
+namespace jaxgemm::sm80 {
+
+struct Params {
+  TileScheduler scheduler;
+  Groups groups;
+  Matrix a, b;
+  Output output;
+  int rows;
+
+  template <class Config>
+  static Params of(const GemmProblem& p, const Schedule& schedule) {
+    return {TileScheduler(p.out, Config::kRows, Config::kCols, schedule.band, p.row_groups()),
+            p.groups,
+            p.a,
+            p.b,
+            {p.out, p.fusion},
+            p.m()};
+  }
+};
+
+JAXGEMM_DEVICE uint8_t* shared_memory() {
+  extern __shared__ __align__(128) uint8_t bytes[];
+  return bytes;
+}
+
+// Returns false if the block has no tile. A step here is one element of K.
+JAXGEMM_DEVICE bool place(const Params& params, Tile& tile) {
+  const int depth = min(params.a.cols, params.b.cols);
+  tile = {params.scheduler.origin(blockIdx.x), params.rows, {0, depth}, false};
+  if (params.groups.axis == Groups::Axis::kRows) {
+    if (!place_among_groups(params.scheduler, params.groups, blockIdx.x, tile)) return false;
+    if (tile.blank) tile.steps.end = 0;
+  } else if (params.groups.axis == Groups::Axis::kDepth) {
+    tile.steps = own_group(params.groups, tile.batch);
+  }
+  return tile.steps.begin >= 0;
+}
+
+// Calls visit(fragment, its place) for a warp's first `count`, which lie one above another. Each
+// round takes the first and moves the others up, so that there is one copy of the code.
+template <class Sum, int kFragments, int kCount, class F>
+JAXGEMM_DEVICE void for_each_fragment(Sum (&sums)[kFragments][kCount], int count,
+                                      FragmentPlace place, F&& visit) {
+#pragma unroll 1
+  for (; count > 0 && place.row < place.row_end; --count, place.row += kFragmentRows) {
+    visit(sums[0], place);
+#pragma unroll
+    for (int i = kCount; i < kFragments * kCount; ++i) {
+      sums[i / kCount - 1][i % kCount] = sums[i / kCount][i % kCount];
+    }
+  }
+}
+
+// A Config has its tile's kRows and kCols, kThreads, kSharedBytes, kGpu and kAligned; and `check`,
+// `params` and `kKernel`.
+template <class Config>
+GemmKernel describe_kernel(std::string_view name) {
+  static_assert(Config::kSharedBytes <= kPortableSharedBytes);
+  static constexpr auto load = [] {
+    load_kernel<Config::kKernel, Config::kGpu>(Config::kSharedBytes);
+  };
+  return {name,
+          [](const GemmProblem& p, const Schedule& schedule) {
+            check_problem(p);
+            Config::check(p);
+            for (const Matrix* operand : {&p.a, &p.b}) {
+              require(!Config::kAligned || has_aligned_lines(*operand), "the contiguous axis of ",
+                      *operand, " must be padded to a multiple of 16 bytes");
+            }
+            require(!p.row_mask && !p.condition, "this kernel takes no row mask, and no condition");
+            require(schedule.cluster_m == 1 && schedule.cluster_n == 1 && schedule.splits == 1,
+                    "this kernel has no clusters, and does not split K");
+            check_tiles(p, schedule, Config::kRows, Config::kCols);
+          },
+          load,
+          [](const GemmProblem& p, const Schedule& schedule, cudaStream_t stream) {
+            load();
+            const auto params = Config::params(p, schedule);
+            const dim3 grid(params.scheduler.count());
+            launch_kernel(Config::kKernel, {grid, Config::kThreads, stream, Config::kSharedBytes},
+                          params);
+          }};
+}
+
+}  // namespace jaxgemm::sm80

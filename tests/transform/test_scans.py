@@ -1,0 +1,78 @@
+"""What `accelerate` does for the speed of a scan over layers."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgemm
+from jaxgemm._cuda.device import H100
+from jaxgemm._transform.program import Program
+from tests.gpus import pretend
+from tests.reference import BF16, normal
+from tests.transform.helpers import assert_alike, weights, with_gradients
+
+UPDATES = {
+    "slice": lambda cache, new, at: lax.dynamic_update_slice_in_dim(cache, new[:, None], at, 1),
+    "set": lambda cache, new, at: cache.at[:, at].set(new),
+    "add": lambda cache, new, at: cache.at[jnp.arange(2), jnp.stack([at, 0])].add(new),
+    "mapped": lambda cache, new, at: jax.vmap(lambda c, x, i: c.at[i].set(x))(
+        cache, new, at - jnp.arange(2)
+    ),
+}
+
+
+def scans(function, *args):
+    steps = Program(jax.make_jaxpr(function)(*args)).all_steps()
+    return [step for step in steps if step.name == "scan"]
+
+
+@pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.parametrize("reads_old", [False, True])
+def test_a_cache_is_updated_in_place(rng, name, reads_old):
+    def model(stack, x, caches, at):
+        def layer(x, own):
+            cache = UPDATES[name](own[1], x @ own[0], at)
+            return x + cache.mean(1) + (own[1].sum(1) if reads_old else 0), cache
+
+        return lax.scan(layer, x, (stack, caches), reverse=name == "set")
+
+    given = weights(rng, stack=(3, 16, 16), x=(2, 16), caches=(3, 2, 5, 16)).values()
+    fast = jaxgemm.accelerate(model)
+    for at in (2, 7):  # The second is past the end.
+        both = (with_gradients(f, (0, 1, 2))(*given, np.int32(at)) for f in (fast, model))
+        assert_alike(*both, 3e-3)
+    (scan,) = scans(fast, *given, np.int32(2))
+    is_carried = (3, 2, 5, 16) in [x.aval.shape for x in scan.bodies[0].outputs]
+    assert is_carried != reads_old
+
+
+def layers(stack, x, wrap=lambda f: f, **options):
+    return lax.scan(
+        wrap(lambda x, w: (jnp.tanh(x @ w.astype(x.dtype)), None)), x, stack, **options
+    )[0]
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "is_unrolled"),
+    [
+        (4, {}, True),
+        (4, {"wrap": jax.checkpoint}, True),
+        (4, {"wrap": functools.partial(jax.checkpoint, prevent_cse=False)}, False),
+        (4, {"unroll": 2}, False),
+        (80, {}, False),
+    ],
+)
+def test_layers_are_unrolled_on_a_gpu(monkeypatch, rng, length, options, is_unrolled):
+    stack, x = weights(rng, w=(length, 16, 16))["w"], normal(rng, (8, 16), BF16)
+    model = functools.partial(layers, **options)
+    expected = with_gradients(model, (0, 1))(stack, x)
+    pretend(monkeypatch, H100)
+    fast = jaxgemm.accelerate(model)
+    (scan,) = scans(fast, stack, x)
+    assert (scan.params["unroll"] not in (1, 2)) == is_unrolled
+    if length == 4:
+        assert_alike(with_gradients(fast, (0, 1))(stack, x), expected, 2e-2)
