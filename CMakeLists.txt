@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxgemm LANGUAGES CXX)
 
-set(JAXGEMM_NVCC "" CACHE FILEPATH "An nvcc 12.8 or later to use instead of the one from PyPI")
+set(JAXGEMM_NVCC "" CACHE FILEPATH "An nvcc 12.9 or later to use instead of the one from PyPI")
 set(JAXGEMM_CUTLASS "" CACHE PATH "A CUTLASS checkout to use instead of the one from PyPI")
 set(JAXGEMM_FAMILIES "" CACHE STRING "The GEMM families to build, separated by ';' (default: all)")
 
@@ -28,6 +28,10 @@ else()
 endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each source has its own, below.
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.9)
+  message(FATAL_ERROR "nvcc ${CMAKE_CUDA_COMPILER_VERSION} serialises the kernels' wgmma, which makes "
+                      "them slow. Use 12.9 or later: see docs/gpus.md.")
+endif()
 
 # One source file for each family of the kernel table: CUTLASS's headers take longer to parse than
 # a kernel takes to compile.

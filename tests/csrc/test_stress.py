@@ -122,6 +122,7 @@ def test_operands_and_results_above_2_to_the_31_elements(rng):
     check(quantized("fp8_1x128", "fp8_128x128"))
     check(quantized("mxfp4", "mxfp8", kernel="sm90_fp8_128x256"))
     check(quantized(None, "nvfp4", kernel="sm90_weights4_128x128"))
+    check(quantized(None, "nvfp4", kernel="sm80_weights4_64x128"))
     check(lambda x, w: jaxgemm.matmul(x, w[:, :2], kernel="sm90_vector_1x128"))
     check(lambda x, w: jaxgemm.matmul(x, w, kernel="sm90_light_64x64"))
     check(lambda x, w: jaxgemm.matmul(x, w, kernel="sm90_warp_32x64"))
