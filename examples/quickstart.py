@@ -121,4 +121,4 @@ if __name__ == "__main__":
     flax_training_step()
     print("\nAll four match the reference.")
     if not ON_GPU:
-        print("The kernels, and the speed, need a Hopper GPU.")
+        print("The kernels, and the speed, need an NVIDIA GPU: see docs/gpus.md.")

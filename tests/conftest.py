@@ -112,7 +112,7 @@ def pytest_runtest_setup(item):
     for need, present in (("gpu", has_gpu), ("library", has_library)):
         if item.get_closest_marker(need) and not present():
             stop = pytest.fail if item.config.getoption(f"--require-{need}") else pytest.skip
-            stop("needs a Hopper GPU" if need == "gpu" else "needs the compiled library")
+            stop("needs a GPU" if need == "gpu" else "needs the compiled library")
 
 
 def pytest_generate_tests(metafunc):
