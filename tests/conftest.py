@@ -36,7 +36,7 @@ ACCEPTED_CALLS = set()
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail tests that would need a GPU")
     parser.addoption("--network", action="store_true", help="run tests that download a model")
-    parser.addoption("--cases", type=int, default=40, help="how many random cases to check")
+    parser.addoption("--cases", type=int, default=50, help="how many random cases to check")
     parser.addoption("--as-a100", action="store_true", help="use only the kernels that an A100 has")
     parser.addoption(
         "--require-library", action="store_true", help="fail tests that would need the library"
@@ -119,7 +119,8 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = ["kernels"] if has_gpu() else ["portable", "emulated"]
         metafunc.parametrize("backend", names, indirect=True)
-    if "layer_seed" in metafunc.fixturenames:  # A layer takes ten times as long as a product.
+    # A layer takes ten times as long as a product, so each kind gets a hundredth of the cases.
+    if "layer_seed" in metafunc.fixturenames:
         count = max(18, metafunc.config.getoption("--cases") // 100)
         metafunc.parametrize("layer_seed", range(count))
 

@@ -63,7 +63,7 @@ class _SeeingProducts:
             lax.dot_general_p,
             *(jax.tree.leaves(x)[0].update(shape=x.shape) for x in operands),
             dimension_numbers=axes.dimension_numbers(),
-            precision=params["precision"],
+            precision=params.get("precision"),
             preferred_element_type=params.get("dtype"),
             out_sharding=next(iter(jax.tree.leaves(params["out_sharding"])), None),
         )

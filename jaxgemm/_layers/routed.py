@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm._api import remat
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.meshes import may_cut, mesh_of, varying_alike
 from jaxgemm._layers.routing import Routing
@@ -162,3 +163,4 @@ _operation = Operation("routed_product", _result_type, _lower, _lower)
 _operation.define_partitioning(_signature, _on_share)
 _operation.define_batching(_batch)
 _operation.forbid_differentiation("twice through `moe`")
+remat.PRODUCTS.add(_operation.primitive)

@@ -9,7 +9,6 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
@@ -29,7 +28,7 @@ from tests.reference import (
     to_float64,
 )
 
-SHARES = 12  # Independent seeds, so that workers can share a long run.
+CASES_IN_A_SHARE = 50  # Each share has its own seed, so that workers can divide a long run.
 SIZES = st.sampled_from([1, 2, 7, 8, 16, 31, 33, 64, 100, 128, 129, 200, 272, 520])
 DENSE = st.sampled_from([BF16, F16, F32])
 SCALED = st.sampled_from(FORMATS) | st.sampled_from(ALL_FORMATS)
@@ -194,11 +193,18 @@ def check_quantize(draw):
 PARTS = {check_einsum: 0.55, check_ragged_dot: 0.3, check_quantize: 0.13}  # Layers have the rest.
 
 
-@pytest.mark.parametrize("share", range(SHARES))
-@pytest.mark.parametrize("check", PARTS)
-def test_random_products(backend, request, check, share):
+def pytest_generate_tests(metafunc):
+    shares = []
+    for check, part in PARTS.items():
+        cases = math.ceil(metafunc.config.getoption("--cases") * part)
+        count = math.ceil(cases / CASES_IN_A_SHARE)
+        shares += [(check, share, math.ceil(cases / count)) for share in range(count)]
+    metafunc.parametrize(("check", "share", "cases"), shares)
+
+
+def test_random_products(backend, check, share, cases):
     limits = settings(
-        max_examples=math.ceil(request.config.getoption("--cases") * PARTS[check] / SHARES),
+        max_examples=cases,
         deadline=None,
         database=None,
         phases=[Phase.generate],

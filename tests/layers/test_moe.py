@@ -13,7 +13,7 @@ import jaxgemm
 from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice
 from tests.families import always_gather, force
-from tests.jaxprs import equations
+from tests.jaxprs import equations, primitives
 from tests.layers import reference
 from tests.layers.reference import assert_matches, expected, with_gradients
 from tests.meshes import Auto, Explicit, Manual, collectives, cpu_mesh, on_host, run
@@ -252,6 +252,19 @@ def test_on_auto_axes_each_device_routes_its_own_tokens(backend, rng, size, opti
     plain = functools.partial(reference.moe, **{k: v for k, v in options.items() if k != "recipe"})
     bounds = (0.1, 0.1) if "recipe" in options else (reference.RESULT, reference.GRADIENT)
     assert_matches(actual, expected(plain, given, dy), bounds)
+
+
+def test_a_policy_sees_the_products_on_auto_axes(rng):
+    given, dy = on_host((arguments(rng, (8,), 8, 8, 8, biased=False), normal(rng, (8, 8))))
+
+    def count(policy):
+        layer = jax.checkpoint(jaxgemm.moe, policy=jaxgemm.remat_policy(policy))
+        program = jax.make_jaxpr(functools.partial(with_gradients, layer))(given, dy)
+        return primitives(program.jaxpr).count("jaxgemm_routed_product")
+
+    with jax.set_mesh(cpu_mesh(Auto)):
+        assert count(jax.checkpoint_policies.dots_saveable) == 9
+        assert count(jax.checkpoint_policies.nothing_saveable) == 11
 
 
 @pytest.mark.parametrize("experts", [None, "y"])
