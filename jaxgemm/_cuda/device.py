@@ -44,7 +44,7 @@ class Gpu:
     @property
     def support(self) -> str:
         if self.has_kernels:
-            return "tuned kernels" if self.is_hopper else "portable kernels"
+            return "portable kernels" if self.compute_capability[0] == 8 else "tuned kernels"
         return (
             "kernels only for quantized weights with few rows" if self.loads_ptx else "no kernels"
         )

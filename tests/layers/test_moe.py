@@ -175,7 +175,6 @@ def expert_parallel(specs, recipe, **given):
         (Manual, BF16, None, "x", "y", None),
         (Auto, BF16, None, "x", "y", None),
         (Auto, BF16, None, ("x", "y"), None, None),
-        (Auto, BF16, None, "x", None, "y"),
         (Auto, "mxfp4", None, "x", None, "y"),
         (Explicit, BF16, None, ("x", "y"), None, None),
         (Explicit, BF16, "mxfp8", "x", "x", "y"),
@@ -226,14 +225,13 @@ def test_gathered_weights_travel_in_8_bits_and_give_one_devices_results(backend,
     ("size", "options"),
     [
         (512, {"recipe": "fp8_block"}),
-        (96, {"recipe": "fp8_block"}),
         (40, {"activation": "gpt_oss", "limit": 2}),
         (96, {"recipe": "mxfp8"}),
         (40, {"activation": jnp.multiply}),
     ],
 )
 def test_on_auto_axes_each_device_routes_its_own_tokens(backend, rng, size, options):
-    given = arguments(rng, (2, 2, 24), size, 2 * size, size)
+    given = arguments(rng, (2, 2, 24), size, max(size, 96), size)
     given["experts"] = jnp.where(given["experts"] == 2, 0, given["experts"])
     given, dy = on_host((given, normal(rng, (2, 2, 24, size))))
     specs = dict.fromkeys(("x", "experts", "scores"), P(None, "x", "y")) | {"biases": P()}

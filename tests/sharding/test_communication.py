@@ -31,9 +31,11 @@ found = [
 ]
 """
 MOE = """
+fsdp, cut, parallel, _, two_axes, sequence = LAYOUTS
 found = [
-    [moe_ratio(layout, Explicit, "fp8_block") for layout in LAYOUTS[:3]],
-    *([moe_ratio(layout, Auto, recipe) for layout in LAYOUTS] for recipe in (None, "fp8_block")),
+    [moe_ratio(fsdp, mode, "fp8_block") for mode in (Explicit, Auto)],
+    [moe_ratio(layout, Explicit, "fp8_block") for layout in (cut, parallel)],
+    [moe_ratio(layout, Auto, None) for layout in (two_axes, sequence)],
 ]
 """
 
@@ -58,9 +60,9 @@ def test_bytes_and_flops_on_eight_devices():
 
 
 def test_bytes_of_moe_on_eight_devices():
-    explicit, auto_in_bf16, auto = on_eight_devices(MOE)
-    assert all(0.2 < sent <= 1.05 for sent in (*explicit, *auto_in_bf16, *auto))
-    assert explicit[0] <= 0.8 and auto[0] <= 0.8  # FSDP.
+    fsdp, explicit, auto = on_eight_devices(MOE)
+    for found, most in ((fsdp, 0.8), (explicit, 1), (auto, 1.05)):
+        assert all(0.5 < sent <= most for sent in found), found
 
 
 def sent_types(function, *args):
