@@ -12,7 +12,9 @@ from jax import export, lax
 
 import jaxgemm
 from jaxgemm._arrays.layer_step import Kind
+from jaxgemm._cuda.device import H100
 from tests.gpu_compiler import compiled_for_gpu, needs_plugin
+from tests.gpus import pretend
 from tests.jaxprs import equations
 from tests.reference import BF16, F32, cuda_text, custom_calls, data_movement, normal, same_bits
 from tests.transform.helpers import assert_alike, count, outcomes, weights, with_gradients
@@ -106,9 +108,12 @@ def scanned_heads(rng):
     return jaxgemm.accelerate(model), small, x
 
 
-def test_scanned_weights_reach_the_kernels_as_they_lie(rng):
-    text = cuda_text(*scanned_heads(rng))
-    assert custom_calls(text) == ["gemm"] * 2 and data_movement(text) == ["while"]
+@pytest.mark.parametrize(("gpu", "moves"), [(None, ["while"]), (H100, [])])
+def test_scanned_weights_reach_the_kernels_as_they_lie(monkeypatch, rng, gpu, moves):
+    arguments = scanned_heads(rng)
+    pretend(monkeypatch, gpu)  # With one, the scan is unrolled.
+    text = cuda_text(*arguments)
+    assert set(custom_calls(text)) == {"gemm"} and data_movement(text) == moves
 
 
 @needs_plugin
