@@ -54,7 +54,8 @@ def scan(runner: Runner, step: Step, values: list[Any]) -> list[Any]:
     stacks = dict(zip(body.inputs[fixed:], values[fixed:], strict=True))
     stacked = dict(enumerate(body.outputs[carried:], carried))
     results = {i: stacks[x] for i, x in stacked.items() if x in stacks}
-    data = [x for x, stack in stacks.items() if not is_weight(stack) and length]
+    has_steps = isinstance(length, int) and length > 0
+    data = [x for x, stack in stacks.items() if has_steps and not is_weight(stack)]
     cached = {i: made.inputs[0] for i, x in stacked.items() if (made := update_of(body, x, data))}
     if unrolls := _gains_by_unrolling(step, list(stacks.values())):
         stacks = {x: _cast_ahead(body, x, stack) for x, stack in stacks.items()}
@@ -71,8 +72,8 @@ def scan(runner: Runner, step: Step, values: list[Any]) -> list[Any]:
         caches = {i: own[x].stack for i, x in cached.items()}
         return _dense_at(runner, out, state) | caches, _dense_at(runner, out, made_anew)
 
-    options = {name: step.params[name] for name in ("length", "reverse", "unroll")}
-    options["unroll"] = unrolls or options["unroll"]
+    options = {"reverse": step.params["reverse"], "unroll": unrolls or step.params["unroll"]}
+    options["length"] = length if isinstance(length, int) else None  # It takes no symbolic one.
     state = _loop_state(runner, body, first, carry) | {i: stacks[x] for i, x in cached.items()}
     xs = np.arange(length, dtype=np.int32) if cached else None, [x for x, _ in layers.values()]
     state, outputs = lax.scan(one_step, state, xs, **options)

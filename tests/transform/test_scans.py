@@ -76,3 +76,12 @@ def test_layers_are_unrolled_on_a_gpu(monkeypatch, rng, length, options, is_unro
     assert (scan.params["unroll"] not in (1, 2)) == is_unrolled
     if length == 4:
         assert_alike(with_gradients(fast, (0, 1))(stack, x), expected, 2e-2)
+
+
+def test_a_symbolic_count_of_layers():
+    def model(stack, x, caches):
+        return lax.scan(lambda x, own: (x @ own[0], own[1].at[0].set(x)), x, (stack, caches))
+
+    (count,) = jax.export.symbolic_shape("layers")
+    given = [jax.ShapeDtypeStruct(x, BF16) for x in ((count, 8, 8), (2, 8), (count, 5, 2, 8))]
+    assert jax.eval_shape(jaxgemm.accelerate(model), *given)[1].shape == given[2].shape
