@@ -14,7 +14,9 @@ namespace jaxgemm::sm90 {
 // for the swizzle.
 constexpr int kHeaderBytes = 1024;
 
-struct OperandMaps {
+// A loader steps from one operand's maps to another's in whole maps. CUDA 12 aligns a map to only
+// half of its size.
+struct alignas(sizeof(CUtensorMap)) OperandMaps {
   CUtensorMap map, edge_map;
 };
 
