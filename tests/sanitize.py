@@ -197,10 +197,11 @@ def other(rng, name):
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
     always_gather(pytest.MonkeyPatch())
-    pieces._LEAST_WORK = 0
     steps = {all_kernels()[name].family: name for name in reversed(STEP_KERNELS)}.values()
-    # A layer's passes read what TMA has stored, which initcheck does not see.
+    # A layer's passes, and the sum of pieces, read TMA's stores, which initcheck does not see.
     unseen = ("layers", "experts") * (os.environ.get("SANITIZER") == "initcheck")
+    if not unseen:
+        pieces._LEAST_WORK = 0
     others = [name for name in OTHERS if name not in unseen]
     for name in sys.argv[1:] or [*one_kernel_of_each_family(), *steps, *others]:
         (other if name in OTHERS else with_step if name in STEP_KERNELS else product)(rng, name)
