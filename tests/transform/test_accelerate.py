@@ -113,7 +113,8 @@ def test_scanned_weights_reach_the_kernels_as_they_lie(monkeypatch, rng, gpu, mo
     arguments = scanned_heads(rng)
     pretend(monkeypatch, gpu)  # With one, the scan is unrolled.
     text = cuda_text(*arguments)
-    assert set(custom_calls(text)) == {"gemm"} and data_movement(text) == moves
+    counts = (2, 6) if gpu else (2,)  # Some versions of JAX lower an unrolled body only once.
+    assert custom_calls(text) in [["gemm"] * n for n in counts] and data_movement(text) == moves
 
 
 @needs_plugin
