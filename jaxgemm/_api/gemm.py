@@ -42,7 +42,8 @@ def gemm(
 
     Args:
         beta: Applies only when `c` is given. Zero ignores NaN and Inf in `c`, as in BLAS.
-        activation: None, "relu", "gelu" (the tanh form, as `jax.nn.gelu`) or "silu".
+        activation: None, "relu", "silu", "gelu" (the tanh form, as `jax.nn.gelu`) or
+            "gelu_exact" (the erf form).
         transpose_a: Multiplies by `a.mT`, without a copy.
         transpose_b: Multiplies by `b.mT`, without a copy.
         preferred_element_type: The result's dtype. By default it is the expression's in JAX.
@@ -100,7 +101,7 @@ def _gemm(
     if preferred is None:
         product_type = np.zeros((), result.dtype).item() if result.weak else result.dtype
         # GELU and SiLU turn integers into floats, as a Python float does.
-        fraction = [1.0] if activation in ("gelu", "silu") else []
+        fraction = [1.0] if activation not in (None, "relu") else []
         result = jnp_rule([product_type, *terms.values(), *fraction], None)
     dtype = result.dtype
     fuses = jnp.issubdtype(dtype, jnp.floating)

@@ -1,5 +1,6 @@
 """What `gemm` does to a product's accumulator before it is rounded."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,6 +14,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
     "silu": jax.nn.silu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
 }
 
 

@@ -68,6 +68,7 @@ def obstacle(
             for w in frozen
         ),
         "only 'fp8_block' is fused": recipe and not recipe.activations.is_block_fp8,
+        "the erf form of GELU is not fused": options.activation.name == "gelu_exact",
         "a recipe is fused only with a gate": weights.gate is None,
         "gate and up differ in their formats or layouts": weights.gate
         and jax.tree.flatten(types_of(weights.gate.weight))

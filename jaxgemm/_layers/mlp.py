@@ -52,8 +52,8 @@ def mlp(
         gate: `[d, n]`. With None, the layer is `activation(x @ up) @ down + residual`.
         up: `[d, n]`.
         down: `[n, d_out]`.
-        activation: "silu", "gelu" (the tanh form), "relu", "gpt_oss", which is
-            `g * sigmoid(1.702 * g) * (u + 1)`, or a function `(g, u) -> hidden`.
+        activation: "silu", "gelu" (the tanh form), "gelu_exact" (the erf form), "relu", "gpt_oss",
+            which is `g * sigmoid(1.702 * g) * (u + 1)`, or a function `(g, u) -> hidden`.
         limit: First caps `g` from above, and `u` on both sides.
         biases: The gate's, up's and down's, any of them None.
         residual: Broadcasts to the result, and promotes it as `c` does in `gemm`.

@@ -1,6 +1,7 @@
 """`gemm`: its values, types and transformations."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,9 @@ def test_an_empty_sum_leaves_the_other_terms(backend, rng):
     a, b, *terms = problem(rng)
     arguments = a[:, :0], b[:0], *terms
     assert_close(ours(*arguments, activation="relu"), reference(*arguments, activation="relu"))
+    z = reference(*arguments)
+    exact = z / 2 * np.vectorize(math.erfc)(-z / 2**0.5)
+    assert_close(ours(*arguments, activation="gelu_exact"), exact)
 
 
 def test_result_types(rng):

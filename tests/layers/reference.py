@@ -12,6 +12,7 @@ from tests.reference import BF16, normal, operand, relative_error, to_float64
 
 RESULT, GRADIENT, WITH_RECIPE = 1e-2, 2e-2, 0.1
 PLAIN = {"silu": jax.nn.silu, "gelu": jax.nn.gelu, "relu": jax.nn.relu}
+PLAIN["gelu_exact"] = functools.partial(jax.nn.gelu, approximate=False)
 
 
 def mlp(

@@ -45,6 +45,8 @@ def check(rng, given, **options):
         (((200,), 64, 96, 40), {}, {"activation": "gpt_oss", "limit": 1}),
         (SMALL, {}, {"activation": lambda g, u: jnp.tanh(g) * u, "limit": 1.5}),
         (SMALL, {"gated": False}, {"activation": "gelu"}),
+        (SMALL, {"gated": False}, {"activation": "gelu_exact"}),
+        (SMALL, {}, {"activation": "gelu_exact"}),
         (SMALL, {"kind": "mxfp4"}, {}),
         (SMALL, {"kind": "int4_1x32", "gated": False}, {"activation": "relu"}),
         (((2, 40), 160, 136, 72), {"kind": F32}, {"recipe": "fp8_block"}),

@@ -32,6 +32,10 @@ class _WithStep(Persistent):
         tile = super().tile(kernel)
         return tile if self.swapped else tile._replace(slot_bytes=512 * tile.m)
 
+    def is_built_for(self, gemm: Gemm) -> bool:
+        has_erf = any(step.attributes.get("gating") == "gelu_exact" for step in gemm.steps)
+        return super().is_built_for(gemm) and not has_erf
+
     def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
         for launch in super().launches(gemm, gpu):  # type: ignore[safe-super]
             out, layout, step = launch.out, launch.out.view.layout, gemm.steps[0]

@@ -179,7 +179,9 @@ def _source_to_decode(x: Tensor) -> Tensor | None:
 
 
 def _is_fusible(epilogue: Epilogue | None, view: View) -> bool:
-    """The kernels take one alpha and one beta for each batch element, and no complex term."""
+    """Kernels take one alpha and one beta for each batch element, no complex term, and no erf."""
+    if epilogue and epilogue.activation == "gelu_exact":
+        return False
     in_matrix = [x for axis in "rc" for x in view.groups[view.layout.index(axis)]]
     return not any(jnp.iscomplexobj(term) for term in jax.tree.leaves(epilogue)) and all(
         weight is None or all(weight.shape[view.labels.index(x)] == 1 for x in in_matrix)
