@@ -56,7 +56,7 @@ def watch_lowerings(monkeypatch):
 
     def watching(self, run, *args, **params):
         def watched(op):
-            parts = self.labelled(op)[0] if self.labelled else ()
+            parts = [x for x, _ in self.labelled(op).operands] if self.labelled else ()
             seen.append((self.name, *(x.shape for x in parts if hasattr(x, "shape"))))
             return run(op)
 

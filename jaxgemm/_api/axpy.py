@@ -6,9 +6,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxgemm._api.inlined import inlined_jit
-from jaxgemm._api.limits import check_axes
 from jaxgemm._api.promotion import ResultType
 from jaxgemm._arrays.epilogue import accumulator_dtype
+from jaxgemm._arrays.limits import check_axes
 from jaxgemm._primitives import axpy as primitive
 from jaxgemm._spec.errors import ShapeError
 from jaxgemm._spec.formats import BF16, F16, F32

@@ -9,12 +9,12 @@ from jax.typing import DTypeLike
 
 from jaxgemm._api.blocked_axis import in_stored_order, warn_of_wrong_axis
 from jaxgemm._api.inlined import inlined_jit
-from jaxgemm._api.limits import check_axes, check_product
 from jaxgemm._api.promotion import Factor, ResultRule, promote, result_type
 from jaxgemm._api.quantize import dequantize
 from jaxgemm._api.signatures import OutSharding
 from jaxgemm._arrays.blocks import Operand
 from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._arrays.limits import check_axes, check_product
 from jaxgemm._primitives.product import bind
 from jaxgemm._program.product import Product
 from jaxgemm._scaled.array import ScaledArray

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm._api.limits import check_axes
+from jaxgemm._arrays.limits import check_axes
 from jaxgemm._arrays.meshes import gathered
 from jaxgemm._arrays.nibbles import Layout
 from jaxgemm._primitives import conversions

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm._api.einsum import contract
-from jaxgemm._api.multiply import as_factor
+from jaxgemm._api.multiply import as_factor, multiply
+from jaxgemm._api.promotion import jnp_rule
 from jaxgemm._api.quantize import dequantize
+from jaxgemm._api.signatures import einsum_axes
 from jaxgemm._arrays.meshes import explicit_spec, not_reduced, rearranged
 from jaxgemm._portable.dequantize import scales_as_float32
 from jaxgemm._primitives.bilinear import ANY_SHARDING
@@ -43,8 +44,9 @@ def scaled_matmul(
     a, b = _operand("lhs", lhs, lhs_scales), _operand("rhs", rhs, rhs_scales)
     if not all(isinstance(x, ScaledArray) and FP8_ROWS.refines(x._blocks.format) for x in (a, b)):
         a, b = map(_without_row_format, (a, b))
-    options = resolve_precision(precision), preferred_element_type, ANY_SHARDING
-    return contract("...mk,...nk->...mn", [as_factor(a), as_factor(b)], "auto", *options)
+    axes = einsum_axes("...mk,...nk->...mn", a.shape, b.shape)
+    options = resolve_precision(precision), preferred_element_type, ANY_SHARDING, None
+    return multiply(as_factor(a), as_factor(b), axes, *options, jnp_rule)
 
 
 def _without_row_format(x: jax.Array | ScaledArray) -> jax.Array | ScaledArray:

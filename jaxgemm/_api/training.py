@@ -12,12 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._api.folding import Folding
 from jaxgemm._api.inlined import inlined_jit
-from jaxgemm._api.limits import check_product
 from jaxgemm._api.multiply import as_factor
 from jaxgemm._api.promotion import lax_rule, result_type
 from jaxgemm._api.ragged_dot import checked_sizes, ragged_product
 from jaxgemm._api.recipes import check_result, find_recipe
 from jaxgemm._api.signatures import OutSharding, dot_general_axes
+from jaxgemm._arrays.limits import check_product
 from jaxgemm._arrays.meshes import not_reduced
 from jaxgemm._primitives.bilinear import result_sharding
 from jaxgemm._primitives.quantized_product import quantized_product

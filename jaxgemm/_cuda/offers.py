@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from jax import lax
 
+from jaxgemm._arrays.limits import MAX_TILES
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families import all_families, family_of
 from jaxgemm._cuda.plan import forms
@@ -17,7 +18,6 @@ from jaxgemm._cuda.plan.pieces import with_pieces
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._spec.errors import CannotRun
 from jaxgemm._spec.formats import BF16, E4M3, F16, F32, F64
-from jaxgemm._spec.limits import MAX_TILES
 
 XLA = "xla"
 _GUARD_MICROSECONDS = 3  # It clears a flag, and launches a kernel that ends at once.

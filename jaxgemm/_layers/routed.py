@@ -26,7 +26,6 @@ from jaxgemm._program.op import Op, Run
 from jaxgemm._program.product import Product
 from jaxgemm._program.recipe import Recipe
 from jaxgemm._sharding.shard import Shard
-from jaxgemm._sharding.splits import Signature
 from jaxgemm._spec.axes import B, G, K, Labels, N, grouped_axes, oriented
 from jaxgemm._spec.precision import Precision
 
@@ -47,8 +46,7 @@ class Routed(Op[jax.Array]):
     # These are the `in_axes` of each `vmap` around it, the innermost first.
     maps: tuple[tuple[int | None, ...], ...] = static(default=())
 
-    @property
-    def signature(self) -> Signature:
+    def labelled(self) -> Labelled:
         def mapped(position: int | None) -> Labels:
             levels = reversed(range(len(self.maps)))
             return tuple(B - i for i in levels if position is None or self.maps[i][position] == 0)
@@ -59,13 +57,14 @@ class Routed(Op[jax.Array]):
         weights = (G, *oriented((K, N), self.is_nk))
         other, out = oriented((weights, (*outward, N)), bool(self.count))
         labels = [mapped(i) + own for i, own in enumerate(((*inward, K), other, choices))]
+        operands = list(zip((self.rows, self.other, self.experts), labels, strict=True))
         # Where the experts outweigh the tokens, those are gathered and the features are split.
-        return Signature(labels, [mapped(None) + out], detour=(choices, (K, N)))
+        return Labelled(operands, [mapped(None) + out], detour=(choices, (K, N)))
 
     @property
     def outputs(self) -> jax.Array:
-        (labels, (out,), _), sizes = self.signature, {G: self.count or 0}
-        for x, own in zip((self.rows, self.other, self.experts), labels, strict=True):
+        (operands, (out,), _), sizes = self.labelled(), {G: self.count or 0}
+        for x, own in operands:
             sizes.update(zip(own, x.shape, strict=True))
         return typed(tuple(sizes[label] for label in out), self.dtype)
 
@@ -118,10 +117,6 @@ _multiply = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_a
 _multiply.defvjp(_forward, _backward)
 
 
-def _labelled(op: Routed) -> Labelled:
-    return (op.rows, op.other, op.experts), op.signature
-
-
 def _on_shard(run: Run, shard: Shard, op: Routed) -> jax.Array:
     count = op.count // shard.count(G) if op.count else op.other.shape[-3]
     experts = op.experts - jnp.asarray(shard.index(G) * count, op.experts.dtype)
@@ -138,5 +133,7 @@ def _batch(to_front: ToFront, op: Routed, dims: Routed, _: Sharding) -> jax.Arra
     return _operation(op.replace(**moved, maps=(*op.maps, in_axes)))
 
 
-_operation = Operation("routed_product", _batch, "twice through `moe`", None, _labelled, _on_shard)
+_operation = Operation(
+    "routed_product", _batch, "twice through `moe`", None, Routed.labelled, _on_shard
+)
 remat.PRODUCTS.add(_operation.primitive)

@@ -55,10 +55,8 @@ def quantize(
         bits = bits & SIGN | jnp.minimum(bits & MAGNITUDE, _ceiling(format.element, x.dtype))
 
     tensor_scale = None
-    if format.is_mx:
-        scaled, scales = _mx(bits, block_amax, spread, format, rounding == "up")
-    elif format.is_block_fp8 and rounding == "exact_up":
-        scaled, scales = _exact_block_fp8(bits, block_amax, spread)
+    if format.is_mx or (format.is_block_fp8 and rounding == "exact_up"):
+        scaled, scales = _powers_of_two(bits, block_amax, spread, format, rounding != "down")
     elif format.is_block_fp8:
         scaled, scales = _block_fp8(bits, block_amax, spread, rounding == "up")
     elif format.rule is Rule.FP8_ROW:
@@ -97,21 +95,19 @@ def _saturate(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.optimization_barrier(jnp.clip(x, -largest, largest).astype(dtype))
 
 
-def _scale_code(amax: jax.Array, element: np.dtype, round_up: bool) -> jax.Array:
-    """The biased exponent of a block's power-of-two scale, before any clamp."""
-    largest = np.float32(jnp.finfo(element).max).view(np.uint32)
-    code = exponent_of(amax) - int(largest >> 23) + 127
-    if round_up:
-        code += ((amax & MANTISSA) > (largest & MANTISSA)).astype(code.dtype)
-    return code
-
-
-def _mx(
+def _powers_of_two(
     bits: jax.Array, amax: jax.Array, spread: Spread, format: Format, round_up: bool
 ) -> tuple[jax.Array, jax.Array]:
-    code = jnp.maximum(_scale_code(amax, format.element, round_up), 0)
+    """MX's rule. Training gives it normal float32 scales: a least amax would crush gradients."""
+    largest = np.float32(jnp.finfo(format.element).max).view(np.uint32)
+    code = exponent_of(amax) - int(largest >> 23) + 127  # This is the scale's biased exponent.
+    if round_up:
+        code += ((amax & MANTISSA) > (largest & MANTISSA)).astype(code.dtype)
+    code = jnp.maximum(code, 0 if format.is_mx else 1)
     scaled = from_bits(times_power_of_two(bits, spread(127 - code)))
-    return scaled, jnp.where(amax < INFINITY, code, E8M0_NAN).astype(E8M0_CODES)
+    if format.is_mx:
+        return scaled, jnp.where(amax < INFINITY, code, E8M0_NAN).astype(E8M0_CODES)
+    return scaled, jnp.where(amax < INFINITY, from_bits(code.astype(jnp.uint32) << 23), jnp.nan)
 
 
 def _block_fp8(
@@ -123,15 +119,6 @@ def _block_fp8(
         scales = from_bits((to_bits(scales) + MANTISSA) & ~MANTISSA)
     scaled = from_bits(bits) * spread(divide(1, scales))
     return scaled, jnp.where(amax < INFINITY, scales, jnp.nan)
-
-
-def _exact_block_fp8(
-    bits: jax.Array, amax: jax.Array, spread: Spread
-) -> tuple[jax.Array, jax.Array]:
-    """Training's rule: MX's "up" with normal float32 scales. A least amax would crush gradients."""
-    code = jnp.maximum(_scale_code(amax, E4M3, round_up=True), 1)
-    scaled = from_bits(times_power_of_two(bits, spread(127 - code)))
-    return scaled, jnp.where(amax < INFINITY, from_bits(code.astype(jnp.uint32) << 23), jnp.nan)
 
 
 def _fp8_row(bits: jax.Array, amax: jax.Array, spread: Spread) -> tuple[jax.Array, jax.Array]:

@@ -20,9 +20,9 @@ from jaxgemm._cuda import lower
 from jaxgemm._primitives import transposes
 from jaxgemm._program.op import Op, Run, in_plain_jax
 from jaxgemm._program.product import Product
-from jaxgemm._sharding.partitioning import Labelled, Partitioned
+from jaxgemm._sharding.partitioning import Partitioned
 from jaxgemm._sharding.shard import Shard
-from jaxgemm._sharding.splits import Signature
+from jaxgemm._sharding.splits import Labelled
 from jaxgemm._spec.axes import Labels
 from jaxgemm._spec.jax_probes import expand_if_unreduced
 
@@ -209,8 +209,7 @@ class Operation(Generic[AnOp]):
 
 
 def labelled(*pairs: tuple[object, Labels], results: Sequence[Labels]) -> Labelled:
-    parts, labels = zip(*pairs, strict=True)
-    return parts, Signature(labels, results)
+    return Labelled(pairs, results)
 
 
 def first_sharding(out_sharding: object) -> Sharding:

@@ -1,20 +1,24 @@
 """The primitive of a grouped product. Its gradients are grouped products too."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxgemm._arrays.blocks import Blocks, Operand
 from jaxgemm._arrays.epilogue import accumulator_dtype
 from jaxgemm._arrays.meshes import explicit_axes_of, explicit_spec, sharding_like, with_partitions
+from jaxgemm._portable.grouped import group_ends
 from jaxgemm._primitives.bilinear import (
     gradient_operands,
     linear_operand,
     product_tangent,
     result_sharding,
+    summed_over_devices,
 )
 from jaxgemm._primitives.conversions import dequantize
 from jaxgemm._primitives.define import (
@@ -26,12 +30,12 @@ from jaxgemm._primitives.define import (
     labelled,
     not_differentiable,
 )
-from jaxgemm._primitives.grouped_shards import on_shard
 from jaxgemm._program.conversions import Dequantize
-from jaxgemm._program.op import Outputs
+from jaxgemm._program.op import Outputs, Run
 from jaxgemm._program.product import Product
 from jaxgemm._program.recipe import QuantizedProduct
-from jaxgemm._spec.axes import Axes, B, G, Labels, broadcast_size
+from jaxgemm._sharding.shard import Shard
+from jaxgemm._spec.axes import Axes, B, G, Labels, M, broadcast_size
 from jaxgemm._spec.formats import BF16, F32
 from jaxgemm._spec.precision import is_highest
 
@@ -119,4 +123,45 @@ def _transpose(op: Product, cotangent: jax.Array) -> Iterator[tuple[object, jax.
     yield own, out
 
 
-operation = Operation("grouped_product", _batch, _jvp, _transpose, _labelled, on_shard)
+def _on_shard(run: Run, shard: Shard, op: Product) -> jax.Array:
+    """One device's part, when the rows or the groups are split over a mesh."""
+    sizes, first_row = _own_groups(shard, op.sizes, op.lhs.shape[1])
+    lhs, rhs = _rolled(op.lhs, first_row), _rolled(op.rhs, first_row) if op.sums_groups else op.rhs
+
+    def own(dtype: np.dtype) -> jax.Array:
+        (out,) = run(op.with_operands(lhs, rhs, group_sizes=sizes, dtype=dtype))
+        # The rows of other devices' groups come last, and so are zeros.
+        return out if first_row is None or op.sums_groups else _rolled(out, -first_row)
+
+    return summed_over_devices(own, shard, op.dtype, op.precision, dtype=op.dtype)
+
+
+def _own_groups(shard: Shard, sizes: jax.Array, rows: int) -> tuple[jax.Array, jax.Array | None]:
+    """How many of this device's rows are in each of its groups, and where the first one starts."""
+    if shard.count(M) == shard.count(G) == 1 or sizes.shape[1] == 0:
+        return sizes, None
+    ends = group_ends(sizes, rows * shard.count(M)) - shard.index(M) * rows
+    bounds = jnp.pad(jnp.clip(ends, 0, rows), [(0, 0), (1, 0)]).astype(sizes.dtype)
+    if shard.count(G) == 1:
+        return jnp.diff(bounds), None
+    groups = sizes.shape[1] // shard.count(G)
+    bounds = lax.dynamic_slice_in_dim(bounds, shard.index(G) * groups, groups + 1, axis=1)
+    return jnp.diff(bounds), bounds[:, :1]
+
+
+def _rolled(x: Any, first_row: jax.Array | None) -> Any:
+    """Rotates the rows of `x[B, M, ...]` so that `first_row[B, 1]` leads, as groups must."""
+    if first_row is None:
+        return x
+    if isinstance(x, Blocks):
+        x = x.with_row_scales().with_row_tensor_scale()
+    rows = (first_row + jnp.arange(x.shape[1])[None]) % x.shape[1]
+
+    def take(leaf: jax.Array) -> jax.Array:
+        index = jnp.expand_dims(rows, range(2, leaf.ndim))
+        return jnp.take_along_axis(leaf, index, axis=1, mode="promise_in_bounds")
+
+    return jax.tree.map(take, x)
+
+
+operation = Operation("grouped_product", _batch, _jvp, _transpose, _labelled, _on_shard)

@@ -16,8 +16,7 @@ from jaxgemm._arrays.meshes import not_reduced
 from jaxgemm._arrays.nibbles import Layout
 from jaxgemm._scaled.checks import check_dtypes, check_shapes
 from jaxgemm._scaled.indexing import index_blocks
-from jaxgemm._sharding.boundary import StaticWithShape, check_blocks_are_whole
-from jaxgemm._sharding.scaled import leaf_specs
+from jaxgemm._sharding.scaled import StaticWithShape, check_blocks_are_whole, leaf_specs
 from jaxgemm._spec.axes import oriented
 from jaxgemm._spec.formats import BF16, E8M0, E8M0_CODES, ceil_div, find_format
 

@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
     CompoundFactor,
@@ -15,9 +16,10 @@ from jax.experimental.custom_partitioning import (
 )
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxgemm._sharding.exchange import Exchange
+from jaxgemm._arrays.meshes import explicit_axes_of
+from jaxgemm._sharding.shard import MeshAxes
 from jaxgemm._sharding.splits import LabelledLeaf, LabelledOperation, Spec
 from jaxgemm._spec import jax_probes
 
@@ -44,14 +46,14 @@ def partitioned(
     ) -> tuple[Mesh, LeafFunction, list[NamedSharding], tuple[NamedSharding, ...]]:
         held, wanted = ([_spec(x, fine) for x in part] for part in (operands, results))
         shard, needed, made = operation.place(fine.shape, held, wanted)
-        exchange = functools.partial(Exchange.of, mesh=fine.shape)
+        exchange = functools.partial(_Exchange.of, mesh=fine.shape)
         ins = list(map(exchange, (x.shape for x in operands), held, needed))
         outs = list(map(exchange, (x.shape for x in results), wanted, made))
 
         def on_each_device(*leaves: jax.Array) -> list[jax.Array]:
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                own = per_device(shard, *map(Exchange.inward, ins, leaves))
-                return list(map(Exchange.outward, outs, own))
+                own = per_device(shard, *map(_Exchange.inward, ins, leaves))
+                return list(map(_Exchange.outward, outs, own))
 
         given, taken = ([NamedSharding(fine, x.outside) for x in part] for part in (ins, outs))
         return fine, on_each_device, taken, tuple(given)
@@ -139,3 +141,34 @@ def _rule(operation: LabelledOperation) -> SdyShardingRule:
     ]
     reduced = tuple(name for name in dict.fromkeys(names) if name.split("_by")[0] in summed)
     return SdyShardingRule(operands, results, reduction_factors=reduced, **sizes)
+
+
+class _Exchange(NamedTuple):
+    """Moves the splits of several axes of an array to one axis, where XLA would gather it."""
+
+    outside: PartitionSpec  # XLA provides an operand, or takes a result, with this sharding.
+    # Each move takes some mesh axes from one axis of the array to another.
+    moves: tuple[tuple[MeshAxes, int, int], ...] = ()
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, ...], outside: Spec, inside: PartitionSpec, mesh: Mapping[str, int]
+    ) -> "_Exchange":
+        needed = {i: names for i, names in enumerate(explicit_axes_of(inside, len(shape))) if names}
+        sources = [i for i, names in enumerate(outside) if names and i not in needed]
+        is_even = all(shape[i] % math.prod(mesh[x] for x in outside[i]) == 0 for i in sources)
+        if len(needed) == 1 and len(sources) > 1 and is_even:
+            ((target, names),) = needed.items()
+            if names == sum((outside[i] for i in sources), outside[target]):
+                spec = PartitionSpec(*(own or None for own in outside))
+                return cls(spec, tuple((outside[i], i, target) for i in sources))
+        return cls(inside)
+
+    def inward(self, x: jax.Array) -> jax.Array:
+        for names, source, target in self.moves:
+            x = lax.all_to_all(x, names, split_axis=target, concat_axis=source, tiled=True)
+        return x
+
+    def outward(self, x: jax.Array) -> jax.Array:
+        back = tuple((names, target, source) for names, source, target in reversed(self.moves))
+        return self._replace(moves=back).inward(x)

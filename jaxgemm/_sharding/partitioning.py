@@ -15,18 +15,15 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
 
-from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.meshes import auto_devices, explicit_axes_of, mesh_of, placed_by_xla, unmarked
 from jaxgemm._sharding import auto_mesh
 from jaxgemm._sharding.auto_mesh import LeafFunction
 from jaxgemm._sharding.shard import Shard
-from jaxgemm._sharding.splits import LabelledOperation, Signature
+from jaxgemm._sharding.splits import Labelled, LabelledOperation
 from jaxgemm._spec.jax_probes import partitioned_devices, why_no_custom_partitioning
 
 # A function of an Op, which returns a pytree of arrays.
 Lowering = Callable[..., object]
-# An Op's arrays, Blocks and Epilogues in the order of its leaves, and how they may be split.
-Labelled = tuple[Sequence[Any], Signature]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,9 +101,7 @@ class Partitioned:
 
     def _labelled(self) -> LabelledOperation:
         assert self.labelled
-        parts, signature = self.labelled(self.types)
-        results = jax.tree.leaves(self.types.outputs, lambda x: isinstance(x, Blocks))
-        return LabelledOperation(parts, results, signature)
+        return LabelledOperation(self.labelled(self.types), self.types.outputs)
 
     def _run_shard(self, shard: Shard, *leaves: jax.Array) -> list[jax.Array]:
         on_shard = functools.partial(self.on_shard, self.lowering, shard)

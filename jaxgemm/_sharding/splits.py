@@ -4,12 +4,12 @@ import functools
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import PartitionSpec
 
-from jaxgemm._arrays.blocks import Blocks
+from jaxgemm._arrays.blocks import Blocks, Operand
 from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._sharding.scaled import indivisible_unit
 from jaxgemm._sharding.shard import MeshAxes, Shard
@@ -18,22 +18,18 @@ from jaxgemm._spec.axes import Labels
 Spec = tuple[MeshAxes, ...]  # An entry for each axis of an array.
 Splits = dict[int, MeshAxes]  # The mesh axes that split each label.
 Votes = dict[int, list[tuple[MeshAxes, int]]]
+# How an operation is split, and where each leaf of its operands and its results must be for that.
+Placement = tuple[Shard, list[PartitionSpec], list[PartitionSpec]]
 
 
-class Shaped(Protocol):
-    """An array, its type, or Blocks of either."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-
-class Signature(NamedTuple):
+class Labelled(NamedTuple):
     """The labels of each operand and result. Those in no result are summed.
 
-    A leaf takes as many of its labels as it has axes. An axis without one is never split.
+    The operands are an Op's arrays, Blocks and Epilogues, in the order of its leaves. A leaf takes
+    as many of its labels as it has axes. An axis without one is never split.
     """
 
-    operands: Sequence[Labels]
+    operands: Sequence[tuple[Any, Labels]]
     results: Sequence[Labels]
     # The mesh axes that split the first labels may all move to one of the second labels, if devices
     # then receive less data.
@@ -46,33 +42,21 @@ class LabelledLeaf(NamedTuple):
     # Whether its sharding has a say in the splits. Scales and an epilogue's terms are cheap to
     # move, so they follow the other leaves.
     leads: bool
+    is_term: bool  # An epilogue's term meets the result after any sum across devices.
 
     def spec(self, splits: Mapping[int, MeshAxes]) -> PartitionSpec:
         return PartitionSpec(*(None if x is None else splits.get(x) or None for x in self.labels))
 
 
-class Placement(NamedTuple):
-    """How an operation is split, and where each of its leaves must be for that."""
-
-    shard: Shard
-    operand_specs: list[PartitionSpec]
-    result_specs: list[PartitionSpec]
-
-
 class LabelledOperation:
     """An operation's leaves with their labels, and the unit of each label that no split may cut."""
 
-    def __init__(
-        self,
-        operands: Sequence[Shaped | Epilogue],
-        results: Sequence[Shaped],
-        signature: Signature,
-    ) -> None:
+    def __init__(self, labelled: Labelled, outputs: object) -> None:
         self.sizes: dict[int, int] = {}
         self.units: dict[int, int] = {}
-        labelled = list(zip(operands, signature.operands, strict=True))
-        labelled_results = list(zip(results, signature.results, strict=True))
-        for x, labels in (*labelled, *labelled_results):
+        arrays = jax.tree.leaves(outputs, lambda x: isinstance(x, Blocks))
+        results = list(zip(arrays, labelled.results, strict=True))
+        for x, labels in (*labelled.operands, *results):
             if isinstance(x, Epilogue):
                 continue
             for axis, (label, size) in enumerate(zip(labels, x.shape, strict=False)):
@@ -80,11 +64,10 @@ class LabelledOperation:
                     self.sizes[label] = size
                 unit = indivisible_unit(x, axis)[0] if isinstance(x, Blocks) else 1
                 self.units[label] = math.lcm(self.units.get(label, 1), unit)
-        self.operands = [leaf for pair in labelled for leaf in _leaves(*pair)]
-        self.results = [leaf for pair in labelled_results for leaf in _leaves(*pair)]
-        self.summed = [x for x in self.sizes if not any(x in out for out in signature.results)]
-        self._detour = signature.detour
-        self._is_term = [isinstance(x, Epilogue) for x in operands for _ in jax.tree.leaves(x)]
+        self.operands = [leaf for pair in labelled.operands for leaf in _leaves(*pair)]
+        self.results = [leaf for pair in results for leaf in _leaves(*pair)]
+        self.summed = [x for x in self.sizes if not any(x in out for out in labelled.results)]
+        self._detour = labelled.detour
 
     def place(
         self, mesh: Mapping[str, int], operand_specs: Sequence[Spec], result_specs: Sequence[Spec]
@@ -128,7 +111,7 @@ class LabelledOperation:
         return self._with_reductions(least, wanted, mesh)
 
     def _detours(self, splits: Splits, mesh: Mapping[str, int]) -> Iterator[Splits]:
-        """The other splits that the signature's detour allows."""
+        """The other splits that the detour allows."""
         sources, targets = self._detour
         moved = tuple(name for label in sources for name in splits.get(label, ()))
         for label in targets:
@@ -183,10 +166,8 @@ class LabelledOperation:
             fits = names[: len(own)] == own and self._divides(label, names, mesh)
             if more and fits and set(more) <= set(summed):
                 after_sum[label], scattered[axis] = names, more
-        pairs = zip(self.operands, self._is_term, strict=True)
-        operands = [leaf.spec(after_sum if is_term else splits) for leaf, is_term in pairs]
-        results = [leaf.spec(after_sum) for leaf in self.results]
-        return Placement(Shard(splits, summed, scattered), operands, results)
+        operands = [leaf.spec(after_sum if leaf.is_term else splits) for leaf in self.operands]
+        return Shard(splits, summed, scattered), operands, [x.spec(after_sum) for x in self.results]
 
     def _divides(self, label: int, names: MeshAxes, mesh: Mapping[str, int]) -> bool:
         """XLA pads an uneven split with garbage, which a sum or a block's scale would take in."""
@@ -194,15 +175,14 @@ class LabelledOperation:
         return self.sizes[label] % (shards * self.units[label]) == 0
 
 
-def _leaves(x: Shaped | Epilogue, labels: Labels) -> list[LabelledLeaf]:
-    def labelled(position: int, shape: tuple[int, ...]) -> LabelledLeaf:
+def _leaves(x: Operand | Epilogue, labels: Labels) -> Iterator[LabelledLeaf]:
+    is_term = isinstance(x, Epilogue)
+    for position, shape in enumerate(leaf.shape for leaf in jax.tree.leaves(x)):
         padded = (*labels, *(None,) * len(shape))
         # An axis of size 1 may broadcast.
         own = tuple(None if n == 1 else label for n, label in zip(shape, padded, strict=False))
-        whole = len(labels) >= len(shape)
-        return LabelledLeaf(shape, own, whole and position == 0 and not isinstance(x, Epilogue))
-
-    return [labelled(position, leaf.shape) for position, leaf in enumerate(jax.tree.leaves(x))]
+        leads = position == 0 and len(labels) >= len(shape) and not is_term
+        yield LabelledLeaf(shape, own, leads, is_term)
 
 
 def _votes(leaves: Sequence[LabelledLeaf], specs: Sequence[Spec]) -> Votes:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxgemm._arrays.limits import check_limit
 from jaxgemm._spec.formats import Format
-from jaxgemm._spec.limits import check_limit
 
 ROW_MAJOR = "ijrc"
 COLUMN_MAJOR = "ijcr"

@@ -1,6 +1,8 @@
 """The one emitter of products: it turns an Offer and a Product into a custom call."""
 
 import dataclasses
+import os
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,7 +14,6 @@ from jaxgemm._arrays.blocks import Blocks, Operand
 from jaxgemm._arrays.epilogue import accumulator_dtype
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.emit import route_log
 from jaxgemm._cuda.emit.call import Attribute, Buffer, block_cols, call, padded
 from jaxgemm._cuda.emit.operands import made
 from jaxgemm._cuda.plan import launch as planned
@@ -42,7 +43,8 @@ def emit_product(offer: planned.Offer, product: Product, gpu: Gpu) -> Outputs:
     gemm, launch = offer.gemm, offer.launch
     overwrites = "c" if launch.overwrites_c else None
     named = call(launch.target, *_call_of(offer, product, gpu), overwrites)
-    route_log.log(gemm, launch.out, named.get("redone"))
+    if os.environ.get("JAXGEMM_LOG_ROUTES", "0") not in ("", "0"):
+        _log_route(offer, named.get("redone"))
     out, more = _restored(named["out"], launch.out), []
     for step in product.steps:
         more += [_restored(named[name], launch.out) for name in step.arrays]
@@ -107,6 +109,21 @@ def _call_of(offer: planned.Offer, product: Product, gpu: Gpu) -> Call:
     if launch.exact:
         return it.joined(_EXACT, _call_of(launch.exact, product, gpu)._replace(results={}))
     return it
+
+
+def _log_route(offer: planned.Offer, redone: jax.Array | None) -> None:
+    """An MX product says how many rows were exact. With a guard, `redone` has a bit for each."""
+    gemm, out = offer.gemm, offer.launch.out
+    rows = out.size("i") * out.size("j") * out.size("r")
+
+    def log(exact: int | None) -> None:
+        text = "all rows exact, by choice"
+        if exact is not None:
+            text = f"{rows - exact} rows fast, {exact} rows exact"
+        print(f"jaxgemm: MX product {list(gemm.out.shape)}: {text}", file=sys.stderr)
+
+    if sum(format.is_mx for format in gemm.formats) == 2 and not gemm.is_grouped:
+        jax.debug.callback(log, None if redone is None else lax.population_count(redone).sum())
 
 
 def _term(term: jax.Array, out: planned.Buffer) -> Buffer:

@@ -1,8 +1,10 @@
-"""The portable kernel for dense operands, on mma.sync: see csrc/sm80/families.cuh."""
+"""The portable kernels, on mma.sync, for dense operands and for scaled weights: see csrc/sm80."""
 
 import math
 from collections.abc import Iterator
 from typing import ClassVar
+
+import jax
 
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan import forms
@@ -16,9 +18,16 @@ from jaxgemm._cuda.plan.table import Kernel, kernel_table
 from jaxgemm._spec.formats import BF16, ceil_div
 
 _LATENCY = 400  # A tile of K takes at least this many cycles.
+# With more rows for each matrix of weights, a newer GPU's own instructions should beat mma.sync.
+_MOST_ROWS_ON_NEWER_GPUS = 64
 
 
 class _Portable(Family):
+    def schedules(self, problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
+        yield Choice(kernel.name, band=BAND_ROWS // kernel.tile_m // 2)
+
+
+class _Dense(_Portable):
     folder = "sm80"
     arithmetic: ClassVar[Arithmetic]
     tile_k: ClassVar[int] = 16  # One stage holds this many elements of K.
@@ -38,9 +47,6 @@ class _Portable(Family):
     def padding_of(self, gemm: Gemm) -> Padding:
         return self.padding
 
-    def schedules(self, problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
-        yield Choice(kernel.name, band=BAND_ROWS // kernel.tile_m // 2)
-
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
         _, _, _, rows, cols = kernel_table()[choice.kernel]
         rate = self.own(costs)("mma_rate")  # It counts multiply-adds in one cycle of a Hopper SM.
@@ -53,7 +59,7 @@ class _Portable(Family):
         return costs["portable_launch"] + slowest(3, cycles / CYCLES_PER_MICROSECOND, memory)
 
 
-class Half(_Portable):
+class Half(_Dense):
     name, arithmetic, tile_k = "half", Arithmetic.HALF, 32
 
     def padding_of(self, gemm: Gemm) -> Padding:
@@ -62,27 +68,72 @@ class Half(_Portable):
         return Padding.TIGHT if is_aligned(depth, BF16) else self.padding
 
 
-class Tf32(_Portable):
+class Tf32(_Dense):
     name, arithmetic = "tf32", Arithmetic.TF32
 
 
-class Tf32Unaligned(_Portable):
+class Tf32Unaligned(_Dense):
     name, arithmetic = "tf32_unaligned", Arithmetic.TF32
     padding = Padding.NONE
 
 
-class Float32(_Portable):
+class Float32(_Dense):
     name, arithmetic = "f32", Arithmetic.FLOAT32
     yields_on_hopper = False
 
 
-class Float64(_Portable):
+class Float64(_Dense):
     name, arithmetic = "f64", Arithmetic.FLOAT64
 
 
-class Float64Tall(_Portable):
+class Float64Tall(_Dense):
     name, arithmetic = "f64_tall", Arithmetic.FLOAT64
     yields_on_hopper = False
 
     def runs_on(self, gpu: Gpu) -> bool:
         return gpu.is_hopper
+
+
+class _Weights(_Portable):
+    """Decodes its weights in registers, on any GPU."""
+
+    folder = "sm80/weights"
+    bits: ClassVar[int]
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return gpu.has_kernels or gpu.loads_ptx
+
+    def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+        padding = Padding.ROWS if gpu.has_kernels else Padding.PORTABLE
+        for form in forms.with_weights_second(gemm):
+            fits = jax.dtypes.itemsize_bits(form.b.dtype) == self.bits
+            if fits and (gpu.has_kernels or _beats_newer_cores(gemm, form)):
+                yield arrange(
+                    form, (padding,) * 2, k_major="ab", free_result=True, is_reserve=gpu.is_hopper
+                )
+
+    def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+        """A block spends cycles on each 16 x 16 weights, on each tile of K and on its own tile."""
+        _, _, _, rows, cols = kernel_table()[choice.kernel]
+        own, tile_k = self.own(costs), 128 * min(64 // rows, 4)
+        each = slowest(2, own("decoding"), own("mma") * rows / 8)
+        cycles = cols * tile_k / 256 * each + own("k_tile") + own("rows") * min(problem.m / rows, 1)
+        blocks = ceil_div(choice.blocks(problem), gpu.sm_count)
+        cycles = ceil_div(problem.k, tile_k) * slowest(4, blocks * cycles, own("latency"))
+        cycles += blocks * own("tile") * (1 + rows * cols / 4096)
+        memory = (problem.operands_size + problem.result_size) / gpu.memory_bandwidth * 1e6
+        return own("launch") + slowest(4, cycles / CYCLES_PER_MICROSECOND, own("memory") * memory)
+
+
+def _beats_newer_cores(gemm: Gemm, form: Gemm) -> bool:
+    """A newer GPU's tensor cores multiply two microscaled operands without decoding them."""
+    is_native = sum(format.is_exact_in_bf16 for format in gemm.formats) == 2
+    return not is_native and form.rows <= _MOST_ROWS_ON_NEWER_GPUS * max(form.row_groups, 1)
+
+
+class PortableWeights4(_Weights):
+    name, bits, priced_as = "weights4", 4, "portable_weights4"
+
+
+class PortableWeights8(_Weights):
+    name, bits, priced_as = "weights8", 8, "portable_weights8"

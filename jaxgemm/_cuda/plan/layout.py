@@ -4,7 +4,6 @@ Neighbouring axes merge for free, and the kernels take any strides as long as a 
 contiguous one. Where that is not enough, the plan transposes the fewest bytes it can.
 """
 
-import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -17,10 +16,6 @@ from jaxgemm._spec.axes import B, G, Labels
 
 # Each tensor's axes have these roles: the batch levels i and j, then its rows and its columns.
 _ROLES = {"lhs": "ijmk", "rhs": "ijnk", "out": "ijmn"}
-
-
-class _TooManyAxes(Exception):
-    pass
 
 
 class View(NamedTuple):
@@ -67,15 +62,13 @@ def lay_out(gemm: Gemm, k_major: str, free_result: bool, column: int | None) -> 
     contiguous["out"] = "mn" if free_result else "n"
     if gemm.is_grouped:
         return _among_groups(gemm, contiguous)
-    merged = _least_copying(gemm, contiguous, column, [])
     # The axes that a broadcast array tells apart stay apart, unless that costs a copy.
     broadcast = [(term.shape, gemm.out.labels) for term in jax.tree.leaves(gemm.epilogue)]
     broadcast += [(x.factors, x.labels) for x in (gemm.a, gemm.b) if x.factors]
     apart = [_long(labels, dict(zip(labels, shape, strict=True))) for shape, labels in broadcast]
-    with contextlib.suppress(_TooManyAxes):
-        separate = _least_copying(gemm, contiguous, column, apart) if apart else merged
-        return min(separate, merged, key=lambda layout: layout.copied)
-    return merged
+    # With no axes apart there is always a layout, which at worst copies all three tensors.
+    found = (_least_copying(gemm, contiguous, column, x) for x in ([apart, []] if apart else [[]]))
+    return min(filter(None, found), key=lambda layout: layout.copied)
 
 
 def _among_groups(gemm: Gemm, contiguous: Mapping[str, str]) -> Layout:
@@ -100,7 +93,7 @@ def _among_groups(gemm: Gemm, contiguous: Mapping[str, str]) -> Layout:
 
 def _least_copying(
     gemm: Gemm, contiguous: Mapping[str, str], column: int | None, apart: Sequence[Labels]
-) -> Layout:
+) -> Layout | None:
     """Two labels merge only if each entry of `apart` has both or neither."""
     axes = gemm.axes._asdict()
     sizes = {label: nominal(size) for label, size in gemm.sizes.items()}
@@ -122,7 +115,7 @@ def _least_copying(
         if all(orders[name][-1] in contiguous[name] for name in tensors):
             lhs, rhs, out = (_view(name, axes[name], orders[name], roles) for name in axes)
             return Layout(lhs, rhs, out, copied_elements(kept))
-    raise _TooManyAxes("copying all three tensors works unless axes are kept apart")
+    return None
 
 
 def _long(labels: Sequence[int], sizes: Mapping[int, int]) -> Labels:

@@ -1,23 +1,38 @@
-"""Refuses sizes past the kernels' limits while tracing, and on every kind of device alike."""
+"""Refuses sizes past the kernels' limits while tracing, and on every kind of device alike.
+
+csrc/ffi/call.cc and csrc/product/gemm.cc agree with these numbers.
+"""
 
 import math
 
 import jax
 
+from jaxgemm._arrays.blocks import Leaf
 from jaxgemm._arrays.meshes import mesh_of, shard_count
-from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.axes import Axes, Labels
 from jaxgemm._spec.formats import ceil_div
-from jaxgemm._spec.limits import MAX_AXIS, MAX_TILES, TILE, check_limit
+
+MAX_AXIS = 2**31 - 4096
+MAX_TILES = 2**30
+TILE = 64  # Every kind of operand has a kernel whose tiles are at least this tall and wide.
 
 
-def check_axes(x: jax.Array | ScaledArray) -> None:
+def check_limit(what: str, size: int, limit: int = MAX_AXIS, devices: int = 1) -> None:
+    """Raises if `size` is too large even when split over `devices`. A symbolic size passes."""
+    if isinstance(size, int) and size > limit * devices:
+        raise ValueError(
+            f"{what} is {size}, over jaxgemm's limit of {limit} on a device. Split the arrays, "
+            "and make one call for each part, or shard them over a mesh."
+        )
+
+
+def check_axes(x: Leaf) -> None:
     for axis, size in enumerate(x.shape):
         if isinstance(size, int) and size > MAX_AXIS:  # Eager calls stay quick without the rest.
             check_limit(f"Axis {axis} of the shape {x.shape}", size, devices=_devices(x))
 
 
-def check_product(a: jax.Array | ScaledArray, b: jax.Array | ScaledArray, axes: Axes) -> None:
+def check_product(a: Leaf, b: Leaf, axes: Axes) -> None:
     """The kernels merge all axes of rows into one, and likewise the columns and the summed axes."""
     sizes, devices = axes.sizes(a.shape, b.shape), _devices(a, b)
 
@@ -36,7 +51,7 @@ def check_product(a: jax.Array | ScaledArray, b: jax.Array | ScaledArray, axes: 
         check_limit(what, count, limit, devices)
 
 
-def _devices(*arrays: jax.Array | ScaledArray) -> int:
+def _devices(*arrays: Leaf) -> int:
     """Counts the devices that the arrays may be split over. The lowering checks actual shards."""
     mesh = mesh_of([jax.typeof(leaf) for leaf in jax.tree.leaves(arrays)])
     return shard_count((mesh.explicit_axes, mesh.auto_axes), mesh)
