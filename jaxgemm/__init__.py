@@ -67,7 +67,7 @@ __all__ = [
 ]
 
 _library.register_if_present()
-_compat.alias_moved_modules()
+_compat.alias(_compat.MOVED)
 
 # No pickle, repr or traceback should name a private module.
 _publish("jaxgemm.array", ScaledArray)

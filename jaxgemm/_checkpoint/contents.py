@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxgemm._checkpoint import conventions, folder, native
-from jaxgemm._checkpoint.configs import check_config, declared_block
-from jaxgemm._checkpoint.entry import Deferred, Entry
-from jaxgemm._checkpoint.file import File
-from jaxgemm._checkpoint.integer_configs import integer_scheme
+from jaxgemm._checkpoint.configs import check_config, declared_block, integer_scheme
+from jaxgemm._checkpoint.entry import Entry
+from jaxgemm._checkpoint.file import Deferred, File
 from jaxgemm._checkpoint.integers import integer_weights
 from jaxgemm._checkpoint.leftovers import check_leftovers, check_other_schemes
 

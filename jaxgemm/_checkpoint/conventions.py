@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxgemm._checkpoint.configs import Block, refuse
-from jaxgemm._checkpoint.entry import Deferred, Entry, packed_array
-from jaxgemm._checkpoint.file import DTYPES, Tensor
+from jaxgemm._checkpoint.entry import Entry, packed_array
+from jaxgemm._checkpoint.file import DTYPES, Deferred, Tensor
 from jaxgemm._checkpoint.scales import (
     E8M0_SCALES,
     PACKED,

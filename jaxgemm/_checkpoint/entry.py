@@ -3,34 +3,14 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.nibbles import Layout
-from jaxgemm._checkpoint.file import DTYPES, Tensor
+from jaxgemm._checkpoint.file import Deferred, Tensor
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.formats import Format
 from jaxgemm._transform.packing import Packing
-
-
-@dataclasses.dataclass(frozen=True)
-class Deferred:
-    """An array whose type is known, and which comes into host memory only when it is read."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[], np.ndarray]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @classmethod
-    def of(cls, x: Tensor | np.ndarray | jax.Array) -> "Deferred":
-        if isinstance(x, Tensor):
-            return cls(x.shape, DTYPES[x.dtype], x.array)
-        return cls(tuple(x.shape), x.dtype, lambda: np.asarray(x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +35,7 @@ def packed_array(
     *,
     scales: Deferred,
     transposed: bool = False,
-    tensor_scale: Deferred | None = None,
-    zero_points: Deferred | None = None,
-    order: Deferred | None = None,
+    **optional_leaves: Deferred | None,
 ) -> ScaledArray:
     """`values` returns 4-bit elements two to a byte, since NumPy's own types take a byte each."""
     layout, dtype, cols = Layout.PACKED, format.element, shape[-1]
@@ -65,5 +43,5 @@ def packed_array(
         shape, dtype = (*shape[:-1], layout.length(cols)), layout.dtype(dtype)
     codes = Deferred(shape, dtype, values)
     odd = format.has_nibbles and cols % 2 == 1
-    blocks = Blocks(codes, scales, tensor_scale, format, zero_points, order, layout=layout, odd=odd)
+    blocks = Blocks(codes, scales, None, format, layout=layout, odd=odd).replace(**optional_leaves)
     return ScaledArray._wrap(blocks, transposed)

@@ -55,15 +55,13 @@ def quantization_configs(path: Path, files: list[File]) -> list[Json]:
     configs = list(_configs_beside(path, files))
     headers = dict.fromkeys(file.metadata.get("quantization_config", "{}") for file in files)
     configs += (parse_object(text, "The header's quantization_config") for text in headers)
-    checked = []
-    for config in filter(None, configs):
-        if not isinstance(config, dict):
+    for config in configs:
+        if config and not isinstance(config, dict):
             raise ValueError(f"The quantization config must be a JSON object, not {config!r:.80}.")
-        checked.append(config)
-    return checked
+    return list(filter(None, configs))
 
 
-def _configs_beside(path: Path, files: list[File]) -> Iterator[object]:
+def _configs_beside(path: Path, files: list[File]) -> Iterator[Json]:
     tensors = [tensor for file in files for tensor in file.tensors.values()]
     has_qweight = any(x.name.endswith("qweight") for x in tensors)
     has_codes = any(

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgemm._arrays.nibbles import pack, unpack
-from jaxgemm._checkpoint.configs import refuse
+from jaxgemm._checkpoint.configs import Grouping, Scheme, refuse
 from jaxgemm._checkpoint.conventions import find_part
-from jaxgemm._checkpoint.entry import Deferred, Entry, packed_array
-from jaxgemm._checkpoint.file import Tensor
-from jaxgemm._checkpoint.integer_configs import Grouping, Scheme
+from jaxgemm._checkpoint.entry import Entry, packed_array
+from jaxgemm._checkpoint.file import Deferred, Tensor
 from jaxgemm._checkpoint.scales import WIDE_SCALES, Shape
 from jaxgemm._spec.formats import FORMATS, I8, Format, ceil_div
 

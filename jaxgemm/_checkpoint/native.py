@@ -15,8 +15,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxgemm._arrays.nibbles import Layout
-from jaxgemm._checkpoint.entry import Deferred, Entry, packed_array
-from jaxgemm._checkpoint.file import DTYPES, File, Json, Tensor, is_sizes, parse_object
+from jaxgemm._checkpoint.entry import Entry, packed_array
+from jaxgemm._checkpoint.file import DTYPES, Deferred, File, Json, Tensor, is_sizes, parse_object
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.formats import find_format
 from jaxgemm._transform.packing import Packed, Packing

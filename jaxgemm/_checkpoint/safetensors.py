@@ -1,20 +1,24 @@
 """The public functions that read checkpoints onto the host, and write them."""
 
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxgemm._checkpoint import native
 from jaxgemm._checkpoint.contents import open_checkpoint
-from jaxgemm._checkpoint.entry import Deferred, Entry
-from jaxgemm._checkpoint.progress import progress_bar
-from jaxgemm._checkpoint.trees import Leaf, Quantized, by_name, is_random_key, named_leaves
-from jaxgemm._checkpoint.write import write_file
+from jaxgemm._checkpoint.entry import Entry
+from jaxgemm._checkpoint.file import Deferred, with_progress, write_file
 from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._transform.arguments import leaves_with_paths
 from jaxgemm._transform.packing import Packed
+
+Quantized = ScaledArray | Packed
+Leaf = np.ndarray | jax.Array | jax.ShapeDtypeStruct | Quantized
 
 
 def load_safetensors(
@@ -40,12 +44,9 @@ def load_safetensors(
             or ambiguous.
     """
     path = Path(path).expanduser()
-    entries, loaded = open_checkpoint(path, swizzled_scales), {}
-    with progress_bar(f"Loading {path.name}", sum(x.size for x in entries.values())) as bar:
-        for key, entry in entries.items():
-            loaded[key] = _on_the_host(entry)
-            bar.update(entry.size)
-    return loaded
+    entries = open_checkpoint(path, swizzled_scales)
+    keys = with_progress(f"Loading {path.name}", {key: x.size for key, x in entries.items()})
+    return {key: _on_the_host(entries[key]) for key in keys}
 
 
 def save_safetensors(path: str | os.PathLike[str], tensors: object) -> None:
@@ -55,10 +56,10 @@ def save_safetensors(path: str | os.PathLike[str], tensors: object) -> None:
     appears whole or not at all. Prepared arrays are written in their plain form.
     """
     if isinstance(tensors, Mapping):  # JAX would sort a dict, and knows few other mappings.
-        branches = (named_leaves(x, (jax.tree_util.DictKey(key),)) for key, x in tensors.items())
-        leaves = by_name(leaf for branch in branches for leaf in branch)
+        branches = (leaves_with_paths({key: x}) for key, x in tensors.items())
+        leaves = named_leaves(itertools.chain(*branches))
     else:
-        leaves = by_name(named_leaves(tensors))
+        leaves = named_leaves(leaves_with_paths(tensors))
     parts: list[tuple[str, Deferred]] = []
     for name, x in leaves.items():
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x)):
@@ -77,3 +78,28 @@ def _on_the_host(entry: Entry) -> Leaf:
     if isinstance(x, ScaledArray):
         x = ScaledArray._wrap(x._blocks.plain(), x._transposed)
     return Packed(x, entry.packing) if entry.packing else x
+
+
+def is_random_key(x: np.ndarray | jax.Array | jax.ShapeDtypeStruct) -> bool:
+    """A file holds such an array's `key_data`."""
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def named_leaves(pairs: Iterable[tuple[tuple[object, ...], Any]]) -> dict[str, Leaf]:
+    """Takes each array or quantized weight with its path, and joins that by dots."""
+    named: dict[str, Leaf] = {}
+    for path, node in pairs:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if not path:
+            raise TypeError("A lone array has no name. Put it in a dict, as in {'weight': w}.")
+        if isinstance(node, int | float):
+            node = np.asarray(node)
+        if not (isinstance(node, Quantized) or (hasattr(node, "shape") and hasattr(node, "dtype"))):
+            raise TypeError(
+                f"{name!r} is a {type(node).__name__}, not an array, a number or a ScaledArray. "
+                "Replace it by None, which is left out."
+            )
+        if name in named:
+            raise ValueError(f"Two paths in the tree both give the name {name!r}. Rename a key.")
+        named[name] = node
+    return named

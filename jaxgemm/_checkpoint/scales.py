@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxgemm._arrays.nibbles import pack
 from jaxgemm._checkpoint.configs import Block
-from jaxgemm._checkpoint.entry import Deferred, packed_array
-from jaxgemm._checkpoint.file import DTYPES, Tensor
+from jaxgemm._checkpoint.entry import packed_array
+from jaxgemm._checkpoint.file import DTYPES, Deferred, Tensor
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._scaled.swizzle import from_tiles, swizzled_shape
 from jaxgemm._spec.axes import oriented

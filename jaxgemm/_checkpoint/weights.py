@@ -12,12 +12,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxgemm._arrays.nibbles import Layout
 from jaxgemm._checkpoint.casts import can_hold, cast
 from jaxgemm._checkpoint.contents import open_checkpoint
-from jaxgemm._checkpoint.entry import Deferred, Entry
-from jaxgemm._checkpoint.progress import progress_bar
-from jaxgemm._checkpoint.trees import Leaf, Quantized, by_name, is_random_key, named_leaves
+from jaxgemm._checkpoint.entry import Entry
+from jaxgemm._checkpoint.file import Deferred, with_progress
+from jaxgemm._checkpoint.safetensors import Leaf, Quantized, is_random_key, named_leaves
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.axes import oriented
 from jaxgemm._spec.formats import F32
+from jaxgemm._transform.arguments import leaves_with_paths
 from jaxgemm._transform.packing import Packed, Packing
 
 Place: TypeAlias = Sharding | PartitionSpec | jax.Device | None
@@ -50,7 +51,7 @@ def load_weights(
     path = Path(path).expanduser()
     entries = open_checkpoint(path, swizzled_scales)
     wanted: Mapping[str, Leaf | None] = (
-        dict.fromkeys(entries) if like is None else by_name(named_leaves(like))
+        dict.fromkeys(entries) if like is None else named_leaves(leaves_with_paths(like))
     )
     if faults := [x for key in wanted if (x := _fault(key, wanted[key], entries.get(key)))]:
         raise ValueError(f"{path} does not fit `like`:\n  " + "\n  ".join(faults))
@@ -58,13 +59,9 @@ def load_weights(
     for key, leaf in wanted.items():
         place = sharding(key, entries[key].value.shape) if callable(sharding) else sharding
         readers[key] = _reader(entries[key], leaf, place)
-
-    loaded = {}
-    with progress_bar(f"Loading {path.name}", sum(entries[key].size for key in wanted)) as bar:
-        for key, read in readers.items():
-            # A transfer keeps its host memory until it ends.
-            loaded[key] = jax.block_until_ready(read())
-            bar.update(entries[key].size)
+    keys = with_progress(f"Loading {path.name}", {key: entries[key].size for key in wanted})
+    # A transfer keeps its host memory until it ends.
+    loaded = {key: jax.block_until_ready(readers[key]()) for key in keys}
     if like is None:
         return loaded
     tree = jax.tree.structure(like, lambda x: isinstance(x, Quantized))

@@ -3,11 +3,7 @@
 import numpy as np
 
 from jaxgemm._arrays.blocks import Blocks
-from jaxgemm._spec.formats import E8M0, E8M0_CODES, F32, I8, Format
-
-
-def _scale_dtype_names(format: Format) -> str:
-    return " or ".join(str(E8M0 if d == E8M0_CODES else d) for d in format.scale_dtypes)
+from jaxgemm._spec.formats import E8M0, E8M0_CODES, F32, I8
 
 
 def check_dtypes(blocks: Blocks) -> None:
@@ -19,8 +15,9 @@ def check_dtypes(blocks: Blocks) -> None:
             "Use `jaxgemm.quantize` to convert a dense array."
         )
     if blocks.scales.dtype not in format.scale_dtypes:
+        names = " or ".join(str(E8M0 if x == E8M0_CODES else x) for x in format.scale_dtypes)
         raise TypeError(
-            f"{format} has {_scale_dtype_names(format)} scales, but these are "
+            f"{format} has {names} scales, but these are "
             f"{blocks.scales.dtype}. Convert them, or name the format they belong to."
         )
     if tensor_scale is not None and not format.has_tensor_scale:

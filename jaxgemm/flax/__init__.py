@@ -10,13 +10,15 @@ except ImportError as error:
         raise ModuleNotFoundError(f"jaxgemm.flax needs Flax. {_fix}", name=error.name) from error
     raise ImportError(f"Flax's NNX does not load on jax {jax.__version__}. {_fix}") from error
 
+from jaxgemm import _compat
 from jaxgemm._spec.names import publish as _publish
 from jaxgemm.flax import _layers, _linen, _projection
-from jaxgemm.flax._accelerate import accelerate
+from jaxgemm.flax._convert import accelerate, quantize_weights
 from jaxgemm.flax._layers import QuantizedLinear
-from jaxgemm.flax._quantize_weights import quantize_weights
 
 __all__ = ["QuantizedLinear", "accelerate", "quantize_weights"]
+
+_compat.alias(_compat.MOVED_IN_FLAX)
 
 # No pickle or repr should name a private module.
 _publish(

@@ -24,10 +24,9 @@ from jaxgemm._transform.modules import Method
 from jaxgemm._transform.packing import Packing
 from jaxgemm._transform.view import Unsupported
 from jaxgemm.flax._defaults import routers_in, spared_layers
-from jaxgemm.flax._linen_layers import as_tuple, layers_with_kernels
-from jaxgemm.flax._packing import pack
+from jaxgemm.flax._linen_layers import layers_with_kernels
 from jaxgemm.flax._projection import Numerics, dense_axes, project
-from jaxgemm.flax._selection import Selection, describe, require_plain
+from jaxgemm.flax._selection import Selection, as_tuple, describe, require_plain
 
 COLLECTION = "quantized"
 
@@ -79,11 +78,7 @@ class QuantizedModule(linen.Module):
 
 
 def quantize_model(
-    model: linen.Module,
-    variables: VariableDict,
-    layout: int | None,
-    activations: str | None,
-    selection: Selection,
+    model: linen.Module, variables: VariableDict, selection: Selection
 ) -> tuple[QuantizedModule, VariableDict]:
     params = flatten_dict(variables["params"])
     found = {each.path: each for each in layers_with_kernels(model, variables)}
@@ -93,8 +88,8 @@ def quantize_model(
     weights, infos = {}, {}
     for path, (packing, format) in picked.items():
         kernel, key = found[path].kernel, (*path, "kernel")
-        weights[key] = pack(kernel, packing, format, layout)
-        infos[key] = KernelInfo(packing, kernel.dtype, activations)
+        weights[key] = selection.pack(kernel, packing, format)
+        infos[key] = KernelInfo(packing, kernel.dtype, selection.activations)
         del params[key]
     converted = {**variables, "params": unflatten_dict(params), COLLECTION: unflatten_dict(weights)}
     return QuantizedModule(model, tuple(infos.items()), parent=None), _like(variables, converted)

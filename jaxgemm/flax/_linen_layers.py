@@ -5,7 +5,7 @@ with. Those layers are inferred from names and shapes, and `_linen.py` checks ea
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,7 @@ from flax.typing import Collection
 from jaxgemm._transform.graph import Path
 from jaxgemm._transform.packing import Packing
 from jaxgemm._transform.view import Unsupported
-from jaxgemm.flax._packing import einsum_packing
-from jaxgemm.flax._selection import LINEN_TYPES, require_floats, require_plain
+from jaxgemm.flax._selection import LINEN_TYPES, packing_of
 
 _ATTENTION = {"query": (1, 2), "key": (1, 2), "value": (1, 2), "out": (2, 1)}
 _AUTOMATIC_NAME = re.compile(r"([A-Z]\w*)_\d+")
@@ -32,19 +31,7 @@ class Found(NamedTuple):
     def packing(self) -> Packing:
         if self.doubt:
             raise Unsupported(self.doubt)
-        layer: Any = self.layer
-        require_plain(layer)
-        require_floats(self.kernel)
-        if isinstance(layer, linen.Einsum):
-            if layer.einsum_str is None:
-                raise Unsupported("its subscripts are known only when it is called")
-            return einsum_packing(self.kernel.shape, layer.einsum_str)
-        in_count, out_count = map(len, map(as_tuple, (getattr(layer, "axis", -1), layer.features)))
-        return Packing.of_dense(self.kernel.shape, in_count, out_count)
-
-
-def as_tuple(value: int | Iterable[int]) -> tuple[int, ...]:
-    return tuple(value) if isinstance(value, Iterable) else (value,)
+        return packing_of(self.layer, self.kernel)
 
 
 def layers_with_kernels(model: linen.Module, variables: Collection) -> Iterator[Found]:

@@ -17,9 +17,8 @@ from jaxgemm.flax._layers import (
     QuantizedLinearGeneral,
     QuantizedWeight,
 )
-from jaxgemm.flax._packing import einsum_packing, pack
 from jaxgemm.flax._projection import Numerics
-from jaxgemm.flax._selection import NNX_TYPES, Selection, require_floats, require_plain
+from jaxgemm.flax._selection import NNX_TYPES, Selection, as_tuple, packing_of, require_plain
 
 _REPLACEMENTS: dict[type, type] = {
     nnx.Linear: QuantizedLinear,
@@ -39,9 +38,7 @@ def _layers_with_kernels(model: nnx.Module) -> dict[Path, Any]:
     }
 
 
-def quantize_model(
-    model: nnx.Module, layout: int | None, activations: str | None, selection: Selection
-) -> nnx.Module:
+def quantize_model(model: nnx.Module, selection: Selection) -> nnx.Module:
     model = nnx.clone(model, graph=True)
     layers, spare = _layers_with_kernels(model), functools.partial(_spared, model)
     picked = selection.pick(layers, lambda path: _packing(layers[path]), spare)
@@ -50,8 +47,8 @@ def quantize_model(
         layer = layers[path]
         kernel, key = layer.kernel.get_value(), (id(layer.kernel), packing, format)
         if key not in weights:
-            weights[key] = QuantizedWeight(pack(kernel, packing, format, layout))
-        numerics = Numerics.of(layer, kernel.dtype, activations)
+            weights[key] = QuantizedWeight(selection.pack(kernel, packing, format))
+        numerics = Numerics.of(layer, kernel.dtype, selection.activations)
         # In place, which reaches layers that are shared, held in tuples, or the model itself.
         for name in _REPLACED_ATTRIBUTES & vars(layer).keys():
             delattr(layer, name)
@@ -93,18 +90,12 @@ def _spared(model: nnx.Module, packings: dict[Path, Packing]) -> dict[Path, str]
 
 def _packing(layer: Any) -> Packing:
     require_plain(layer)
-    require_floats(kernel := layer.kernel.get_value())
-    shape = kernel.shape
+    kernel = layer.kernel.get_value()
     if isinstance(layer, nnx.Einsum):
-        _require_stack_of(shape, tuple(layer.kernel_shape))
-        return einsum_packing(shape, layer.einsum_str)
-    if isinstance(layer, nnx.Linear):
-        _require_stack_of(shape, (layer.in_features, layer.out_features))
-        return Packing.of_dense(shape, 1, 1)
-    _require_stack_of(shape, (*layer.batch_axis.values(), *layer.in_features, *layer.out_features))
-    return Packing.of_dense(shape, len(layer.in_features), len(layer.out_features))
-
-
-def _require_stack_of(shape: tuple[int, ...], own: tuple[int, ...]) -> None:
-    if shape[len(shape) - len(own) :] != own:
+        own = tuple(layer.kernel_shape)
+    else:
+        batch = getattr(layer, "batch_axis", {}).values()
+        own = (*batch, *as_tuple(layer.in_features), *as_tuple(layer.out_features))
+    if (shape := kernel.shape)[len(shape) - len(own) :] != own:
         raise Unsupported(f"its kernel is {shape}, which is not {own} stacked on leading axes")
+    return packing_of(layer, kernel)

@@ -1,7 +1,8 @@
-"""Which of a model's layers `quantize_weights` takes, and the report on those it cannot."""
+"""Which layers `quantize_weights` takes, how it packs each, and why it skips others."""
 
+import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,9 @@ from jax import lax
 
 from jaxgemm._api.blocked_axis import users_level
 from jaxgemm._api.products import dot_general, einsum
+from jaxgemm._api.quantize import prepare, quantize
 from jaxgemm._api.training import _QuantizedDotGeneral
+from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.formats import find_format
 from jaxgemm._transform.graph import Path
 from jaxgemm._transform.modules import original_type
@@ -34,10 +37,12 @@ _PLAIN_PROMOTIONS = (nnx.nn.dtypes.promote_dtype, linen.dtypes.promote_dtype)
 
 
 class Selection(NamedTuple):
-    """Applies the user's `where` or the defaults, and reports the layers that were skipped."""
+    """The user's arguments. It applies `where` or the defaults, and reports what was skipped."""
 
     format: str
     where: Where | None
+    activations: str | None
+    layout: int | None
 
     def pick(
         self,
@@ -69,6 +74,44 @@ class Selection(NamedTuple):
             warnings.warn(f"quantize_weights {message}", stacklevel=users_level())
         return picked
 
+    def pack(self, kernel: jax.Array, packing: Packing, format: str) -> ScaledArray:
+        is_abstract = isinstance(kernel, jax.ShapeDtypeStruct)
+        return (_pack.eval_shape if is_abstract else _pack)(kernel, packing, format, self.layout)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _pack(kernel: jax.Array, packing: Packing, format: str, layout: int | None) -> ScaledArray:
+    return prepare(quantize(packing.merged(kernel), format), layout=layout)
+
+
+def packing_of(layer: Any, kernel: jax.Array) -> Packing:
+    """For a layer of either library. It raises Unsupported for one that must stay as it is."""
+    require_plain(layer)
+    if not jnp.issubdtype(kernel.dtype, jnp.floating):
+        raise Unsupported(f"its kernel is {kernel.dtype}, not a real float")
+    if isinstance(layer, nnx.Einsum | linen.Einsum):
+        return _einsum_packing(kernel.shape, layer.einsum_str)
+    outputs = layer.features if isinstance(layer, linen.Module) else layer.out_features
+    in_count, out_count = (len(as_tuple(x)) for x in (getattr(layer, "axis", -1), outputs))
+    return Packing.of_dense(kernel.shape, in_count, out_count)
+
+
+def _einsum_packing(shape: tuple[int, ...], subscripts: str | None) -> Packing:
+    if subscripts is None:
+        raise Unsupported("its subscripts are known only when it is called")
+    operands, _, out = subscripts.replace(" ", "").partition("->")
+    inputs, _, kernel = operands.partition(",")
+    axes = {letter: axis - len(kernel) for axis, letter in enumerate(kernel)}
+    in_axes = [axis for letter, axis in axes.items() if letter not in out]
+    is_product = len(axes) == len(kernel) and all(letter in inputs + out for letter in kernel)
+    if not (is_product and in_axes):
+        raise Unsupported(f"{subscripts!r} is not a product that names each kernel axis once")
+    return Packing.of(shape, [axis for x, axis in axes.items() if x not in inputs], in_axes)
+
+
+def as_tuple(value: int | Iterable[int]) -> tuple[int, ...]:
+    return tuple(value) if isinstance(value, Iterable) else (value,)
+
 
 def describe(path: Path) -> str:
     return "/".join(map(str, path)) or "the model"
@@ -86,8 +129,3 @@ def require_plain(layer: Any) -> None:
             raise Unsupported(f"it has its own {hook}")
     if layer.promote_dtype not in _PLAIN_PROMOTIONS:
         raise Unsupported("it has its own promote_dtype")
-
-
-def require_floats(kernel: jax.Array) -> None:
-    if not jnp.issubdtype(kernel.dtype, jnp.floating):
-        raise Unsupported(f"its kernel is {kernel.dtype}, not a real float")

@@ -10,7 +10,7 @@ import pytest
 
 import jaxgemm
 from jaxgemm import load_safetensors
-from jaxgemm._checkpoint import progress
+from jaxgemm._checkpoint import file as container
 from tests.checkpoint.files import (
     MANIFEST,
     SAMPLES,
@@ -134,9 +134,9 @@ def test_leaves_are_mapped_and_not_read(tmp_path):
 
 
 def test_progress_shows_only_when_loading_is_slow(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 600)
+    monkeypatch.setattr(container, "QUIET_SECONDS", 600)
     load_safetensors(SAMPLES / "ct_mxfp4.safetensors")
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(container, "QUIET_SECONDS", 0)
     load_safetensors(SAMPLES / "ct_mxfp4.safetensors")
     assert "Loading ct_mxfp4.safetensors: 100%" in capsys.readouterr().err

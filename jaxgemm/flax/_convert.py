@@ -1,0 +1,105 @@
+"""The public functions that convert a whole model in one call."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from flax import linen, nnx
+
+from jaxgemm._api.quantize import find_layout
+from jaxgemm._api.recipes import find_recipe
+from jaxgemm._spec.formats import find_format
+from jaxgemm._transform.arguments import check_where
+from jaxgemm._transform.graph import Parameter
+from jaxgemm._transform.linen_modules import ByLayer, accelerated_linen
+from jaxgemm._transform.modules import Model, accelerated_nnx
+from jaxgemm.flax import _linen, _nnx
+from jaxgemm.flax._selection import Selection, Where
+
+_by_layer = functools.lru_cache(maxsize=128)(ByLayer)  # So equal conversions give equal modules.
+
+
+def accelerate(model: Model, recipe: str | None = None, *, where: Where | None = None) -> Model:
+    """A copy of a model whose products with its parameters run on jaxgemm.
+
+    It is `jaxgemm.accelerate(model, recipe)`, except that `where` is asked about layers. Parameters
+    and checkpoints stay as they were.
+
+    Args:
+        model: An NNX or a Linen module. It is left as it is.
+        recipe: "fp8_block" or "mxfp8" runs each product and its gradients in FP8. By default it
+            spares vocabularies, routers, thin weights, adapters and products at "highest".
+        where: `where(path, layer)` picks among the modules that hold a weight, other than
+            embeddings, in place of the defaults. `path` is a tuple of keys. It returns whether to
+            convert one, a recipe for it, or "dense" for none.
+    """
+    if recipe is not None:
+        find_recipe(recipe)
+    _check(model, where, "is quantized. Accelerate it before `quantize_weights`.")
+    if isinstance(model, linen.Module):
+        return accelerated_linen(model, recipe, where and _by_layer(where))
+    if where is None:
+        return accelerated_nnx(model, recipe, None)
+    containers = nnx.List, nnx.Dict
+    layers = {
+        path: node
+        for path, node in nnx.iter_graph(model, graph=True)
+        if isinstance(node, nnx.Module) and not (path and isinstance(node, containers))
+    }
+    answer = functools.cache(lambda path: where(path, layers[path]))
+
+    def ask(parameter: Parameter) -> object:
+        owners = (parameter.path[:end] for end in reversed(range(len(parameter.path))))
+        owner = next(owner for owner in owners if owner in layers)
+        return not isinstance(layers[owner], nnx.Embed) and answer(owner)
+
+    return accelerated_nnx(model, recipe, ask)
+
+
+def quantize_weights(
+    model: Any,
+    format: str,
+    *,
+    activations: str | None = None,
+    where: Where | None = None,
+    variables: Mapping[str, Any] | None = None,
+    layout: int | None = None,
+) -> Any:
+    """A copy of a model whose dense, einsum and attention projections hold quantized weights.
+
+    Only Flax's own layer types are converted, not their subclasses; a warning lists what was
+    skipped. The weights are frozen and are not parameters, but gradients pass through them.
+
+    Args:
+        model: An NNX or a Linen module. It is left as it is.
+        format: The weights' format.
+        activations: A format to quantize each converted layer's inputs to, so that large products
+            run on FP8 tensor cores. Gradients pass straight through that.
+        where: `where(path, layer)` returns whether to convert a layer, or a format for it. `path`
+            is a tuple of keys. By default vocabularies, routers and thin layers stay dense.
+        variables: A Linen model's variables.
+        layout: As in `jaxgemm.prepare`. Pass 1 only to restore a checkpoint that holds it.
+
+    Returns:
+        The NNX model, or for Linen `(module, variables)`.
+    """
+    find_layout(find_format(format), layout)
+    if activations is not None:
+        find_format(activations)
+    selection = Selection(format, where, activations, layout)
+    _check(model, where, "is already quantized. Convert the original instead.")
+    if isinstance(model, linen.Module):
+        if not isinstance(variables, Mapping) or "params" not in variables:
+            raise TypeError("A Linen model needs `variables={'params': ...}`, as `init` returns.")
+        return _linen.quantize_model(model, variables, selection)
+    if variables is not None:
+        raise TypeError("An NNX model holds its own variables. Pass `variables=None`.")
+    return _nnx.quantize_model(model, selection)
+
+
+def _check(model: object, where: Where | None, if_quantized: str) -> None:
+    check_where(where)
+    if isinstance(model, _linen.QuantizedModule):
+        raise TypeError(f"This Linen model {if_quantized}")
+    if not isinstance(model, nnx.Module | linen.Module):
+        raise TypeError(f"The model must be an NNX or Linen module, not {type(model).__name__}.")
