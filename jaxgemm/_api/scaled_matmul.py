@@ -16,7 +16,7 @@ from jaxgemm._portable.dequantize import scales_as_float32
 from jaxgemm._primitives.bilinear import ANY_SHARDING
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._scaled.swizzle import swizzled_shape, unswizzle_scales
-from jaxgemm._spec.formats import E8M0, E8M0_CODES, F32, FORMATS, FP8_ROWS, Format
+from jaxgemm._spec.formats import E8M0, E8M0_CODES, F32, FORMATS, FP8_ROWS
 from jaxgemm._spec.precision import resolve_precision
 
 
@@ -56,7 +56,9 @@ def _without_row_format(x: jax.Array | ScaledArray) -> jax.Array | ScaledArray:
 
 def _operand(name: str, values: jax.Array, scales: ArrayLike) -> jax.Array | ScaledArray:
     scales = jnp.asarray(scales)
-    formats = [x for x in FORMATS.values() if not x.is_integer and _has_dtypes(x, values, scales)]
+    stored = E8M0_CODES if scales.dtype == E8M0 else scales.dtype
+    floats = (x for x in FORMATS.values() if not x.is_integer)
+    formats = [x for x in floats if values.dtype == x.element and stored in x.scale_dtypes]
     for format in formats:
         plain = format.scales_shape(values.shape)
         if scales.shape == plain:
@@ -76,8 +78,3 @@ def _operand(name: str, values: jax.Array, scales: ArrayLike) -> jax.Array | Sca
     factors = scales_as_float32(scales.view(E8M0_CODES)) if scales.dtype == E8M0 else scales
     repeat = functools.partial(jnp.repeat, repeats=depth // scales.shape[-1], axis=-1)
     return values.astype(F32) * rearranged(repeat, factors.astype(F32), explicit_spec(values))
-
-
-def _has_dtypes(format: Format, values: jax.Array, scales: jax.Array) -> bool:
-    stored = E8M0_CODES if scales.dtype == E8M0 else scales.dtype
-    return values.dtype == format.element and stored in format.scale_dtypes

@@ -84,21 +84,10 @@ class Blocks(Node):
         """The same numbers, in a format that refines this one."""
         if format == self.format:
             return self
-        own, shape = self.format, format.scales_shape(self.shape)
-
-        def repeated(x: Leaf) -> Leaf:
-            xp = array_module(x)
-            if own.block_cols is None or format.block_cols is None:
-                return xp.broadcast_to(x, shape)
-            if own.block_rows != format.block_rows and self.ndim > 1:
-                x = xp.repeat(x, own.block_rows, axis=-2)
-            if own.block_cols != format.block_cols:
-                x = xp.repeat(x, own.block_cols // format.block_cols, axis=-1)
-            return cropped(x, shape)
-
-        scales = self.scales
+        scales, shape = self.scales, format.scales_shape(self.shape)
         scales = scales if scales.dtype in format.scale_dtypes else scales.astype(F32)
-        return self.replace(scales=scales, format=format).map_scales(repeated)
+        finer = self.replace(scales=scales, format=format)
+        return finer.map_scales(lambda x: repeated(x, self.format, shape, format))
 
     def with_row_scales(self) -> "Blocks":
         """The same numbers, with square blocks cut into rows."""
@@ -119,12 +108,17 @@ class Blocks(Node):
         return self.tensor_scale.reshape(shape + (1,) * (self.ndim - len(shape)))
 
 
-def for_each_element(of_block: jax.Array, format: Format, shape: tuple[int, ...]) -> jax.Array:
-    if format.block_cols is None:
-        return jnp.broadcast_to(of_block, shape)
-    if format.block_rows > 1:
-        of_block = of_block.repeat(format.block_rows, axis=-2)
-    return cropped(of_block.repeat(format.block_cols, axis=-1), shape)
+def repeated(x: Leaf, format: Format, shape: tuple[int, ...], finer: Format | None = None) -> Leaf:
+    """Repeats each block's entry of `x` for its elements, or for its blocks of a `finer` format."""
+    xp = array_module(x)
+    rows, cols = (finer.block_rows, finer.block_cols) if finer else (1, 1)
+    if format.block_cols is None or cols is None:
+        return xp.broadcast_to(x, shape)
+    if format.block_rows != rows and x.ndim > 1:
+        x = xp.repeat(x, format.block_rows, axis=-2)
+    if format.block_cols != cols:
+        x = xp.repeat(x, format.block_cols // cols, axis=-1)
+    return cropped(x, shape)
 
 
 Operand = jax.Array | Blocks

@@ -11,16 +11,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxgemm._api.blocked_axis import users_level
 from jaxgemm._api.quantize import quantized
-from jaxgemm._arrays.meshes import (
-    auto_devices,
-    explicit_axes_of,
-    explicit_spec,
-    may_cut,
-    mesh_of,
-    not_reduced,
-    placed_by_xla,
-    unmarked,
-)
+from jaxgemm._arrays import meshes
 from jaxgemm._layers.layer import Options, Projection, Weights
 from jaxgemm._primitives.bilinear import exchanged_dtype, result_sharding
 from jaxgemm._program.recipe import Recipe
@@ -31,18 +22,18 @@ from jaxgemm._spec.axes import oriented
 
 def on_mesh(layer: Callable[..., jax.Array], options: Options, *arguments: Any) -> jax.Array:
     """`layer(x, experts, scores, weights)`. The result's tokens are split as those of `x` are."""
-    arguments = not_reduced(arguments)
+    arguments = meshes.not_reduced(arguments)
     x, leaves = arguments[0], jax.tree.leaves(arguments)
     labels = tuple(range(x.ndim))
     wanted = result_sharding([(x, labels)], (*labels[:-1], x.ndim), options.out_sharding)
-    mesh = mesh_of(list(map(jax.typeof, leaves)))
-    if not any(any(explicit_spec(leaf)) for leaf in leaves):
+    mesh = meshes.mesh_of(list(map(jax.typeof, leaves)))
+    if not any(any(meshes.explicit_spec(leaf)) for leaf in leaves):
         out = layer(*arguments)
     else:
         wanted = wanted or NamedSharding(mesh, PartitionSpec())
         # The user's own activation may look along a whole row, or hold arrays of the mesh.
         if options.activation.name is None or not _can_be_manual(mesh):
-            out = placed_by_xla(layer, mesh, unmarked(wanted))(*arguments)
+            out = meshes.placed_by_xla(layer, mesh, meshes.unmarked(wanted))(*arguments)
         else:
             with jax.sharding.use_abstract_mesh(mesh):
                 out = _in_shards(layer, options, mesh, *arguments)
@@ -56,7 +47,7 @@ def _can_be_manual(mesh: AbstractMesh) -> bool:
         jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names=names)()
     except ValueError:
         return False
-    return auto_devices(mesh) == 1
+    return meshes.auto_devices(mesh) == 1
 
 
 def _in_shards(
@@ -113,13 +104,13 @@ def _quantized_before_gathering(
 ) -> Weights:
     """Weights that are gathered go in 8 bits, where one form of them serves both passes."""
     block = recipe.weights.block_rows
-    if block == 1 or may_cut(weights.up.weight.shape[-1], hidden, mesh, block):
+    if block == 1 or meshes.may_cut(weights.up.weight.shape[-1], hidden, mesh, block):
         return weights
 
     def of(projection: Projection) -> Projection:
         w, splits = projection.weight, _axes_of(projection.weight)
         stays = {*jax.tree.leaves(splits)} <= {*experts, *hidden}
-        cuts = any(may_cut(w.shape[axis], splits[axis], mesh, block) for axis in (1, 2))
+        cuts = any(meshes.may_cut(w.shape[axis], splits[axis], mesh, block) for axis in (1, 2))
         if isinstance(w, ScaledArray) or stays or cuts:
             return projection
         form = quantized(lax.stop_gradient(w), recipe.weights, recipe.rounding, transposed=True)
@@ -131,7 +122,7 @@ def _quantized_before_gathering(
 def _axes_of(x: jax.Array | ScaledArray) -> tuple[MeshAxes, ...]:
     if isinstance(x, ScaledArray):
         return oriented(_axes_of(x._blocks.values), x._transposed)
-    return explicit_axes_of(jax.typeof(x).sharding.spec, x.ndim)
+    return meshes.explicit_axes_of(jax.typeof(x).sharding.spec, x.ndim)
 
 
 def _specs(weights: Weights, experts: MeshAxes, hidden: MeshAxes, mesh: AbstractMesh) -> Weights:

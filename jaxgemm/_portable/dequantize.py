@@ -5,18 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._arrays.blocks import Blocks, for_each_element
+from jaxgemm._arrays.blocks import Blocks, repeated
 from jaxgemm._portable.float_bits import E8M0_NAN, NAN, from_bits, times_power_of_two, to_bits
 from jaxgemm._spec.formats import E8M0_CODES, F32
 
 
 def dequantize(blocks: Blocks, dtype: np.dtype) -> jax.Array:
     blocks = blocks.plain().with_row_scales()
-    scales = for_each_element(blocks.scales, blocks.format, blocks.shape)
+    scales = repeated(blocks.scales, blocks.format, blocks.shape)
     # Without the barrier, XLA may drop a rounding to the narrow type that comes just before.
     values = lax.optimization_barrier(blocks.values).astype(F32)
     if blocks.zero_points is not None:
-        values -= for_each_element(blocks.zero_points, blocks.format, blocks.shape).astype(F32)
+        values -= repeated(blocks.zero_points, blocks.format, blocks.shape).astype(F32)
     if scales.dtype == E8M0_CODES:
         dense = _times_e8m0(values, scales)
     else:

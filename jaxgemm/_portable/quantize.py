@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._arrays.blocks import Blocks, for_each_element
+from jaxgemm._arrays.blocks import Blocks, repeated
 from jaxgemm._arrays.resize import resized
 from jaxgemm._portable.float_bits import (
     E8M0_NAN,
@@ -42,7 +42,7 @@ def quantize(
 ) -> Blocks:
     """For a shard, `amax` is the whole tensor's, and `row_split` has the axes that cut blocks."""
     bits = to_bits(x)
-    spread = functools.partial(for_each_element, format=format, shape=x.shape)
+    spread = functools.partial(repeated, format=format, shape=x.shape)
 
     def block_max(magnitudes: jax.Array) -> jax.Array:
         own = _block_max(magnitudes, format)

@@ -121,11 +121,8 @@ def _jvp_through(function: Function, args: Sequence[object], tangents: Sequence[
 
 
 def _transpose(cotangents: Arrays, *operands: jax.Array, transposed: Callable, **_: object) -> list:
-    return (
-        [None] * len(operands)
-        if isinstance(cotangents[0], ad.Zero)
-        else transposed(list(cotangents), *operands)
-    )
+    is_zero = isinstance(cotangents[0], ad.Zero)
+    return [None] * len(operands) if is_zero else transposed(list(cotangents), *operands)
 
 
 _call, _tangent = _primitive("jaxgemm_reverse_mode"), _primitive("jaxgemm_reverse_mode_tangent")

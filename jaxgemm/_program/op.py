@@ -49,7 +49,8 @@ class Op(Node, Generic[Result]):
         return None
 
     def __str__(self) -> str:
-        return f"{self.title} -> {', '.join(map(type_name, _arrays_in(self.outputs)))}"
+        arrays = jax.tree.leaves(self.outputs, lambda x: isinstance(x, Blocks))
+        return f"{self.title} -> {', '.join(map(type_name, arrays))}"
 
 
 class Repeated(Op[Result]):
@@ -101,7 +102,3 @@ def type_name(x: jax.Array | Blocks) -> str:
     scales = "" if x.scales.dtype == x.format.scale_dtypes[0] else f" with {x.scales.dtype} scales"
     zero_points = "" if x.zero_points is None else " with zero points"
     return f"{'prepared ' * x.prepared}{x.format}{shape}{scales}{zero_points}"
-
-
-def _arrays_in(tree: object) -> list[jax.Array | Blocks]:
-    return jax.tree.leaves(tree, lambda x: isinstance(x, Blocks))

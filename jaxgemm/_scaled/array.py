@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -75,18 +75,17 @@ class ScaledArray:
         self._checked_blocks()
 
     @classmethod
-    def _wrap(cls, blocks: Blocks, transposed: bool = False) -> "ScaledArray":
+    def _wrap(cls, blocks: Blocks, transposed: bool = False, dense: np.dtype | None = None) -> Self:
         array = object.__new__(cls)
-        array._blocks, array._transposed, array._dense_dtype = blocks, transposed, None
+        array._blocks, array._transposed, array._dense_dtype = blocks, transposed, dense
         return array
 
-    def _with(self, blocks: Blocks, transposed: bool) -> "ScaledArray":
-        return self._wrap(blocks, transposed)._standing_for(self._dense_dtype)
+    def _with(self, blocks: Blocks, transposed: bool) -> Self:
+        return self._wrap(blocks, transposed, self._dense_dtype)
 
     def _standing_for(self, dtype: DTypeLike | None) -> "ScaledArray":
-        array = self._wrap(self._blocks, self._transposed)
-        array._dense_dtype = None if dtype is None or dtype == BF16 else np.dtype(dtype)
-        return array
+        dense = None if dtype is None or dtype == BF16 else np.dtype(dtype)
+        return self._wrap(self._blocks, self._transposed, dense)
 
     def _checked_blocks(self) -> Blocks:
         """Each use checks, because `vmap` and `tree.map` rebuild the array from any leaves."""
@@ -231,9 +230,7 @@ class ScaledArray:
             values, scales, tensor_scale, find_format(format), zero_points, order, layout, odd
         )
         check_blocks_are_whole(static, blocks)
-        array = cls._wrap(blocks, bool(transposed))  # Old pickles may hold a NumPy one.
-        array._dense_dtype = dense_dtype
-        return array
+        return cls._wrap(blocks, bool(transposed), dense_dtype)  # Old pickles may hold np.bool_.
 
 
 jax.export.register_pytree_node_serialization(

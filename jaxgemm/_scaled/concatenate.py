@@ -70,7 +70,8 @@ def _in_one_format(parts: list[Blocks], axis: int) -> list[Blocks]:
     sizes = [part.shape[axis] for part in parts]
     if axis == parts[0].ndim - 1:
         # Only a format with one scale a row may change to smaller blocks to fit a seam.
-        tried = able[:1] if able[0].block_cols else able[not _have_equal_scales(parts) :]
+        of_rows = [x.scales for x in parts], [x.zero_points for x in parts]
+        tried = able[:1] if able[0].block_cols else able[not all(map(_known_equal, of_rows)) :]
         able = [
             x for x in tried if not x.block_cols or not any(n % x.block_cols for n in sizes[:-1])
         ]
@@ -85,12 +86,6 @@ def _in_one_format(parts: list[Blocks], axis: int) -> list[Blocks]:
     if len({part.scales.dtype for part in parts}) > 1:
         parts = [part.replace(scales=scales_as_float32(part.scales)) for part in parts]
     return parts
-
-
-def _have_equal_scales(parts: list[Blocks]) -> bool:
-    return all(
-        _known_equal([getattr(x, name) for x in parts]) for name in ("scales", "zero_points")
-    )
 
 
 def _joined_zero_points(parts: list[Blocks], axis: int) -> Leaf | None:

@@ -10,20 +10,15 @@ from jaxgemm._transform.graph import Path
 from jaxgemm._transform.modules import original_type
 from jaxgemm._transform.packing import Packing
 from jaxgemm._transform.view import Unsupported
+from jaxgemm.flax import _layers
 from jaxgemm.flax._defaults import routers_in, spared_layers
-from jaxgemm.flax._layers import (
-    QuantizedEinsum,
-    QuantizedLinear,
-    QuantizedLinearGeneral,
-    QuantizedWeight,
-)
 from jaxgemm.flax._projection import Numerics
 from jaxgemm.flax._selection import NNX_TYPES, Selection, as_tuple, packing_of, require_plain
 
 _REPLACEMENTS: dict[type, type] = {
-    nnx.Linear: QuantizedLinear,
-    nnx.LinearGeneral: QuantizedLinearGeneral,
-    nnx.Einsum: QuantizedEinsum,
+    nnx.Linear: _layers.QuantizedLinear,
+    nnx.LinearGeneral: _layers.QuantizedLinearGeneral,
+    nnx.Einsum: _layers.QuantizedEinsum,
 }
 _REPLACED_ATTRIBUTES = {"kernel", "dot_general", "dot_general_cls", "einsum_op", "promote_dtype"}
 
@@ -42,12 +37,12 @@ def quantize_model(model: nnx.Module, selection: Selection) -> nnx.Module:
     model = nnx.clone(model, graph=True)
     layers, spare = _layers_with_kernels(model), functools.partial(_spared, model)
     picked = selection.pick(layers, lambda path: _packing(layers[path]), spare)
-    weights: dict[object, QuantizedWeight] = {}  # So that tied kernels stay tied.
+    weights: dict[object, _layers.QuantizedWeight] = {}  # So that tied kernels stay tied.
     for path, (packing, format) in picked.items():
         layer = layers[path]
         kernel, key = layer.kernel.get_value(), (id(layer.kernel), packing, format)
         if key not in weights:
-            weights[key] = QuantizedWeight(selection.pack(kernel, packing, format))
+            weights[key] = _layers.QuantizedWeight(selection.pack(kernel, packing, format))
         numerics = Numerics.of(layer, kernel.dtype, selection.activations)
         # In place, which reaches layers that are shared, held in tuples, or the model itself.
         for name in _REPLACED_ATTRIBUTES & vars(layer).keys():
