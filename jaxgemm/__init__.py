@@ -4,8 +4,10 @@ import importlib
 from types import ModuleType
 
 from jaxgemm import _compat
+from jaxgemm._api import compare as _compare
 from jaxgemm._api import explain as _explain
 from jaxgemm._api.axpy import axpy
+from jaxgemm._api.compare import compare
 from jaxgemm._api.explain import autotune, explain
 from jaxgemm._api.gemm import gemm
 from jaxgemm._api.products import dot_general, einsum, matmul
@@ -39,6 +41,7 @@ __all__ = [
     "accelerate",
     "autotune",
     "axpy",
+    "compare",
     "concatenate",
     "dequantize",
     "dot_general",
@@ -71,6 +74,7 @@ _compat.alias(_compat.MOVED)
 
 # No pickle, repr or traceback should name a private module.
 _publish("jaxgemm.array", ScaledArray)
+_publish("jaxgemm.comparison", _compare.Comparison, _compare.Measurement)
 _publish(
     "jaxgemm.errors",
     _errors.CannotRun,

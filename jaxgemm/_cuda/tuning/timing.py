@@ -50,17 +50,14 @@ def time_in_turns(
     counts: Callable[[Activity], bool] = bool,
 ) -> list[Timing]:
     """The median of what `counts` in each call, which must wait for the GPU before it returns."""
-    for call in calls:
-        call()
-    flush_l2(_filler()).block_until_ready()
 
-    with tempfile.TemporaryDirectory() as folder:
-        with profile(folder):
-            for call in [*calls] * repeats:
-                flush_l2(_filler()).block_until_ready()
-                call()
-        (trace,) = Path(folder).rglob("*.xplane.pb")
-        runs = split_at_flushes(x for x in _gpu_activities(trace) if x.is_flush or counts(x))
+    def flush() -> None:
+        flush_l2(_filler()).block_until_ready()
+
+    for call in *calls, flush:
+        call()
+    activities = record([step for call in calls for step in (flush, call)] * repeats)
+    runs = split_at_flushes(x for x in activities if x.is_flush or counts(x))
     if len(runs) != len(calls) * repeats:
         raise RuntimeError(f"The profile shows {len(runs)} calls, not {len(calls) * repeats}.")
 
@@ -80,8 +77,8 @@ def profile(folder: str) -> Iterator[None]:
         jax.profiler.start_trace(folder, profiler_options=options)
     except RuntimeError as error:
         raise ProfilerBusy(
-            f"jaxgemm times kernels with JAX's profiler, which is in use ({error}) Tune before "
-            "you start a profile."
+            f"jaxgemm times kernels with JAX's profiler, which is in use ({error}) Tune or "
+            "compare before you start a profile."
         ) from None
     try:
         yield
@@ -89,21 +86,26 @@ def profile(folder: str) -> Iterator[None]:
         jax.profiler.stop_trace()
 
 
-def _gpu_activities(trace: Path) -> list[Activity]:
-    profile = jax.profiler.ProfileData.from_file(str(trace))
-    return [
-        Activity(
-            event.start_ns,
-            event.start_ns + event.duration_ns,
-            event.name,
-            str(dict(event.stats).get("hlo_module")),
-        )
-        for plane in profile.planes
-        if plane.name.startswith("/device:GPU")
-        for line in plane.lines
-        if line.name.startswith("Stream")
-        for event in line.events
-    ]
+def record(calls: Iterable[Callable[[], object]]) -> list[Activity]:
+    """What the calls run on the GPU or, if that is nothing, XLA's operations on the CPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        with profile(folder):
+            for call in calls:
+                call()
+        (trace,) = Path(folder).rglob("*.xplane.pb")
+        data = jax.profiler.ProfileData.from_file(str(trace))
+
+    def activities(planes: str, lines: str) -> list[Activity]:
+        return [
+            Activity(x.start_ns, x.end_ns, x.name, dict(x.stats).get("hlo_module", ""))
+            for plane in data.planes
+            if plane.name.startswith(planes)
+            for line in plane.lines
+            if line.name.startswith(lines)
+            for x in line.events
+        ]
+
+    return activities("/device:GPU", "Stream") or [x for x in activities("/host", "") if x.program]
 
 
 def split_at_flushes(activities: Iterable[Activity]) -> list[list[Activity]]:
