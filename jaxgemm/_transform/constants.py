@@ -1,4 +1,4 @@
-"""Works out the indices in a graph that depend on none of its inputs."""
+"""Works out the indices and numbers in a graph that depend on none of its inputs."""
 
 from collections.abc import Callable
 
@@ -21,13 +21,31 @@ def _iota(op: Op) -> np.ndarray:
 
 _RULES: dict[str, Callable[..., np.ndarray]] = {
     "add": lambda op, a, b: a + b,
+    "sub": lambda op, a, b: a - b,
+    "mul": lambda op, a, b: a * b,
+    "div": lambda op, a, b: (a / b).astype(a.dtype),
+    "neg": lambda op, x: -x,
     "broadcast_in_dim": lambda op, x: _spread(op, x, op.params["broadcast_dimensions"]),
     "convert_element_type": lambda op, x: x.astype(op.outputs[0].aval.dtype),
     "iota": _iota,
     "lt": lambda op, a, b: a < b,
-    "pvary": lambda op, x: x,
+    **dict.fromkeys(("pvary", "sharding_constraint"), lambda op, x: x),
+    "reshape": lambda op, x: x.transpose(op.params["dimensions"] or range(x.ndim)).reshape(
+        op.outputs[0].aval.shape
+    ),
     "select_n": lambda op, which, *cases: np.choose(which.astype(int), cases),
 }
+_ELEMENTWISE = (
+    "convert_element_type",
+    "pvary",
+    "sharding_constraint",
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "select_n",
+)
 _DEEPEST, _LARGEST = 8, 2**24
 
 
@@ -50,3 +68,29 @@ def counts_along(value: Value, axis: int) -> bool:
         return False
     wanted = np.arange(found.shape[axis]).reshape(-1, *[1] * (found.ndim - axis - 1))
     return bool((found == wanted).all())
+
+
+def uniform(value: Value) -> np.ndarray | None:
+    """The one number that fills it, if that is known."""
+    op = value.producer
+    if op and op.name in _ELEMENTWISE[:3] and value.aval.size != 1:
+        found = uniform(op.inputs[0])
+        return None if found is None else found.astype(value.aval.dtype)
+    if op and op.name == "broadcast_in_dim":
+        return uniform(op.inputs[0])
+    found = known(value) if value.aval.size == 1 else None
+    return None if found is None else found.reshape(())
+
+
+def two_valued(value: Value, depth: int = _DEEPEST) -> tuple[Op, np.ndarray] | None:
+    """For a function of one `eq`: that operation, and the value where it fails and holds."""
+    if (op := value.producer) is None or op.rewrite or not depth:
+        return None
+    if op.name == "eq":
+        return op, np.array([False, True])
+    numbers = list(map(uniform, op.inputs)) if op.name in _ELEMENTWISE else []
+    varying = [x for x, number in zip(op.inputs, numbers, strict=False) if number is None]
+    if len(varying) != 1 or not (found := two_valued(varying[0], depth - 1)):
+        return None
+    with np.errstate(all="ignore"):
+        return found[0], _RULES[op.name](op, *(found[1] if x is None else x for x in numbers))

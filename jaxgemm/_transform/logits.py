@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._spec.jax_probes import has_rule_of_logsumexp
-from jaxgemm._transform.constants import counts_along, known
+from jaxgemm._transform.constants import counts_along, known, two_valued, uniform
 from jaxgemm._transform.graph import Op, Value
 from jaxgemm._transform.products import Product
 
@@ -184,23 +184,24 @@ def _multiply(op: Op, form: Form, forms: Operands) -> Form | None:
 
 
 def _times_one_hot(form: Form, mask: Value) -> Form | None:
-    op = mask.producer
-    if op is None or form.axis is None or form.kind != "linear" or form.labels:
+    if not (found := two_valued(mask)) or form.axis is None or form.kind != "linear" or form.labels:
         return None
-    if op.name in ("convert_element_type", "pvary", "sharding_constraint", "neg"):
-        picked = _times_one_hot(form, op.inputs[0])
-        picked = picked and picked.times(-1 if op.name == "neg" else 1)
-        # Only some dtypes keep the sign of a mask that may have been negated.
-        may_lose_sign = not _is_wide_float(mask) and op.inputs[0].aval.dtype != bool
-        return None if may_lose_sign else picked
+    op, (off, on) = found[0], map(float, found[1])
     count, shape = form.head.product.weight.aval.size // _width(form.head.product), mask.aval.shape
-    if op.name != "eq" or len(shape) <= form.axis or shape[form.axis] != count:
+    if (
+        off
+        or not on
+        or not math.isfinite(on)
+        or len(shape) <= form.axis
+        or shape[form.axis] != count
+    ):
         return None
     for labels, classes in (op.inputs, op.inputs[::-1]):
         is_column = labels.aval.shape == (*shape[: form.axis], 1, *shape[form.axis + 1 :])
         is_integer = jnp.issubdtype(labels.aval.dtype, jnp.integer)
         if is_column and is_integer and counts_along(classes, form.axis):
-            return _at_label(form, Labels(labels, "zero")).replace(axis=form.axis, kind="picked")
+            picked = _at_label(form, Labels(labels, "zero")).times(on)
+            return picked.replace(axis=form.axis, kind="picked")
     return None
 
 
@@ -292,13 +293,8 @@ def _new_shift(op: Op, form: Form, forms: Operands) -> Form | None:
 
 
 def _select(op: Op, form: Form, forms: Operands) -> Form | None:
-    if len(forms) == 3 and forms[:2] == [None, None]:  # This is `where(one_hot, x, 0)`.
-        zeros = op.inputs[1].producer
-        if (
-            _scalar(zeros.inputs[0] if zeros and zeros.name == "broadcast_in_dim" else op.inputs[1])
-            == 0
-        ):
-            return _times_one_hot(form, op.inputs[0])
+    if len(forms) == 3 and forms[:2] == [None, None] and uniform(op.inputs[1]) == 0:
+        return _times_one_hot(form, op.inputs[0])  # This is `where(one_hot, x, 0)`.
     return _new_shift(op, form, forms)
 
 

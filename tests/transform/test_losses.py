@@ -37,6 +37,19 @@ LOSSES = {
     "log_softmax, where": lambda z, y: jnp.where(
         y[..., None] == jnp.arange(V), jax.nn.log_softmax(z), 0
     ).sum(-1),
+    "soft targets": lambda z, y: -((one_hot(y) * 0.5 + 0.0) * jax.nn.log_softmax(z)).sum(-1),
+    "selected targets": lambda z, y: optax.softmax_cross_entropy(
+        z,
+        lax.select(
+            y[..., None] == jnp.arange(V).reshape(1, 1, V), jnp.ones(z.shape), jnp.zeros(z.shape)
+        ),
+    ),
+    "a mask that loses its sign": lambda z, y: (
+        jax.nn.log_softmax(z) * (-one_hot(y)).astype(bool)
+    ).sum(-1),
+    "a mask that wraps": lambda z, y: (
+        jax.nn.log_softmax(z) * -jax.nn.one_hot(y, V, dtype="uint8")
+    ).sum(-1),
     "log_softmax, taken": lambda z, y: -picked(jax.nn.log_softmax(z), y),
     "log_softmax, indexed": lambda z, y: (
         -jax.nn.log_softmax(z.reshape(6, V))[jnp.arange(6), y.ravel()]
@@ -232,12 +245,6 @@ LOOKALIKES = {
         z.astype("float8_e5m2").astype(F32), y
     ),
     "labels that broadcast": lambda z, y: optax.softmax_cross_entropy(z, one_hot(y[:1])),
-    "a mask that loses its sign": lambda z, y: (
-        jax.nn.log_softmax(z) * (-one_hot(y)).astype(bool)
-    ).sum(-1),
-    "a mask that wraps": lambda z, y: (
-        jax.nn.log_softmax(z) * -jax.nn.one_hot(y, V, dtype="uint8")
-    ).sum(-1),
     "another fill": lambda z, y: jax.nn.logsumexp(z, -1) - picked(z, y + 50, fill_value=1.0),
     "a shift that stays": lambda z, y: (
         jnp.log(jnp.exp(z - z.max(-1, keepdims=True)).sum(-1)) - picked(z, y)
