@@ -29,6 +29,7 @@ def linear(
     precision: Precision,
     dtype: np.dtype,
     out_sharding: OutSharding,
+    yields: bool = False,
 ) -> jax.Array:
     if recipe is not None and isinstance(weight, ScaledArray):  # Blocks lie along the last axis.
         lhs = tuple(sorted(axes.lhs, key=axes.summed.__contains__))
@@ -36,7 +37,7 @@ def linear(
     options = precision, dtype, out_sharding
 
     def product(x: Factor, weight: Factor, epilogue: Epilogue) -> jax.Array:
-        return multiply(x, weight, axes, *options, None, jnp_rule, epilogue)
+        return multiply(x, weight, axes, *options, None, jnp_rule, epilogue, yields)
 
     if recipe is None:
         return product(x, weight, epilogue)

@@ -35,7 +35,7 @@ def as_factor(x: object) -> Factor:
     return factor
 
 
-@functools.partial(inlined_jit, static_argnums=range(2, 8))
+@functools.partial(inlined_jit, static_argnums=(*range(2, 8), 9))
 def multiply(
     a: Factor,
     b: Factor,
@@ -46,6 +46,7 @@ def multiply(
     kernel: str | None,
     result_rule: ResultRule,
     epilogue: Epilogue | None = None,
+    yields: bool = False,
 ) -> jax.Array:
     result = result_type((a, b), preferred, result_rule)
     dtype = result.dtype
@@ -60,7 +61,7 @@ def multiply(
     (a_stored, lhs), (b_stored, rhs) = stored(a, axes.lhs), stored(b, axes.rhs)
     axes = Axes(lhs, rhs, axes.out)
     op = Product.of(a_stored, b_stored, axes, dtype, precision, epilogue=epilogue, kernel=kernel)
-    return result.mark(bind(op, out_sharding)[0])
+    return result.mark(bind(op.replace(yields=yields), out_sharding)[0])
 
 
 def _without_private_axes(

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import PrecisionLike
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._api.folding import Folding
@@ -18,8 +20,9 @@ from jaxgemm._api.ragged_dot import checked_sizes, ragged_product
 from jaxgemm._api.recipes import check_result, find_recipe
 from jaxgemm._api.signatures import OutSharding, dot_general_axes
 from jaxgemm._arrays.limits import check_product
-from jaxgemm._arrays.meshes import not_reduced
+from jaxgemm._arrays.meshes import not_reduced, with_partitions
 from jaxgemm._primitives.bilinear import result_sharding
+from jaxgemm._primitives.deferred import Use, deferred
 from jaxgemm._primitives.quantized_product import quantized_product
 from jaxgemm._program.product import Product
 from jaxgemm._program.recipe import Recipe
@@ -127,17 +130,34 @@ def recipe_product(
     preferred: DTypeLike | None,
     out_sharding: OutSharding,
 ) -> jax.Array:
-    """Folds the axes into M, K and N, so that blocks run across them, and multiplies."""
     result = result_type((x, w), preferred, lax_rule)
-    dtype = result.dtype
-    check_result(dtype)
-    check_product(x, w, axes)
+    check_result(result.dtype)
     sharding = result_sharding([(x, axes.lhs), (w, axes.rhs)], axes.out, out_sharding)
     if sharding is None:
         x, w = not_reduced((x, w))
+    (out,) = deferred(_folded, x, w, axes, recipe, precision, result.dtype, sharding)
+    return result.mark(out)
+
+
+def _folded(
+    use: Use,
+    x: jax.Array,
+    w: jax.Array,
+    axes: Axes,
+    recipe: Recipe,
+    precision: Precision,
+    dtype: np.dtype,
+    sharding: NamedSharding | None,
+) -> jax.Array:
+    """Folds the axes into M, K and N, so that blocks run across them, and multiplies."""
+    axes = axes.with_tokens(len(use.mapped))
+    check_product(x, w, axes)
+    if sharding is not None:
+        sharding = with_partitions(sharding, use.mapped + sharding.spec.partitions)
+    elif any(use.mapped):
+        sharding = result_sharding([(x, axes.lhs), (w, axes.rhs)], axes.out)
     folding = Folding(x, w, axes, sharding, recipe.activations.block_cols or 1)
     (x, lhs), (w, rhs) = folding.folded(x, axes.lhs, M), folding.folded(w, axes.rhs, N)
     op = Product.of(x, w, Axes(lhs, rhs, folding.out), dtype, precision)
     per_shard = folding.may_cut_blocks((x, lhs), (w, rhs))
-    out = quantized_product(op, recipe, folding.out_sharding, per_shard)
-    return result.mark(folding.unfolded(out))
+    return folding.unfolded(quantized_product(op, recipe, folding.out_sharding, per_shard))

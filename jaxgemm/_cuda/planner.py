@@ -7,6 +7,7 @@ import jax
 
 from jaxgemm._cuda import offers
 from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.families.xla import why_xla_is_quicker
 from jaxgemm._cuda.offers import XLA, Pick
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Offer, Work
@@ -15,6 +16,7 @@ from jaxgemm._program.op import Op, Repeated, parts_of
 from jaxgemm._program.product import Chain, Product
 
 Picks = Callable[[Product], Pick]
+_BY_XLA = "XLA: computes the product, since"
 _CHAIN_MICROSECONDS = 2  # So much is saved as the second product sets up under the first's end.
 # Predictions are off by up to this much, and a pass by XLA is priced at the speed of memory. So
 # a product leaves all its steps unfused only if that is predicted to win by more.
@@ -63,6 +65,12 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
     if type(op) is Product and fits_one_kernel(op):
         gemm = Gemm.of(op)
         found = [] if pick == XLA else list(offers.offers(gemm, gpu, pick))
+        if op.yields and found and not pick and not gemm.formats:
+            best = min(found, key=lambda offer: offer.microseconds)
+            if (reason := why_xla_is_quicker(best, gpu)) and not op.steps:
+                yield Plan(op, (Work(f"{_BY_XLA} {reason}", best.microseconds),))
+                return
+            found = [] if reason else found
         yield from (Plan(op, offer.work, offers=(offer,)) for offer in found)
         if pick not in (None, XLA) and not found:
             raise offers.refusal(gemm, gpu, pick)
@@ -71,7 +79,7 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
         if not op.steps and not parts_of(op):
             reason = offers.why_no_kernel(gemm, gpu) or f"an {gpu.name} has {gpu.support}"
             reason = "it was measured to be quicker" if pick else reason
-            yield Plan(op, (Work(f"XLA: computes the product, since {reason}"),))
+            yield Plan(op, (Work(f"{_BY_XLA} {reason}"),))
             return
     op = op.on_gpu(lambda product: bool(plan(product, gpu).offers))
     yield from (_in_parts(variant, gpu, as_named) for variant in op.variants)

@@ -16,7 +16,9 @@ from jaxgemm._arrays.meshes import auto_devices, mesh_of, varying_alike
 from jaxgemm._arrays.node import types_of
 from jaxgemm._layers.layer import Options, Projection, Weights
 from jaxgemm._primitives.bilinear import ANY_SHARDING
+from jaxgemm._primitives.deferred import Use, deferred, reverse_only
 from jaxgemm._primitives.experts import operation
+from jaxgemm._primitives.gradient_layout import layout_of, marked
 from jaxgemm._primitives.product import bind
 from jaxgemm._program.conversions import BOTH
 from jaxgemm._program.experts import Experts, ExpertsBackward
@@ -92,7 +94,8 @@ def _gated(options: Options, tokens: Labels, weights: Weights, c: jax.Array | No
     assert options.activation.name
     gating = Gating(options.activation.name, options.activation.limit)
     each = tuple(map(weight, filter(None, weights), _LABELS, (None, None, c)))
-    return Gated(each, tokens, gating, options.recipe, options.precision, getattr(c, "dtype", BF16))
+    dtype = getattr(c, "dtype", BF16)
+    return Gated(each, tokens, gating, options.recipe, options.precision, dtype, options.yields)
 
 
 def hidden(options: Options, x: jax.Array, weights: Weights) -> jax.Array:
@@ -102,7 +105,7 @@ def hidden(options: Options, x: jax.Array, weights: Weights) -> jax.Array:
 def mlp(
     options: Options, composed: Composed, x: jax.Array, weights: Weights, residual: jax.Array | None
 ) -> jax.Array:
-    recipe, tokens = options.recipe, x.shape[:-1]
+    recipe = options.recipe
 
     def forward(x: jax.Array, weights: Weights, residual: jax.Array | None) -> jax.Array:
         if recipe and x.ndim == 1:
@@ -116,12 +119,21 @@ def mlp(
     if isinstance(weights.up.weight, ScaledArray):
         return with_derivative_of(composed, forward, True, *varying_alike((x, weights, residual)))
     if residual is not None:
+        residual = jnp.expand_dims(residual, range(x.ndim - residual.ndim))
+    return deferred(_trained_mlp, (x, residual), weights, options)[0]
+
+
+def _trained_mlp(
+    _: Use, rows: tuple[jax.Array, jax.Array | None], weights: Weights, options: Options
+) -> jax.Array:
+    (x, residual), tokens = rows, rows[0].shape[:-1]
+    if residual is not None:
         width = residual.shape[-1:] or (1,)
         is_row = residual.size == width[0]
         residual = residual if is_row else jnp.broadcast_to(residual, tokens + width)
         residual = residual.reshape(1 if is_row else math.prod(tokens), *width)
     layer, x = _gated(options, (M,), weights, residual), x.reshape(math.prod(tokens), x.shape[-1])
-    out = _mlp_in_fp8(recipe, types_of(layer), *varying_alike((x, layer)))
+    out = _mlp_in_fp8(options.recipe, types_of(layer), *varying_alike(reverse_only((x, layer))))
     return out.reshape(*tokens, out.shape[-1])
 
 
@@ -133,6 +145,7 @@ def _mlp_in_fp8(recipe: Recipe, _: Gated, x: jax.Array, layer: Gated) -> jax.Arr
 
 def _mlp_forward(recipe: Recipe, _: Gated, x: jax.Array, layer: Gated) -> tuple[jax.Array, Outputs]:
     rows, columns = bind(recipe.rows(x, BOTH))
+    columns = columns, [layout_of(w.values) for w in layer.weights[-2:]]
     layer, backward = layer.quantized(bind, for_gradients=True)
     out, g, u = layer.forward(bind, rows, saves=True)
     without_terms = tuple(Weight(w.values, w.labels) for w in backward.weights)
@@ -142,7 +155,8 @@ def _mlp_forward(recipe: Recipe, _: Gated, x: jax.Array, layer: Gated) -> tuple[
 def _mlp_backward(
     recipe: Recipe, types: Gated, saved: Outputs, dy: jax.Array
 ) -> tuple[jax.Array, Gated]:
-    (x, layer, g, u), (dy_rows, dy_columns) = saved, bind(recipe.rows(dy, BOTH))
+    ((x, layouts), layer, g, u), (dy_rows, dy_columns) = saved, bind(recipe.rows(dy, BOTH))
+    x, dy_columns = map(marked, (x, dy_columns), layouts)
     step, columns = GateGradient(g, u, None, layer.gating), {"x": x, "dy": dy_columns}
     gradients = layer.backward(bind, step, dy_rows, columns.__getitem__)
     du, dg, _ = layer.gating.backward(g, u, gradients.hidden)
@@ -162,13 +176,22 @@ _mlp_in_fp8.defvjp(_mlp_forward, _mlp_backward)
 
 
 def moe(options: Options, composed: Composed, arguments: MoeArguments) -> jax.Array:
-    """The tokens are the rows of matrices. With frozen weights, `composed` gives the gradients."""
+    """With frozen weights, `composed` gives the gradients."""
     x, experts, scores, weights = arguments
     count = weights.up.weight.shape[0]
     if experts.dtype != I32:
         experts = jnp.where((experts >= 0) & (experts < count), experts, count).astype(I32)
     cast = (w._replace(bias=jax.tree.map(lambda b: b.astype(BF16), w.bias)) for w in weights if w)
-    return _experts(options, composed, varying_alike((x, experts, scores, Weights._make(cast))))
+    tokens, weights = (x, experts, scores), Weights._make(cast)
+    return deferred(_moe_of_rows, tokens, weights, options, composed)[0]
+
+
+def _moe_of_rows(
+    _: Use, tokens: tuple[jax.Array, ...], weights: Weights, options: Options, composed: Composed
+) -> jax.Array:
+    rows = (x.reshape(-1, x.shape[-1]) for x in tokens)
+    out = _experts(options, composed, varying_alike(reverse_only((*rows, weights))))
+    return out.reshape(*tokens[0].shape[:-1], out.shape[-1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

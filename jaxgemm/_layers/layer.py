@@ -41,6 +41,7 @@ class Options(NamedTuple):
     recipe: Recipe | None
     precision: Precision
     out_sharding: OutSharding
+    yields: bool = False  # See `Product.yields`.
 
     @classmethod
     def checked(

@@ -117,4 +117,5 @@ def _project(
     sharding = ANY_SHARDING if out_sharding is None else out_sharding
     epilogue = fused.terms(x.ndim, bias=bias, **more)
     axes = matmul_axes(x.shape, weight.shape)
-    return linear(x, weight, axes, epilogue, options.recipe, options.precision, dtype, sharding)
+    choices = options.recipe, options.precision, dtype, sharding, options.yields
+    return linear(x, weight, axes, epilogue, *choices)

@@ -15,6 +15,7 @@ from jaxgemm._arrays.blocks import Blocks, Operand
 from jaxgemm._arrays.epilogue import accumulator_dtype
 from jaxgemm._arrays.meshes import explicit_spec, mesh_of
 from jaxgemm._arrays.node import Tree
+from jaxgemm._primitives.gradient_layout import with_gradient_like
 from jaxgemm._program.op import Result
 from jaxgemm._program.product import Product
 from jaxgemm._sharding.shard import Shard
@@ -103,8 +104,8 @@ def product_tangent(
     multiply: Callable[..., jax.Array], a: Operand, b: Operand, da: object, db: object
 ) -> jax.Array | None:
     """The product rule. A tangent with no leaves stands for zero."""
-    pairs = (da, b), (a, db)
-    return total(multiply(a, b) for a, b in pairs if jax.tree.leaves(a) and jax.tree.leaves(b))
+    terms: tuple[Any, ...] = ((da, b), da, a), ((a, db), db, b)
+    return total(with_gradient_like(multiply(*x), own) for x, d, own in terms if jax.tree.leaves(d))
 
 
 def jvp_of(

@@ -23,7 +23,7 @@ from jaxgemm._program.product import Product
 from jaxgemm._sharding.partitioning import Partitioned
 from jaxgemm._sharding.shard import Shard
 from jaxgemm._sharding.splits import Labelled
-from jaxgemm._spec.axes import Labels
+from jaxgemm._spec.axes import Labels, swap_last_two
 from jaxgemm._spec.jax_probes import expand_if_unreduced
 
 NOT_DIFFERENTIABLE = (
@@ -190,8 +190,10 @@ class Operation(Generic[AnOp]):
         return partitioned.on_explicit_axes(mesh, [out_sharding])(*leaves)
 
     def _look_back(self, context: Context, *args: ir.Value, **params: Any) -> Any:
-        def bind(op: Op) -> list[jax.Array]:
+        def bind(op: Op, swaps: bool) -> list[jax.Array]:
             (leaves, tree), sharding = jax.tree.flatten([op]), params["out_sharding"]
+            if swaps and sharding is not None:
+                sharding = with_partitions(sharding, swap_last_two(sharding.spec.partitions))
             return self._twin.bind(*leaves, structure=Structure(tree), out_sharding=sharding)
 
         return transposes.lower_without(bind, op_of(args, **params), context)

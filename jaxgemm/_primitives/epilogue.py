@@ -69,7 +69,9 @@ def jvp(
     if result is not None and activation is not None:
         return result, None if tangent is None else _through(activation, out, tangent)
     if activation is not None:
-        out, derivative = jax.jvp(ACTIVATIONS[activation], (out,), (jnp.ones_like(out),))
+        activated, derivative = jax.jvp(ACTIVATIONS[activation], (out,), (jnp.ones_like(out),))
+        is_fused = activation == "relu" and tangents.alpha is None
+        out = out if is_fused else activated
         tangent = None if tangent is None else tangent * derivative.astype(wide)
     return out.astype(dtype), None if tangent is None else tangent.astype(dtype)
 

@@ -72,6 +72,7 @@ def _dense(op: Product, out_sharding: object) -> Outputs:
         lower.check_kernel(op.with_operands(lhs, rhs))
     params = {x: getattr(op, x) for x in ("axes", "dtype", "precision", "kernel", "coarse_scales")}
     params |= {} if op.rounded_to is None else {"rounded_to": op.rounded_to}
+    params |= {"yields": True} if op.yields else {}
     return plain(lhs, rhs, *filter(None, [op.epilogue.or_none()]), out_sharding=sharding, **params)
 
 
@@ -124,7 +125,7 @@ def _transpose(op: Product, cotangent: jax.Array) -> Iterator[tuple[object, jax.
         factors = gradient_operands(cotangent, other, dtype, op.precision)
         gradient = Product.of(*factors, Axes(axes.out, axes.rhs, axes.lhs), dtype, op.precision)
         alpha = jax.tree.map(lambda x: x.astype(accumulator_dtype(dtype)), alpha or Epilogue())
-        yield own, bind(gradient.with_epilogue(alpha), sharding)[0]
+        yield own, bind(gradient.with_epilogue(alpha, yields=op.yields), sharding)[0]
 
 
 def _batch_block(to_front: ToFront, op: Product | Chain, dims: Any, sharding: Sharding) -> object:
@@ -180,7 +181,7 @@ def _transpose_block(
     factors = gradient_operands(cotangent, op.then.rhs, BF16, precision)
     step = GateGradient(gate.g, gate.u, None, gate.gating)
     gradient = Product.of(*factors, Axes(out, weight, hidden), BF16, precision, steps=(step,))
-    yield from zip((gate.du, gate.dg), bind(gradient), strict=True)
+    yield from zip((gate.du, gate.dg), bind(gradient.replace(yields=op.then.yields)), strict=True)
 
 
 plain = Operation[Product]("product", _batch, _jvp, _transpose, labelled_product, on_shard)

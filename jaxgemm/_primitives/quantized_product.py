@@ -24,6 +24,8 @@ from jaxgemm._arrays.meshes import (
     sharding_like,
     varying_alike,
 )
+from jaxgemm._primitives.deferred import reverse_only
+from jaxgemm._primitives.gradient_layout import layout_of, marked
 from jaxgemm._primitives.product import bind
 from jaxgemm._program.conversions import Dequantize, quantizable
 from jaxgemm._program.product import Product
@@ -34,7 +36,8 @@ from jaxgemm._spec.precision import Precision, is_highest
 
 QUANTIZED_WEIGHTS = "jaxgemm quantized weights"  # A policy of `jax.checkpoint` can save this name.
 _Sizes = jax.Array | None  # Only a grouped product has them.
-_Saved = tuple[Operand, Operand, _Sizes]  # The backward pass gets one form of x, and one of w.
+# The backward pass gets one form of x, one of w, the sizes, and the layout of w.
+_Saved = tuple[Operand, Operand, _Sizes, jax.Array]
 
 
 class _Role(NamedTuple):
@@ -118,7 +121,7 @@ def quantized_product(
         per_shard = any(may_cut(v.shape[i], explicit_spec(v)[i], mesh, block) for v, i in features)
     out = _Role(op.out_labels, op.dtype, out_sharding)
     setup = _Setup(recipe, op.precision, x_role, w_role, out, one_form, per_shard)
-    return _multiply(setup, *varying_alike((x, w, op.group_sizes, w_blocks)))
+    return _multiply(setup, *varying_alike((*reverse_only((x, w)), op.group_sizes, w_blocks)))
 
 
 def grouped_gradient(op: Product, recipe: Recipe, out_sharding: object = None) -> jax.Array:
@@ -152,7 +155,7 @@ def _forward(
     saved = ws[for_dx]
     if sizes is not None:
         saved = jax.tree.map(functools.partial(checkpoint_name, name=QUANTIZED_WEIGHTS), saved)
-    return out, (_if_needed(xs[for_dw], needs_dw), _if_needed(saved, needs_dx), sizes)
+    return out, (_if_needed(xs[for_dw], needs_dw), _if_needed(saved, needs_dx), sizes, layout_of(w))
 
 
 def _if_needed(form: Operand, is_needed: bool) -> Operand:
@@ -166,7 +169,7 @@ def _forward_and_save(setup: _Setup, *primals: CustomVJPPrimal) -> tuple[jax.Arr
 
 
 def _backward(setup: _Setup, saved: _Saved, dy: jax.Array) -> tuple[jax.Array | None, ...]:
-    (x, w, sizes), dx, dw = saved, None, None
+    (x, w, sizes, layout), dx, dw = saved, None, None
     if isinstance(dy, SymbolicZero):
         return None, None, None, None
     along = (M,) * (x.ndim > 1 and sizes is None) + (N,) * (w.ndim > 1)
@@ -175,11 +178,15 @@ def _backward(setup: _Setup, saved: _Saved, dy: jax.Array) -> tuple[jax.Array | 
         dx = setup.multiply(N, (dys[N], setup.out), (w, setup.w), setup.x, sizes)
     if M in along:
         # The operand that has the gradient's rows comes first.
-        factors = oriented(((x, setup.x), (dys[M], setup.out)), setup.w.labels[-1] == K)
+        factors = oriented(
+            ((marked(x, layout), setup.x), (dys[M], setup.out)), setup.w.labels[-1] == K
+        )
         dw = setup.multiply(M, factors[0], factors[1], setup.w, None)
     elif x.ndim > 1:
         axes = Axes(setup.x.labels, setup.out.labels, setup.w.labels)
-        op = Product.of(x, dy, axes, setup.w.dtype, setup.precision, group_sizes=sizes)
+        op = Product.of(
+            x, marked(dy, layout), axes, setup.w.dtype, setup.precision, group_sizes=sizes
+        )
         dw = grouped_gradient(op, setup.recipe, setup.w.sharding)
     return dx, dw, None, None
 

@@ -48,6 +48,20 @@ def made_by(value: Any) -> str | None:
     return None if is_argument else value.owner.operation.name.removeprefix("stablehlo.")
 
 
+def adds_leading_axis(value: Any) -> bool:
+    if made_by(value) != "broadcast_in_dim":
+        return False
+    kept = list(value.owner.attributes["broadcast_dimensions"])
+    source = value.owner.operands[0].type.shape
+    return value.type.shape == [1, *source] and kept == list(range(1, len(source) + 1))
+
+
+def permutation_of(value: Any) -> list[int] | None:
+    if made_by(value) != "transpose":
+        return None
+    return list(value.owner.attributes["permutation"])
+
+
 def is_spare(value: Any) -> bool:
     """Whether nothing has read `value` so far, and the caller does not keep it."""
     if made_by(value) is None and is_kept_by_caller(value):

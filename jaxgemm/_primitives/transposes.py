@@ -10,16 +10,22 @@ import jax
 from jax.interpreters import mlir
 
 from jaxgemm._arrays.meshes import with_partitions
-from jaxgemm._primitives.slices import guarded, is_spare, made_by
+from jaxgemm._primitives.gradient_layout import is_marked, unmarked
+from jaxgemm._primitives.slices import adds_leading_axis, guarded, is_spare, permutation_of
 from jaxgemm._program.op import Op
 from jaxgemm._program.product import Product
 from jaxgemm._spec.formats import F32
 
 
 def lower_without(
-    bind: Callable[[Op], object], op: Op, context: mlir.LoweringRuleContext
+    bind: Callable[[Op, bool], list[jax.Array]], op: Op, context: mlir.LoweringRuleContext
 ) -> object:
-    """Lowers `bind(op)` past any transposes. The Op's leaves are MLIR values."""
+    """Lowers an Op past any transposes. Its leaves are MLIR values.
+
+    `bind(op, swaps)` is told whether the last two axes of the result have been swapped.
+    """
+    is_wanted_swapped = any(map(is_marked, jax.tree.leaves(op)))
+    op = jax.tree.map(unmarked, op)
     if type(op) is Product and not op.steps and op.epilogue.c is not None:
         # Any other `c` is more often a residual, which XLA would copy if it were read later.
         op = op.replace(spares_c=op.dtype == F32 and is_spare(op.epilogue.c))
@@ -28,9 +34,9 @@ def lower_without(
     op = jax.tree.unflatten(tree, markers)
     for position, marker in enumerate(markers):
         # Grouped products give their operands a batch axis first.
-        added = int(_adds_leading_axis(values[position]))
+        added = int(adds_leading_axis(values[position]))
         value = values[position].owner.operands[0] if added else values[position]
-        while (permutation := _permutation(value)) is not None:
+        while (permutation := permutation_of(value)) is not None:
             order = tuple(map(permutation.index, range(len(permutation))))
             changed = op.untransposed(marker, (0,) * added + tuple(axis + added for axis in order))
             if changed is None:
@@ -43,24 +49,12 @@ def lower_without(
 
     def function(*leaves: jax.Array) -> object:
         restored = (x[None] if i in stripped else x for i, x in enumerate(leaves))
-        return bind(jax.tree.unflatten(jax.tree.structure(op), restored))
+        given = jax.tree.unflatten(jax.tree.structure(op), restored)
+        swapped = given.transposed() if is_wanted_swapped and isinstance(given, Product) else None
+        return bind(given, False) if swapped is None else [bind(swapped, True)[0].mT]
 
     lower = mlir.lower_fun(guarded(function, values, avals), multiple_results=True)
     return lower(context.replace(avals_in=avals), *values)
-
-
-def _adds_leading_axis(value: Any) -> bool:
-    if made_by(value) != "broadcast_in_dim":
-        return False
-    kept = list(value.owner.attributes["broadcast_dimensions"])
-    source = value.owner.operands[0].type.shape
-    return value.type.shape == [1, *source] and kept == list(range(1, len(source) + 1))
-
-
-def _permutation(value: Any) -> list[int] | None:
-    if made_by(value) != "transpose":
-        return None
-    return list(value.owner.attributes["permutation"])
 
 
 def _reordered(aval: Any, order: Sequence[int]) -> Any:

@@ -42,6 +42,7 @@ class Gated(Node):
     recipe: Recipe | None = static()
     precision: Precision = static()
     dtype: np.dtype = static(default=BF16)  # The result's dtype, which a residual may widen.
+    yields: bool = static(default=False)
     group_sizes: jax.Array | None = None
 
     @property
@@ -110,4 +111,5 @@ class Gated(Node):
         *steps: Step,
     ) -> Product:
         labels = (*self.tokens, summed), (*self.tokens, out)
-        return Product(inputs, weights, *labels, BF16, self.precision, steps, self.group_sizes)
+        product = Product(inputs, weights, *labels, BF16, self.precision, steps, self.group_sizes)
+        return product.replace(yields=self.yields)

@@ -55,6 +55,9 @@ class Product(Op[Outputs]):
     coarse_scales: bool = static(default=False)
     # This is the final dtype, where `dtype` is wider only for the sake of what follows.
     rounded_to: np.dtype | None = static(default=None)
+    yields: bool = static(
+        default=False
+    )  # It was JAX's, and goes back to XLA where that is quicker.
     spares_c: bool = static(default=False)  # Nothing else needs the Epilogue's `c`.
 
     @classmethod
@@ -134,6 +137,15 @@ class Product(Op[Outputs]):
             return self.replace(input_labels=tuple(self.input_labels[axis] for axis in order))
         weights = tuple(weight.untransposed(operand, order) for weight in self.weights)
         return self.replace(weights=weights) if any(operand is w.values for w in weights) else None
+
+    def transposed(self) -> Self | None:
+        """The product whose result is this one's `.mT`, or None if there is no such product."""
+        if self.steps or self.epilogue.terms:
+            return None
+        if self.group_sizes is None:
+            return self.replace(out_labels=swap_last_two(self.out_labels))
+        is_symmetric = self.sums_groups and (type(self) is Product or self.coarse_scales)
+        return self.with_operands(self.rhs, self.lhs) if is_symmetric else None
 
     def expand(self, run: Run) -> Outputs:
         lhs, rhs, axes, sizes = self.lhs, self.rhs, self.axes, self.group_sizes

@@ -30,6 +30,11 @@ class Axes(NamedTuple):
     def unused_label(self) -> int:
         return max(self.lhs + self.rhs, default=-1) + 1
 
+    def with_tokens(self, count: int) -> "Axes":
+        """With that many new axes at the front of `lhs` and of the result."""
+        more = tuple(range(start := max(self.unused_label(), 0), start + count))
+        return Axes(more + self.lhs, self.rhs, more + self.out)
+
     def sizes(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> dict[int, int]:
         return dict(zip(self.lhs + self.rhs, (*lhs_shape, *rhs_shape), strict=True))
 

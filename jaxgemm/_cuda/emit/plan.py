@@ -1,6 +1,5 @@
 """Turns a Plan into custom calls and plain JAX. It decides nothing."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +38,6 @@ def emit(plan: Plan, given: Op[Result], gpu: Gpu) -> Any:
     if plan.has_kernel:
         return _PASSES[type(op)](op)
     if type(op) is Product and not plan.parts:
-        multiply = functools.partial(xla.multiply, op, gpu)
-        return (op.epilogue.after(multiply, op.dtype),)
+        return (xla.product(op, gpu),)
     parts = iter(plan.parts)
     return op.expand(lambda part: emit(next(parts), part, gpu))

@@ -1,5 +1,6 @@
 """What XLA computes on a GPU instead of the kernels."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxgemm._portable.product import dense_product
 from jaxgemm._program.op import in_plain_jax
 from jaxgemm._program.product import Product
 from jaxgemm._spec.axes import Axes, dot_general_order, positions
-from jaxgemm._spec.formats import E2M1, E4M3, E8M0, F32
+from jaxgemm._spec.formats import BF16, E2M1, E4M3, E8M0, F16, F32
 from jaxgemm._spec.precision import Precision, is_highest
 
 # `jax.nn.scaled_matmul` lowers to this target, but cannot itself be called while lowering. Unlike
@@ -22,7 +23,19 @@ from jaxgemm._spec.precision import Precision, is_highest
 _SCALED_MATMUL = "__op$block_scaled_dot"
 
 
-def multiply(product: Product, gpu: Gpu, dtype: np.dtype) -> jax.Array:
+def product(op: Product, gpu: Gpu) -> jax.Array:
+    """One that came from JAX is rounded as it was there, so that XLA writes no float32 result."""
+    epilogue, dtypes = op.epilogue, {x.dtype for x in jax.tree.leaves(op)}
+    is_narrow = op.dtype == BF16 or (op.dtype == F16 and not epilogue.activation)
+    if not (op.yields and is_narrow and dtypes == {op.dtype}):
+        return epilogue.after(functools.partial(_multiply, op, gpu), op.dtype)
+    out = lax.dot_general(op.lhs, op.rhs, op.axes.dimension_numbers(), op.precision, op.dtype)
+    out = out.transpose(positions(op.out_labels, dot_general_order(*op.axes[:2], op.axes.shared)))
+    out = epilogue.replace(activation=None).apply(out)
+    return Epilogue(activation=epilogue.activation).after(out.astype, op.dtype)
+
+
+def _multiply(product: Product, gpu: Gpu, dtype: np.dtype) -> jax.Array:
     """The product without its Epilogue."""
     lhs, rhs, axes = product.lhs, product.rhs, product.axes
     scaled = sum(isinstance(x, Blocks) for x in (lhs, rhs)) if product.group_sizes is None else 0
