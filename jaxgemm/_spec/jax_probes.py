@@ -3,7 +3,7 @@
 After a release of JAX, this is the file to check.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +34,17 @@ def uses_remat3() -> bool:
 def equation_params(equation: JaxprEqn) -> dict[str, Any]:
     """Under `jax_remat3`, a checkpoint's parameters are inside an object."""
     return getattr(equation.params.get("_prim"), "params", equation.params)
+
+
+def frames_of(equation: JaxprEqn) -> Iterator[tuple[str, int, str]]:
+    """The file, line and function of each call that led to it, from the innermost on.
+
+    They end where its trace began, since a cached trace is an older call's.
+    """
+    for frame in getattr(equation.source_info.traceback, "frames", ()):
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            return
+        yield frame.file_name, frame.line_num, frame.function_name
 
 
 def constants_of(jaxpr: ClosedJaxpr | Jaxpr) -> Sequence[object]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgemm._api.remat import PRODUCTS
+from jaxgemm._primitives import deferred
 from jaxgemm._transform.constants import counts_along
 from jaxgemm._transform.graph import Graph, Op, Parameter, Value
 from jaxgemm._transform.moves import MOVES
@@ -79,7 +80,7 @@ def _is_float(value: Value) -> bool:
 def _is_product(op: Op | None) -> bool:
     if op is None:
         return False
-    is_ours = op.equation.primitive in PRODUCTS or op.layer_call is not None
+    is_ours = op.equation.primitive in (*PRODUCTS, deferred.primitive) or op.layer_call is not None
     return is_ours or op.name in (*JAX_PRODUCTS, "conv_general_dilated")
 
 

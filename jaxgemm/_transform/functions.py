@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import source_info_util
 
 from jaxgemm._api.blocked_axis import users_level
 from jaxgemm._api.inlined import inlined_jit
@@ -25,6 +24,7 @@ from jaxgemm._transform.arguments import (
 )
 from jaxgemm._transform.defaults import JAX_PRODUCTS
 from jaxgemm._transform.graph import Op, Operand, Parameter, Path, Weight
+from jaxgemm._transform.places import place_of
 from jaxgemm._transform.products import Product
 from jaxgemm._transform.quantized import Quantized
 from jaxgemm._transform.rewriting import Trace
@@ -222,9 +222,13 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
             filter(None, [f"{product.outcome}: {product.parameter}", *remarks, product.remark])
         )
 
-    lines = [f"{_place_of(op, product)}: {outcome(product)}" for op, product in trace.found]
+    lines = [f"{_title_of(op, product)}: {outcome(product)}" for op, product in trace.found]
     count = sum(map(selection.converts, trace.products))
-    note(f"accelerate({name}): {count} of {len(lines)} products", *lines)
+    if any(isinstance(x, Product) and "transpose(" in str(op.names) for op, x in trace.found):
+        lines.append(
+            "It takes a gradient. With that outside `accelerate`, more products convert and fuse."
+        )
+    note(f"accelerate({name}): {count} of {len(trace.found)} products", *lines)
     # A product that is jaxgemm's already, or that another rule hides, is no mistake in `weights=`.
     ops = trace.graph.all_ops()
     is_hidden = any(
@@ -241,9 +245,9 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
         )
 
 
-def _place_of(op: Op, product: Product | str) -> str:
+def _title_of(op: Op, product: Product | str) -> str:
     operands: Sequence[Any] = op.equation.invars[:2]
     if isinstance(product, Product) and op.name not in JAX_PRODUCTS:
         operands = product.x, product.weight
     types = " x ".join(f"{x.aval.dtype}{list(x.aval.shape)}" for x in operands)
-    return f"{types} at {source_info_util.summarize(op.equation.source_info)}"
+    return f"{types} at {place_of(op)}"

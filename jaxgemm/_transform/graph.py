@@ -1,5 +1,6 @@
 """A jaxpr as a graph of operations, with its inner `jit`s inlined so that patterns cross them."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -82,6 +83,7 @@ class Op:
     inputs: list[Value]
     outputs: list[Value]
     names: source_info_util.NameStack
+    callers: tuple[JaxprEqn, ...] = ()  # Its own equation, and then those whose bodies it is in.
     # The inputs of each body line up with the last of `inputs`, except in a `while`.
     bodies: list["Graph"] = dataclasses.field(default_factory=list)
     rewrite: Rewrite | None = None
@@ -143,10 +145,10 @@ class Op:
 
 
 class Graph:
-    def __init__(self, jaxpr: ClosedJaxpr | Jaxpr) -> None:
+    def __init__(self, jaxpr: ClosedJaxpr | Jaxpr, callers: tuple[JaxprEqn, ...] = ()) -> None:
         self.ops: list[Op] = []
         self.inputs = [Value(x.aval) for x in _opened(jaxpr).invars]
-        self.outputs = self._add(jaxpr, self.inputs, source_info_util.NameStack())
+        self.outputs = self._add(jaxpr, self.inputs, source_info_util.NameStack(), callers)
         self.prune()
 
     def prune(self) -> None:
@@ -175,6 +177,7 @@ class Graph:
         closed: ClosedJaxpr | Jaxpr,
         inputs: Sequence[Value],
         names: source_info_util.NameStack,
+        callers: tuple[JaxprEqn, ...],
     ) -> list[Value]:
         jaxpr = _opened(closed)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -187,16 +190,25 @@ class Graph:
 
         for equation in jaxpr.eqns:
             operands, own = list(map(value, equation.invars)), equation.source_info.name_stack
-            op = Op(equation, equation.primitive.name, operands, [], names + own)
+            op = Op(
+                equation, equation.primitive.name, operands, [], names + own, (equation, *callers)
+            )
             if _is_plain_jit(op):
-                results = self._add(op.params["jaxpr"], operands, op.names)
+                results = self._add(op.params["jaxpr"], operands, op.names, op.callers)
             else:
                 op.outputs = [Value(x.aval, producer=op) for x in equation.outvars]
-                op.bodies = [] if op.layer_call else list(map(Graph, _bodies(op.params)))
+                bodies = [] if op.layer_call else _bodies(op.params)
+                op.bodies = [Graph(body, op.callers) for body in bodies]
                 self.ops.append(op)
                 results = _with_operands_passed_on(op)
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(value, jaxpr.outvars))
+
+
+def is_private(ops: set[Op], end: Op) -> bool:
+    """Whether only those operations and `end` read their results."""
+    reads = collections.Counter(value for op in (*ops, end) for value in op.inputs)
+    return all(value.uses == reads[value] for op in ops for value in op.outputs)
 
 
 def is_placed(sharding: object) -> bool:

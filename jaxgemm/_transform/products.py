@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,11 +14,11 @@ from jaxgemm._api.ragged_dot import ragged_product
 from jaxgemm._api.signatures import OutSharding
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.epilogue import Epilogue
-from jaxgemm._arrays.meshes import sharding_like, with_partitions
+from jaxgemm._arrays.meshes import shard_count, sharding_like, with_partitions
 from jaxgemm._primitives.quantized_product import Recipe
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.axes import Axes, K, Labels, positions
-from jaxgemm._spec.formats import F16, F32
+from jaxgemm._spec.formats import BF16, F16, F32
 from jaxgemm._spec.precision import Precision
 from jaxgemm._transform.graph import Evaluator, Op, Operand, Parameter, Value
 from jaxgemm._transform.quantized import Quantized
@@ -50,6 +50,7 @@ class Product:
     terms: dict[str, Term] = dataclasses.field(default_factory=dict)
     activation: str | None = None
     recipe: Recipe | None = None
+    yields: bool = False  # Whether XLA may still run it, where that is quicker.
     outcome: str = "converted"
     remark: str | None = None  # `explain` adds it.
     blocks: Blocks | None = None  # If the data is quantized, these are its values, `x` among them.
@@ -74,6 +75,18 @@ class Product:
     def features(self) -> Labels:
         """The labels of the weight's output axes."""
         return tuple(label for label in self.axes.out if label not in self.axes.lhs)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.x.aval.shape[i] for i in positions(self.axes.summed, self.axes.lhs))
+
+    def copies_cheaply(self, tokens_per_element: int) -> bool:
+        """Whether its weight is cast or quantized anyway, or else meets enough tokens."""
+        is_converted = self.recipe or self.weight.aval.dtype != self.parameter.dtype
+        if is_converted and not self.parameter.is_quantized:
+            return True
+        spare = self.x.aval.size - tokens_per_element * self.depth**2
+        return not jax.export.is_symbolic_dim(spare) and spare >= 0
 
     def is_along_features(self, term: Term) -> bool:
         sizes = zip(term.labels[::-1], term.value.aval.shape[::-1], strict=False)
@@ -124,6 +137,14 @@ class Product:
         arrays = {name: array(*term) for name, term in self.terms.items()}
         return Epilogue(**arrays, activation=self.activation)
 
+    def bias(self, evaluator: Evaluator, operands: Operands) -> jax.Array | None:
+        """A bias that lies along the features, with their shape."""
+        tokens = tuple(label for label in self.axes.out if label not in self.features)
+        if (bias := self.epilogue(evaluator, operands, tokens + self.features).bias) is None:
+            return None
+        shape = [self.result.shape[axis] for axis in positions(self.features, self.axes.out)]
+        return jnp.broadcast_to(bias.squeeze(range(len(tokens))), shape)
+
     def _multiply(
         self, x: jax.Array, weight: Operand, epilogue: Epilogue, sizes: jax.Array | None
     ) -> jax.Array:
@@ -141,7 +162,19 @@ class Product:
         options = self.recipe, self.precision, self.result.dtype, sharding_like(self.result)
         if isinstance(weight, Quantized):
             return times_stored(x, weight, self.axes, epilogue, *options)
-        return linear(x, jnp.asarray(weight), self.axes, epilogue, *options)
+        weight, axes = self._in_stored_order(jnp.asarray(weight))
+        return linear(x, weight, axes, epilogue, *options, self.yields)
+
+    def _in_stored_order(self, weight: jax.Array) -> tuple[jax.Array, Axes]:
+        """Undoes any transposes that are left, so that the gradient is laid as the parameter is."""
+        view = self.weight.weight and self.weight.weight.view
+        if not view or (order := view.stored_order()) == sorted(order):
+            return weight, self.axes
+        sharding = sharding_like(jax.typeof(weight.transpose(order)))
+        # The product's lowering would look past a plain transpose.
+        shape = [weight.shape[axis] for axis in order]
+        weight = jax.lax.reshape(weight, shape, order, out_sharding=sharding)
+        return weight, self.axes._replace(rhs=tuple(self.axes.rhs[axis] for axis in order))
 
     def _grouped(
         self, x: jax.Array, weight: Operand, sizes: jax.Array, axes: Axes, sharding: OutSharding
@@ -154,6 +187,38 @@ class Product:
         options = self.precision, wide, sharding, self.recipe
         out = ragged_product(x, weight if axes.rhs[1] == K else weight.mT, sizes, *options)
         return out if factor is None else (out * factor).astype(dtype)
+
+
+def open_product(value: Value, op: Op) -> Product | None:
+    """The dense product that gives `value`, if it could run where `op` does."""
+    product = value.producer and value.producer.rewrite
+    if (
+        not isinstance(product, Product)
+        or product.group_sizes
+        or value.aval.sharding.spec.unreduced
+    ):
+        return None
+    return product if product.op.equation.ctx == op.equation.ctx else None
+
+
+def origin_of(x: Value) -> Hashable:
+    """Equal for equal values, where each layer casts or reshapes the same input for itself.
+
+    Their gradients are then summed before the cast back, so its type must have float32's range.
+    """
+    op = x.producer
+    if not op or op.rewrite or op.name not in ("convert_element_type", "reshape", "transpose"):
+        return x
+    if op.name == "convert_element_type" and x.aval.dtype not in (BF16, F32):
+        return x
+    order = op.params.get("permutation") or op.params.get("dimensions")
+    return origin_of(op.inputs[0]), x.aval, order
+
+
+def is_alone(value: Value) -> bool:
+    """Whether it is on one device, or is a device's own inside `shard_map`."""
+    mesh = value.aval.sharding.mesh
+    return shard_count((*mesh.auto_axes, *mesh.explicit_axes), mesh) == 1
 
 
 def placed_as(value: Value, x: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 from jaxgemm._api.recipes import RECIPES
 from jaxgemm._program.recipe import Recipe
 from jaxgemm._spec.precision import is_highest
-from jaxgemm._transform.defaults import ROUTER
+from jaxgemm._transform.defaults import JAX_PRODUCTS, ROUTER
 from jaxgemm._transform.graph import Op, Parameter, Path
 from jaxgemm._transform.products import FUSED_WITH_LOSS, Product
 
@@ -36,6 +36,8 @@ class Selection:
                 product.op.candidate = product if self.where is None else None
                 continue
             product.op.rewrite = product.op.rewrite or product  # A layer has its own.
+            is_jaxs = product.op.name in JAX_PRODUCTS and not product.parameter.is_quantized
+            product.yields = is_jaxs and self.answer(product.parameter) != DENSE
             if product.op not in linear and not product.blocks and not self.exemption(product):
                 answer = self.answer(product.parameter)
                 product.recipe = self.recipe if answer is True else self._named_recipe(answer)

@@ -37,13 +37,22 @@ class View(NamedTuple):
         own = (part for parts in self.axes for part in parts if part.axis == stored_axis)
         return tuple(sorted(own, reverse=True))
 
+    def stored_order(self) -> list[int]:
+        """Its axes from the outermost in memory to the innermost. Those of size 1 stay in place."""
+        long = [axis for axis, parts in enumerate(self.axes) if parts]
+        found = iter(sorted(long, key=lambda i: (self.axes[i][-1].axis, -self.axes[i][-1].stride)))
+        return [next(found) if parts else axis for axis, parts in enumerate(self.axes)]
+
+    def flattened(self) -> Parts:
+        return _joined(part for parts in self.axes for part in parts)
+
     def transposed(self, order: Iterable[int]) -> "View":
         return View(tuple(self.axes[axis] for axis in order))
 
     def reshaped(self, shape: Sequence[int]) -> "View":
         if 0 in shape or any(map(jax.export.is_symbolic_dim, (*shape, *self.shape))):
             raise Unsupported(f"it takes the shape {tuple(shape)}")
-        waiting, axes = list(_joined(part for parts in self.axes for part in parts)), []
+        waiting, axes = list(self.flattened()), []
         for size in shape:
             parts = []
             while size > 1:

@@ -69,7 +69,7 @@ def check(function, params, x, *, bound=3e-3, left=0, differentiates=True):
     """With dense and with quantized weights, which nothing may decode whole. Returns the latter."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        fast = jaxgemm.accelerate(function, where=every)
+        fast = jaxgemm.accelerate(function, where=lambda *_: "dense")
         assert count("dot_general", fast, params, x) == left
         small = quantized(function, params, x, format="mxfp8")
         cases = (params, params, (0, 1)), (small, decoded(small, params), 1)

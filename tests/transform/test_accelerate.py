@@ -57,14 +57,17 @@ def by_rows(p, x):
         (by_rows, ["fused into mlp"] * 3),
         (
             lambda p, x: x + jax.nn.gelu(x @ p["up"] + p["b"]) @ p["down"],
-            ["fused into gemm, with bias, gelu", "fused into gemm, with c"],
+            ["fused into mlp"] * 2,
         ),
         (
             lambda p, x: jax.nn.relu(jnp.dot(x, p["up"], preferred_element_type=F32).astype(BF16)),
             ["fused into gemm, with relu"],
         ),
         (lambda p, x: relu(x @ p["up"]), ["converted"]),
-        (lambda p, x: jax.nn.gelu(x @ p["up"], approximate=False), ["converted"]),
+        (
+            lambda p, x: jax.nn.gelu(x @ p["up"], approximate=False),
+            ["fused into gemm, with gelu_exact"],
+        ),
         (lambda p, x: (y := x @ p["up"]) * jax.nn.sigmoid(1.702 * y), ["converted"]),
         (lambda p, x: [(y := x @ p["up"]) + p["b"], y], ["converted"]),
         (lambda p, x: jax.nn.relu(x @ p["up"]) + p["b"], ["fused into gemm, with relu"]),

@@ -132,7 +132,7 @@ def test_equinox(rng):
         jaxgemm.accelerate(function),
         quantized(function, model, x, format="mxfp8"),
     )
-    assert outcomes(fast, small, x)[0] == "fused into gemm, with bias, relu: layers/0/weight"
+    assert outcomes(fast, small, x)[0] == "fused into mlp: layers/0/weight"
     assert_alike(fast(small, x), function(decoded(small, model), x), 3e-3)
     ours, theirs = (eqx.filter_grad(lambda m, f=f: f(m, x).sum())(model) for f in (fast, function))
     assert_alike(ours, theirs, 3e-3)

@@ -1,0 +1,260 @@
+"""The pass that finds an MLP, gated or not, and runs it as one `mlp`."""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self, cast
+
+import jax
+import jax.numpy as jnp
+
+from jaxgemm._arrays.epilogue import ACTIVATIONS, accumulator_dtype
+from jaxgemm._arrays.meshes import explicit_axes_of, sharding_like, with_partitions
+from jaxgemm._layers.activation import Activation
+from jaxgemm._layers.layer import Options, Projection, Weights
+from jaxgemm._layers.mlp import run
+from jaxgemm._program.gating import GATINGS
+from jaxgemm._spec.axes import Axes, K, M, N, oriented, positions
+from jaxgemm._transform.activations import Formula
+from jaxgemm._transform.constants import known
+from jaxgemm._transform.graph import Evaluator, Graph, Op, Operand, Value, is_private
+from jaxgemm._transform.moves import MOVES
+from jaxgemm._transform.products import Operands, Product, is_alone, open_product, origin_of
+from jaxgemm._transform.quantized import Quantized
+from jaxgemm._transform.stored import as_stored
+from jaxgemm._transform.view import Part, Unsupported, View
+
+_LARGEST_FREE_COPY = 2**19  # So many elements are copied in the time of the launch that is saved.
+
+
+class _Branch(NamedTuple):
+    """The part of a product's result that is g or u. The view's stored axes are that result's."""
+
+    product: Product
+    view: View
+    starts: tuple[int, ...]
+    ops: frozenset[Op]  # These lie between.
+
+    def transposed(self, order: Sequence[int]) -> Self:
+        return self._replace(view=self.view.transposed(order))
+
+    def reshaped(self, shape: Sequence[int]) -> Self:
+        return self._replace(view=self.view.reshaped(shape))
+
+    def sliced(self, axis: int, start: Operand, size: int, stride: int = 1) -> Self:
+        if size == self.view.shape[axis]:
+            return self
+        start = known(start) if isinstance(start, Value) else start
+        if start is None or len(self.view.axes[axis]) != 1:
+            raise Unsupported("the slice is not known")
+        axes, starts, ((stored, step, whole),) = (
+            [*self.view.axes],
+            [*self.starts],
+            self.view.axes[axis],
+        )
+        starts[stored] += step * min(max(int(start), 0), whole - size)
+        axes[axis] = (Part(stored, step * stride, size),) * (size != 1)
+        return self._replace(view=View(tuple(axes)), starts=tuple(starts))
+
+    def token_axes(self, hidden_axis: int) -> tuple[int, ...] | None:
+        """The axes of `x` in the order of the hidden rows, if those are all its tokens, once."""
+        lhs, _, out = self.product.axes
+        rows = View(self.view.axes[:hidden_axis] + self.view.axes[hidden_axis + 1 :])
+        found = [(out[x.axis], x.size) for x in rows.flattened()]
+        sizes = dict(zip(out, self.product.result.shape, strict=True))
+        if sorted(found) != sorted((x, n) for x, n in sizes.items() if x in lhs and n != 1):
+            return None
+        labels = dict.fromkeys([*dict(found), *(x for x in out if x in lhs)])
+        return positions([*labels, *self.product.axes.summed], lhs)
+
+    def projection(self, evaluator: Evaluator, operands: Operands, axis: int) -> Projection:
+        product, (part,) = self.product, self.view.axes[axis]
+        cuts = {x: (self.starts[product.axes.out.index(x)], 1, 1) for x in product.features}
+        label = product.axes.out[part.axis]
+        cuts[label] = cuts[label][0], part.size, part.stride
+        weight, bias = operands[product.weight], product.bias(evaluator, operands)
+        for each, cut in cuts.items():
+            weight = _sliced(weight, product.axes.rhs.index(each), *cut)
+            bias = bias if bias is None else _sliced(bias, product.features.index(each), *cut)
+        is_transposed = product.axes.rhs.index(label) < product.axes.rhs.index(*product.axes.summed)
+        shape = oriented((product.depth, part.size), is_transposed)
+        if isinstance(weight, Quantized):
+            if weight.factor is not None:
+                raise Unsupported("it has a factor")
+            axes = Axes((M, K), oriented((K, N), is_transposed), (M, N))
+            weight = as_stored(
+                weight if weight.view.shape == shape else weight.reshaped(shape), axes
+            )
+        else:
+            weight = weight.reshape(shape)
+        return Projection(
+            weight.mT if is_transposed else weight, bias if bias is None else bias.ravel()
+        )
+
+
+def _sliced(x: Operand, axis: int, start: int, size: int, stride: int) -> Operand:
+    if isinstance(x, Quantized):
+        return x.sliced(axis, start, size, stride)
+    end = start + (size - 1) * stride + 1
+    return x if size == x.shape[axis] else jax.lax.slice_in_dim(x, start, end, stride, axis)
+
+
+@dataclasses.dataclass(eq=False)
+class Mlp:
+    first: list[_Branch]  # They are any gate, and up.
+    down: _Branch
+    activation: str
+    names: tuple[str, ...]  # `checkpoint_name` gave these to what lies between the products.
+    unfused: Graph
+
+    def __call__(self, evaluator: Evaluator, op: Op, arrays: list[Operand]) -> list[Operand]:
+        up, down = self.first[-1], self.down.product
+        operands, axis = dict(zip(op.inputs, arrays, strict=True)), _hidden_axis(down)
+        try:
+            first = [each.projection(evaluator, operands, axis) for each in self.first]
+            last = self.down.projection(evaluator, operands, down.axes.out.index(*down.features))
+        except Unsupported:
+            return evaluator.run(self.unfused, arrays)
+        for each in (*self.first, self.down):
+            each.product.outcome = "fused into mlp"
+        shape = down.x.aval.shape
+        x = up.product.data(evaluator, operands).transpose(up.token_axes(axis))
+        x = x.reshape(*shape[:axis], *shape[axis + 1 :], up.product.depth)
+        labels = (*(label for label in down.axes.lhs if label in down.axes.out), *down.features)
+        if (sharding := sharding_like(down.result)) is not None:
+            splits = (sharding.spec.partitions[axis] for axis in positions(labels, down.axes.out))
+            sharding = with_partitions(sharding, splits)
+        yields = all(each.product.yields for each in (*self.first, self.down))
+        options = Options(
+            Activation(self.activation, None), down.recipe, down.precision, sharding, yields
+        )
+        residual = down.epilogue(evaluator, operands, labels).c
+        if residual is None and x.ndim == 1:  # With one token, a residual looks like a bias.
+            residual, last = last.bias, last._replace(bias=None)
+        out = run(options, x, Weights._make([None, *first, last][-3:]), residual)
+        return [out.astype(x.dtype).transpose(positions(down.axes.out, labels))]
+
+
+def fuse_mlps(graph: Graph) -> None:
+    order = {op: position for position, op in enumerate(graph.ops)}
+    for op in graph.ops:
+        try:
+            first, activation, ops = _layer_ending_at(op)
+        except Unsupported:
+            continue
+        down = cast(Product, op.rewrite)
+        inputs = [x for each in first for x in each.product.inputs] + down.inputs[1:]
+        unfused = copy.copy(graph)
+        unfused.inputs, unfused.outputs = inputs, op.outputs
+        unfused.ops = [*sorted(ops, key=order.__getitem__), dataclasses.replace(op)]
+        names = tuple(x.params["name"] for x in unfused.ops if x.name == "name")
+        op.rewrite, op.inputs = Mlp(first, _whole(down), activation, names, unfused), inputs
+    graph.prune()
+
+
+def _layer_ending_at(op: Op) -> tuple[list[_Branch], str, set[Op]]:
+    """The branches, the activation, and all the operations before the last product."""
+    down = open_product(op.outputs[0], op) if op.outputs else None
+    if not down or down.activation or len(down.features) != 1 or down.weight.aval.ndim != 2:
+        raise Unsupported("no layer ends so")
+    hidden, moves = down.x, list[Op]()
+    while (move := hidden.producer) and move.name in ("reshape", "transpose") and _is_move(move):
+        hidden, moves = move.inputs[0], [move, *moves]
+    formula, axis = Formula.of(hidden, _changes_nothing), _hidden_axis(down)
+    if not 1 <= len(formula.arguments) <= 2:
+        raise Unsupported("it is no activation")
+    branches = {x: functools.reduce(_after, moves, _branch(x, op)) for x in formula.arguments}
+    ops = formula.ops.union(*(each.ops for each in branches.values()))
+    arguments, activation = _activation(formula, branches)
+    first, dtype = [branches[x] for x in arguments], down.x.aval.dtype
+    products = [*(each.product for each in first), down]
+    dtypes = {
+        x.aval.dtype for each in first for op in each.ops for x in op.outputs
+    } | formula.dtypes
+    holds = (
+        dtypes <= {dtype, accumulator_dtype(dtype)}
+        and down.result.dtype == dtype
+        and not down.result.weak_type
+        and all(_is_projection(each, dtype, down) for each in products)
+        and all(len(each.view.axes[axis]) == 1 for each in first)
+        and len(_whole(down).view.axes[down.axes.out.index(*down.features)]) == 1
+        and len({(origin_of(x.product.x), x.token_axes(axis)) for x in first}) == 1
+        and first[0].token_axes(axis) is not None
+        and is_private(ops - formula.constants, dataclasses.replace(op, inputs=[down.x]))
+    )
+    if not holds or not _pays(first, axis):
+        raise Unsupported("the products do not make a layer")
+    return first, activation, ops
+
+
+def _activation(formula: Formula, branches: dict[Value, _Branch]) -> tuple[list[Value], str]:
+    """Its name, with g and u in that order. The user's own `gemm` may hold it already."""
+    for arguments in (formula.arguments, formula.arguments[::-1]):
+        own, *others = (branches[x].product.activation for x in arguments)
+        known = GATINGS if others else ACTIVATIONS
+        if not any(others) and (name := formula.name_in({own: _bare} if own else known, arguments)):
+            return arguments, name
+    raise Unsupported("it is no activation that `mlp` knows")
+
+
+def _bare(g: jax.Array, u: jax.Array | int = 1) -> jax.Array:
+    return g * u
+
+
+def _hidden_axis(down: Product) -> int:
+    return down.axes.lhs.index(down.axes.summed[0]) if down.axes.summed else 0
+
+
+def _whole(product: Product, *ops: Op) -> _Branch:
+    shape = product.result.shape
+    return _Branch(product, View.of(shape), (0,) * len(shape), frozenset(ops))
+
+
+def _changes_nothing(op: Op) -> bool:
+    return op.name == "name" or (op.name == "sharding_constraint" and is_alone(op.outputs[0]))
+
+
+def _is_move(op: Op) -> bool:
+    """Explicit mesh axes may not let `x` be reshaped as the product's result is."""
+    if op.name not in MOVES or op.rewrite:
+        return False
+    return op.name == "transpose" or not any(explicit_axes_of(op.inputs[0].aval.sharding.spec, 0))
+
+
+def _branch(value: Value, end: Op) -> _Branch:
+    if (op := value.producer) and (product := open_product(value, end)):
+        return _whole(product, op)
+    if not op or op.rewrite:
+        raise Unsupported("it comes from no product")
+    if not (_is_move(op) or op.name == "convert_element_type" or _changes_nothing(op)):
+        raise Unsupported("it is computed from a product")
+    return _after(_branch(op.inputs[0], end), op, op.outputs.index(value))
+
+
+def _after(branch: _Branch, op: Op, position: int = 0) -> _Branch:
+    moved = MOVES[op.name](op, branch, *op.inputs[1:])[position] if op.name in MOVES else branch
+    return moved._replace(ops=branch.ops | {op})
+
+
+def _is_projection(product: Product, dtype: jnp.dtype, down: Product) -> bool:
+    """Whether it is rows in `dtype` times one weight, with at most a bias and down's residual."""
+    terms = {"bias", "c"} if product is down else {"bias"}
+    is_plain = len(product.axes.summed) == 1 and not product.axes.shared and not product.blocks
+    is_alike = (product.recipe, product.precision) == (down.recipe, down.precision)
+    has_dtype = product.weight.aval.dtype == dtype or product.parameter.is_quantized
+    is_row = "bias" not in product.terms or product.is_along_features(product.terms["bias"])
+    fits = product.terms.keys() <= terms and product.x.aval.dtype == dtype
+    return is_plain and is_alike and has_dtype and is_row and fits
+
+
+def _pays(first: list[_Branch], axis: int) -> bool:
+    """XLA copies a slice of a weight, which with few tokens costs more than fusing saves."""
+    product = first[0].product
+    size = product.weight.aval.size
+    is_cut = math.prod(first[0].view.shape) != product.result.size
+    if not is_cut or product.copies_cheaply(1) or size <= _LARGEST_FREE_COPY:
+        return True
+    product.remark = "not fused into mlp, since with so few tokens a copy of its halves costs more"
+    return False

@@ -1,0 +1,214 @@
+"""The ways in which people write an MLP, and products that share an input."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+import jaxgemm
+from tests.reference import BF16, F32, cuda_text, custom_calls, normal
+from tests.transform.helpers import (
+    assert_alike,
+    decoded,
+    every,
+    outcomes,
+    quantized,
+    weights,
+    with_gradients,
+)
+
+D, N = 64, 96
+silu, gelu, erf = jax.nn.silu, jax.nn.gelu, jax.scipy.special.erf
+
+
+@pytest.fixture
+def p(rng):
+    shapes = {"gate": (D, N), "up": (D, N), "down": (N, D), "b": (N,), "bb": (2 * N,)}
+    shapes |= {"stacked": (2, D, N), "joined": (D, 2 * N), "rows": (2 * N, D), "v": (D, 4, 12)}
+    return weights(rng, BF16, **shapes, heads=(3, D, 20), vb=(4, 12))
+
+
+@pytest.fixture
+def x(rng):
+    return normal(rng, (2, 16, D))
+
+
+def wide(activation):
+    return lambda g: activation(g.astype(F32)).astype(g.dtype)
+
+
+def glu(activation, g, u):
+    return activation(g) * u
+
+
+def tanh_gelu(y):
+    return 0.5 * y * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)))
+
+
+def stacked(p, x):
+    both = jnp.einsum("btd,cdn->btcn", x, p["stacked"])
+    return gelu(both[..., 0, :]) * both[..., 1, :]
+
+
+def named(p, x):
+    g, u = checkpoint_name(x @ p["gate"], "g"), checkpoint_name(x @ p["up"], "u")
+    return checkpoint_name(silu(g) * u, "hidden")
+
+
+def flattened(p, x):
+    return gelu(x.reshape(-1, D) @ p["up"] + p["b"]).reshape(2, 16, N)
+
+
+HIDDEN = {
+    "stacked": (stacked, "gelu"),
+    "unpacked": (lambda p, x: glu(silu, *jnp.einsum("btd,cdn->cbtn", x, p["stacked"])), "silu"),
+    "joined": (lambda p, x: glu(wide(silu), *jnp.split(x @ p["joined"], 2, -1)), "silu"),
+    "up first": (
+        lambda p, x: glu(silu, *jnp.split(x @ p["rows"].T + p["bb"], 2, -1)[::-1]),
+        "silu",
+    ),
+    "interleaved": (
+        lambda p, x: glu(silu, *jnp.unstack((x @ p["joined"]).reshape(2, 16, N, 2), axis=-1)),
+        "silu",
+    ),
+    "named": (named, "silu"),
+    "reordered": (lambda p, x: (x @ p["up"]) * (g := x @ p["gate"]) * jax.nn.sigmoid(g), "silu"),
+    "all wide": (
+        lambda p, x: glu(silu, *((x @ p[w]).astype(F32) for w in ("gate", "up"))).astype(x.dtype),
+        "silu",
+    ),
+    "own gemm": (
+        lambda p, x: jaxgemm.gemm(x, p["gate"], activation="relu") * (x @ p["up"]),
+        "relu",
+    ),
+    "relu": (lambda p, x: jax.nn.relu(x @ p["up"] + p["b"]), "relu"),
+    "by hand": (lambda p, x: tanh_gelu(x @ p["up"] + p["b"]), "gelu"),
+    "wide": (lambda p, x: wide(gelu)(x @ p["up"]), "gelu"),
+    "exact": (lambda p, x: gelu(x @ p["up"], approximate=False), "gelu_exact"),
+    "erf": (lambda p, x: (y := x @ p["up"]) * 0.5 * (1 + erf(y / math.sqrt(2))), "gelu_exact"),
+    "flattened": (flattened, "gelu"),
+}
+
+
+def layer(hidden, p, x):
+    return x + hidden(p, x) @ p["down"]
+
+
+def assert_like_float32(fast, function, p, x, bound=3e-2):
+    """JAX's own bf16 activations are further from this than the bound is."""
+    exact = with_gradients(function, (0, 1))(*jax.tree.map(lambda x: x.astype(F32), (p, x)))
+    actual = with_gradients(fast, (0, 1))(p, x)
+    assert_alike(actual, jax.tree.map(lambda x, like: x.astype(like.dtype), exact, actual), bound)
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_spelling_fuses(p, x, name):
+    hidden, activation = HIDDEN[name]
+    function = functools.partial(layer, hidden)
+    fast = jaxgemm.accelerate(function)
+    report = str(jaxgemm.explain(fast, p, x))
+    assert {each.split(":")[0] for each in outcomes(fast, p, x)} == {"fused into mlp"}
+    assert re.search(rf"mlp: .*; {activation}\n", report)
+    assert_like_float32(fast, function, p, x)
+
+
+@pytest.mark.parametrize("name", ["stacked", "up first", "interleaved"])
+def test_a_quantized_weight_is_cut_in_two(p, x, name):
+    function = functools.partial(layer, HIDDEN[name][0])
+    small = quantized(function, p, x, format="mxfp8")
+    assert_alike(jaxgemm.accelerate(function)(small, x), function(decoded(small, p), x), 3e-2)
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        lambda p, x: silu(x @ p["up"]) * 1.02,
+        lambda p, x: jnp.maximum(x @ p["up"], 0),  # Its derivative at 0 is a half.
+        lambda p, x: 1e3 * jnp.tanh(silu(x @ p["up"]) / 1e3),
+        lambda p, x: (y := x @ p["up"]) * lax.stop_gradient(jax.nn.sigmoid(y)),
+        lambda p, x: glu(silu, (y := x @ p["up"])[:, ::-1], y),
+        lambda p, x: glu(silu, x @ p["gate"], (x @ p["up"]).reshape(16, 2, N).swapaxes(0, 1)),
+        lambda p, x: glu(silu, *jnp.split((x @ p["joined"]).reshape(4, 16, N), 2)),
+        lambda p, x: silu(y := x @ p["up"]) + y.mean(),
+    ],
+)
+def test_a_likeness_does_not(p, x, hidden):
+    function = functools.partial(layer, hidden)
+    assert not any("mlp:" in each for each in outcomes(jaxgemm.accelerate(function), p, x))
+    assert_like_float32(jaxgemm.accelerate(function), function, p, x)
+
+
+def test_a_large_weight_is_not_copied_for_a_few_tokens():
+    function = jaxgemm.accelerate(
+        functools.partial(layer, lambda p, x: glu(silu, *jnp.split(x @ p["joined"], 2, -1)))
+    )
+    p = {"joined": (1024, 8192), "down": (4096, 1024)}
+    p = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in p.items()}
+    few, many = (outcomes(function, p, jax.ShapeDtypeStruct((n, 1024), BF16)) for n in (8, 4096))
+    assert "so few tokens" in few[0] and many[0] == "fused into mlp: joined"
+
+
+def projections(p, x):
+    def cast(name):
+        return p[name].astype(x.dtype)
+
+    first = jnp.sin(x @ cast("rows").T)
+    second = jnp.einsum("btd,dhk->bhtk", x, cast("v")) + cast("vb")[:, None]
+    return first, second, jnp.einsum("btd,hdk->bthk", x, cast("heads"))
+
+
+def masters(p):
+    return jax.tree.map(lambda w: w.astype(F32), p)
+
+
+def test_products_of_one_input_are_one_launch(p, x):
+    fast = jaxgemm.accelerate(projections, "fp8_block", where=every)
+    assert custom_calls(cuda_text(fast, masters(p), x)) == ["quantize", "quantize", "gemm"]
+    assert all("in one product with" in each for each in outcomes(fast, p, x))
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block", "mxfp8"])
+def test_joined_products_give_what_each_would_alone(backend, p, x, recipe):
+    p, fast = masters(p), jaxgemm.accelerate(projections, recipe, where=every)
+
+    def apart(p, x):
+        return [
+            jaxgemm.accelerate(lambda p, x, i=i: projections(p, x)[i], recipe, where=every)(p, x)
+            for i in range(3)
+        ]
+
+    assert_alike(with_gradients(fast, (0, 1))(p, x), with_gradients(apart, (0, 1))(p, x), 1e-2)
+
+
+def test_a_frozen_weight_gets_no_gradient_for_sharing_an_input(p, x):
+    p, fast = masters(p), jaxgemm.accelerate(projections)
+    gradient = jax.grad(lambda v: sum(jnp.sin(y).astype(F32).sum() for y in fast(p | {"v": v}, x)))
+    report = str(jaxgemm.explain(gradient, p["v"]))
+    assert "only some have gradients" in report and "192" not in report.split("H100")[-1]
+
+
+def test_a_weight_that_depends_on_the_first_product_is_not_joined(p, x):
+    def function(p, x):
+        first = x @ p["gate"].astype(x.dtype)
+        return x @ (p["up"].astype(x.dtype) * jnp.tanh(first).mean((0, 1)))
+
+    p, fast = masters(p), jaxgemm.accelerate(function)
+    assert outcomes(fast, p, x) == ["converted: gate", "converted: up"]
+    assert_alike(fast(p, x), function(p, x), 1e-2)
+
+
+def test_joined_products_are_linear(p, x):
+    p = masters(p)
+
+    def function(p, x):
+        return x @ p["gate"].astype(x.dtype), x @ p["up"].astype(x.dtype)
+
+    def transposed(function):
+        return jax.linear_transpose(functools.partial(function, p), x)(function(p, x))
+
+    assert_alike(transposed(jaxgemm.accelerate(function)), transposed(function), 1e-2)
