@@ -11,7 +11,7 @@ from jaxgemm._cuda.emit.call import block_cols
 from jaxgemm._portable.dequantize import dequantize, scales_as_float32
 from jaxgemm._portable.quantize import quantize
 from jaxgemm._program import routing
-from jaxgemm._program.conversions import BOTH, Quantize, Requantize
+from jaxgemm._program.conversions import Affine, Quantize, Requantize
 from jaxgemm._program.gating import Gating
 from jaxgemm._program.op import in_plain_jax
 from jaxgemm._program.softmax import Objective
@@ -237,10 +237,14 @@ def _rescale(inputs, results, attributes):
     return {"out": inputs["values"].astype(F32) * inputs["factors"].repeat(128, axis=-1)}
 
 
-def _quantize_both(inputs, results, attributes):
-    format = _format(results["values"].array, attributes)
-    both = in_plain_jax(Quantize(inputs["dense"], format, attributes["scale_rounding"], BOTH))
-    return dict(zip(results, jax.tree.leaves(both), strict=True))
+def _quantize_forms(inputs, results, attributes):
+    if (dense := inputs.get("dense")) is None:
+        terms = {name: x[0, 0] for name, x in inputs.items() if name != "x"}
+        dense = Affine(jnp.dtype(attributes["rounded_to"]), **terms).apply(inputs["x"])
+    forms = tuple(int("transposed" in name) for name in results if name.endswith("values"))
+    format = _format(next(iter(results.values())).array, attributes)
+    blocks = in_plain_jax(Quantize(dense, format, attributes["scale_rounding"], forms))
+    return dict(zip(results, jax.tree.leaves(blocks), strict=True))
 
 
 def _format(values, attributes):
@@ -276,7 +280,8 @@ _TARGETS = {
     library.QUANTIZE_DERIVATIVES: _quantize_derivatives,
     library.MX_GEMM: lambda *call: _gemm(*call, block=32),
     library.QUANTIZE: _quantize,
-    library.QUANTIZE_BOTH: _quantize_both,
+    library.QUANTIZE_BOTH: _quantize_forms,
+    library.QUANTIZE_AFFINE: _quantize_forms,
     library.WIDEN: _widen,
     library.SORT: _sort,
     library.SPREAD: _spread,

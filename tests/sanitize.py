@@ -14,11 +14,14 @@ import numpy as np
 import pytest
 
 import jaxgemm
+from jaxgemm._api.recipes import RECIPES
+from jaxgemm._cuda import lower
 from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import all_kernels, kernel_table
 from jaxgemm._layers.cross_entropy import cross_entropy
+from jaxgemm._program.conversions import AS_STORED, BOTH, Affine
 from jaxgemm._program.gating import Gating
 from tests import gpus
 from tests.csrc import test_layer_steps as layer_steps
@@ -73,6 +76,15 @@ def training(x, w):
     dots = map(jaxgemm.quantized_dot_general, ("fp8_block", "mxfp8"))
     dimensions = ((1,), (0,)), ((), ())
     return [gradients(lambda x, w, dot=dot: dot(x, w, dimensions), x, w[0]) for dot in dots]
+
+
+def prologues(x, w):
+    """Every term, for each example too, and a bare cast."""
+    x, rows = jnp.tile(x, (2, 1))[:144], jnp.ones((144, 1))
+    affines = Affine(BF16, rows, rows, x[:1], x[:3].astype(F32)), Affine(F32, gain=x[:9])
+    ops = [RECIPES["fp8_block"].rows(x, BOTH).replace(affine=each) for each in affines]
+    ops.append(RECIPES["mxfp8"].weight(w.mT.astype(F32), AS_STORED).replace(affine=Affine(BF16)))
+    return list(map(lower.on_gpu(), ops))
 
 
 def grouped(x, w):
@@ -186,6 +198,7 @@ _OTHERS = (
     axpy,
     conversions,
     training,
+    prologues,
     grouped,
     guard,
     unaligned,

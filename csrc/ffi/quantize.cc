@@ -3,6 +3,7 @@
 
 #include "ffi/call.h"
 #include "ffi/options.h"
+#include "passes/quantize/affine.h"
 #include "passes/widen/widen.h"
 
 namespace jaxgemm {
@@ -42,6 +43,36 @@ void run_quantize_both(const Call& call) {
   other.scales = call.matrix("transposed_scales");
   check_quantize_both(problem);
   launch_quantize_both(problem, call.stream());
+}
+
+QuantizeAffine read_quantize_affine(const Call& call) {
+  const auto optional = [&](const std::string& name) { return call.optional_matrix(name); };
+  const Matrix x = call.matrix("x");
+  Matrix dense = x;
+  dense.dtype =
+      call.option<int>("rounded_to", {"bfloat16", "float32"}) ? DType::kF32 : DType::kBF16;
+  const auto form = [&](const std::string& name, const Matrix& source) {
+    const Matrix values = optional(name + "values");
+    const Matrix scales = values ? call.matrix(name + "scales") : Matrix{};
+    const Conversion c{
+        source, values, scales, {}, call.integer("block_rows"), call.integer("block_cols")};
+    return QuantizeProblem{c, {}, read_rounding(call)};
+  };
+  return {x,
+          optional("shift"),
+          optional("factor"),
+          optional("gain"),
+          optional("bias"),
+          form("", dense),
+          form("transposed_", dense.transposed())};
+}
+
+void prepare_quantize_affine(const Call& call) { load_quantize_affine(read_quantize_affine(call)); }
+
+void run_quantize_affine(const Call& call) {
+  const QuantizeAffine problem = read_quantize_affine(call);
+  check_quantize_affine(problem);
+  launch_quantize_affine(problem, call.stream());
 }
 
 void prepare_quantize_derivatives(const Call&) { load_quantize_derivatives(); }
@@ -117,6 +148,7 @@ void run_dequantize(const Call& call) {
 
 JAXGEMM_HANDLER(jaxgemm_quantize_v1, prepare_quantize, run_quantize, "");
 JAXGEMM_HANDLER(jaxgemm_quantize_both_v1, prepare_quantize_both, run_quantize_both, "");
+JAXGEMM_HANDLER(jaxgemm_quantize_affine_v1, prepare_quantize_affine, run_quantize_affine, "");
 JAXGEMM_HANDLER(jaxgemm_quantize_slopes_v1, prepare_quantize_derivatives, run_quantize_derivatives,
                 "");
 JAXGEMM_HANDLER(jaxgemm_requantize_v1, prepare_requantize, run_requantize, "");

@@ -21,6 +21,7 @@ MX_GEMM = "jaxgemm_mx_gemm_v1"
 QUANTIZE = "jaxgemm_quantize_v1"
 DEQUANTIZE = "jaxgemm_dequantize_v1"
 QUANTIZE_BOTH = "jaxgemm_quantize_both_v1"
+QUANTIZE_AFFINE = "jaxgemm_quantize_affine_v1"
 RESCALE = "jaxgemm_rescale_v1"
 AXPY = "jaxgemm_axpy_v1"
 CHAIN = "jaxgemm_chain_v1"
@@ -34,6 +35,7 @@ _PASSES = (
     QUANTIZE,
     DEQUANTIZE,
     QUANTIZE_BOTH,
+    QUANTIZE_AFFINE,
     QUANTIZE_DERIVATIVES,
     REQUANTIZE,
     RESCALE,

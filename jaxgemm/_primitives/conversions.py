@@ -2,13 +2,23 @@
 
 import jax
 from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.meshes import explicit_spec, where_even
 from jaxgemm._portable.float_bits import from_bits, to_bits
 from jaxgemm._portable.quantize import finite_amax
-from jaxgemm._primitives.define import Labelled, Operation, ToFront, labelled, not_differentiable
+from jaxgemm._primitives.define import (
+    Labelled,
+    Operation,
+    Structure,
+    ToFront,
+    labelled,
+    not_differentiable,
+    op_of,
+)
 from jaxgemm._program.conversions import BOTH, TRANSPOSED, Dequantize, Quantize, in_form
 from jaxgemm._program.op import Outputs, Run
 from jaxgemm._program.steps.gate_gradient import QuantizedGateGradient
@@ -69,7 +79,25 @@ def _refuse(op: Quantizing, *_: object) -> tuple[object, object]:
     raise not_differentiable("through `quantize`" if is_alone else "twice through a recipe")
 
 
+def _without_unused_form(
+    used: list[bool], equation: JaxprEqn
+) -> tuple[list[bool], JaxprEqn | None]:
+    """Under remat each pass has the code of both, but may read only one of the two forms."""
+    op, half = op_of((x.aval for x in equation.invars), **equation.params), len(used) // 2
+    forms = [form for form in BOTH if any(used[form * half :][:half])]
+    if isinstance(op, Quantize) and op.forms == BOTH and len(forms) == 1:
+        kept, shardings = (
+            slice(forms[0] * half, (forms[0] + 1) * half),
+            equation.params["out_sharding"],
+        )
+        tree = jax.tree.structure([op.replace(forms=tuple(forms))])
+        params = {"structure": Structure(tree), "out_sharding": shardings and shardings[kept]}
+        equation = equation.replace(outvars=equation.outvars[kept], params=params)
+    return [any(used)] * len(equation.invars), equation if any(used) else None
+
+
 quantizing = Operation[Quantizing]("quantize", _batch, _refuse, None, _labelled, _on_shard)
+partial_eval.dce_rules[quantizing.primitive] = _without_unused_form
 _dequantizing = Operation[Dequantize](
     "dequantize", _batch, "with respect to a ScaledArray", None, _labelled
 )

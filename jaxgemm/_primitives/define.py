@@ -17,7 +17,7 @@ from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.meshes import mesh_of, unmarked, varying_alike, with_partitions
 from jaxgemm._arrays.node import Tree
 from jaxgemm._cuda import lower
-from jaxgemm._primitives import transposes
+from jaxgemm._primitives import prologues, transposes
 from jaxgemm._program.op import Op, Run, in_plain_jax
 from jaxgemm._program.product import Product
 from jaxgemm._sharding.partitioning import Partitioned
@@ -196,7 +196,7 @@ class Operation(Generic[AnOp]):
                 sharding = with_partitions(sharding, swap_last_two(sharding.spec.partitions))
             return self._twin.bind(*leaves, structure=Structure(tree), out_sharding=sharding)
 
-        return transposes.lower_without(bind, op_of(args, **params), context)
+        return transposes.lower_without(bind, *prologues.joined(op_of(args, **params), context))
 
     def _lower_portably(self, context: Context, *args: ir.Value, **params: Any) -> Any:
         types = op_of(context.avals_in, **params)

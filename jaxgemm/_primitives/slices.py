@@ -69,15 +69,19 @@ def is_spare(value: Any) -> bool:
     return made_by(value) not in (*_VIEWS, "slice", "dynamic_slice") and not any(value.uses)
 
 
+def cut_axes(value: Any) -> list[int] | None:
+    """The axes that this slice shortens, or None if it is not contiguous. XLA then copies it."""
+    whole, part = value.owner.operands[0].type.shape, value.type.shape
+    cut = [axis for axis, size in enumerate(part) if size != whole[axis]]
+    return None if cut and math.prod(part[: cut[-1]]) != 1 else cut
+
+
 def _origin(value: Any, bits: int) -> _Origin:
     while made_by(value) in _VIEWS:
         value = value.owner.operands[0]
-    if made_by(value) not in ("slice", "dynamic_slice"):
+    if made_by(value) not in ("slice", "dynamic_slice") or (cut := cut_axes(value)) is None:
         return _Origin(value)
-    whole, part = value.owner.operands[0].type.shape, value.type.shape
-    cut = [axis for axis, size in enumerate(part) if size != whole[axis]]
-    if cut and math.prod(part[: cut[-1]]) != 1:  # XLA copies a slice that is not contiguous.
-        return _Origin(value)
+    whole = value.owner.operands[0].type.shape
     # A start that the device computes may be any index, so assume the worst, which is 1.
     starts = value.owner.attributes["start_indices"] if made_by(value) == "slice" else None
     offsets = (math.prod(whole[x + 1 :]) * (starts[x] if starts else 1) for x in cut)

@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm._arrays.blocks import Blocks
-from jaxgemm._arrays.node import static, typed
+from jaxgemm._arrays.node import Node, static, typed
 from jaxgemm._arrays.resize import resized
 from jaxgemm._portable.dequantize import dequantize
 from jaxgemm._portable.quantize import quantize
-from jaxgemm._program.op import Op, Run
+from jaxgemm._program.op import Op, Run, type_name
 from jaxgemm._spec.axes import Labels, oriented, swap_last_two
-from jaxgemm._spec.formats import BF16, F16, F32, I8, Format
+from jaxgemm._spec.formats import BF16, E4M3, F16, F32, I8, Format
 
 Entry = TypeVar("Entry")
 # The forms that `Quantize` makes. Each number counts the axes that the last one moves in front of.
 AS_STORED, TRANSPOSED, BOTH = (0,), (1,), (0, 1)
+RUN_LENGTH = 16  # The kernels move so many elements of a row at once: see csrc/passes/quantize.
 
 
 def in_form(per_axis: tuple[Entry, ...], form: int) -> tuple[Entry, ...]:
@@ -32,6 +33,31 @@ def quantizable(x: jax.Array) -> jax.Array:
         largest = float(jnp.finfo(F32).max)
         x = jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x)
     return x if x.dtype in (BF16, F16) else x.astype(F32)
+
+
+class Affine(Node):
+    """`((x - shift) * factor * gain + bias).astype(dtype)`: a norm's last step, or a bare cast.
+
+    The shift and the factor are `[rows, 1]` in float32. The gain and the bias are
+    `[examples, columns]`, and each example has an equal share of the rows.
+    """
+
+    dtype: np.dtype = static()
+    shift: jax.Array | None = None
+    factor: jax.Array | None = None
+    gain: jax.Array | None = None
+    bias: jax.Array | None = None
+
+    @property
+    def terms(self) -> dict[str, jax.Array]:
+        return {name: x for name, x in vars(self).items() if name != "dtype" and x is not None}
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        y = x.astype(F32)
+        for name, term in self.terms.items():
+            operation = {"shift": jnp.subtract, "bias": jnp.add}.get(name, jnp.multiply)
+            y = operation(y.reshape(len(term), -1, x.shape[-1]), term[:, None].astype(F32))
+        return y.reshape(x.shape).astype(self.dtype)
 
 
 class Quantize(Op[tuple[Blocks, ...]]):
@@ -50,6 +76,20 @@ class Quantize(Op[tuple[Blocks, ...]]):
     # A shard needs the whole tensor's largest magnitude, and the mesh axes that cut its blocks.
     amax: jax.Array | None = None
     row_split: tuple[str, ...] = static(default=())
+    affine: Affine | None = None  # It is applied first. Only the lowering for a GPU sets it.
+
+    def __str__(self) -> str:
+        if self.affine is None:
+            return super().__str__()
+        terms = "".join(f"{name}, " for name in self.affine.terms)
+        return f"read {type_name(self.x)}, {terms}round to {self.affine.dtype}, {super().__str__()}"
+
+    @property
+    def takes_affine(self) -> bool:
+        """Whether the kernel that applies one can make these forms, with no padding."""
+        blocked = [self.x.shape[-1], *(self.x.shape[-2] for form in self.forms if form)]
+        is_recipe = self.format.element == E4M3 and bool(self.format.block_cols)
+        return is_recipe and max(self.forms) < 2 and not any(n % RUN_LENGTH for n in blocked)
 
     @property
     def outputs(self) -> tuple[Blocks, ...]:
@@ -63,6 +103,8 @@ class Quantize(Op[tuple[Blocks, ...]]):
 
     def expand(self, run: Run) -> tuple[Blocks, ...]:
         x, axes = self.x, self.forms[-1]
+        if self.affine is not None:
+            return run(self.replace(x=self.affine.apply(x), affine=None))
         if axes > 1:
             shape = *x.shape[: -1 - axes], math.prod(x.shape[-1 - axes : -1]), x.shape[-1]
             both = run(self.replace(x=x.reshape(shape), forms=BOTH))
@@ -74,8 +116,10 @@ class Quantize(Op[tuple[Blocks, ...]]):
         return tuple(quantize(x.mT if form else x, *options) for form in self.forms)
 
     def untransposed(self, operand: object, order: Labels) -> Self | None:
-        swaps = len(self.forms) == 1 and order == swap_last_two(tuple(sorted(order)))
-        return self.replace(forms=(1 - self.forms[0],)) if swaps else None
+        swaps = max(self.forms) < 2 and order == swap_last_two(tuple(sorted(order)))
+        if not swaps or (self.affine and self.affine.terms):
+            return None
+        return self.replace(forms=tuple(1 - form for form in self.forms))
 
 
 class Dequantize(Op[jax.Array]):

@@ -13,6 +13,8 @@ from jax.interpreters import mlir
 
 # The `inline` of `jit` that acts while tracing. From jax 0.11 on, True waits for the lowering.
 INLINE_WHILE_TRACING = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+# Whether XLA gives a custom call a contiguous slice of an array without copying it.
+PASSES_SLICES = jax.__version_info__ >= (0, 11, 2)
 
 
 def compute_type(equation: JaxprEqn) -> str | None:
@@ -63,11 +65,16 @@ def expand_if_unreduced(primitive: Primitive, expand: Callable[..., object]) -> 
     vars(primitive).update(is_high=is_high, to_lojax=expand)
 
 
+def is_of_program(argument: ir.Value) -> bool:
+    """Whether this MLIR block argument is one of the whole program's."""
+    return "public" in str(getattr(argument.owner.owner, "sym_visibility", ""))  # type: ignore[union-attr]
+
+
 def is_kept_by_caller(argument: ir.Value) -> bool:
     """Whether this MLIR block argument is one of the whole program's, and is not donated."""
-    function = argument.owner.owner  # type: ignore[union-attr]
-    if "public" not in str(getattr(function, "sym_visibility", "")):
+    if not is_of_program(argument):
         return False
+    function = argument.owner.owner  # type: ignore[union-attr]
     attributes = function.arg_attrs[ir.BlockArgument(argument).arg_number]  # type: ignore[union-attr]
     return not any(x in attributes for x in ("tf.aliasing_output", "jax.buffer_donor"))
 

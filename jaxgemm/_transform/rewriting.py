@@ -9,6 +9,7 @@ import jax
 
 from jaxgemm._layers.recording import is_recording
 from jaxgemm._primitives.quantized_product import Recipe
+from jaxgemm._transform.casts import sink_casts
 from jaxgemm._transform.defaults import spared_weights
 from jaxgemm._transform.evaluation import Evaluation
 from jaxgemm._transform.finding import find_products
@@ -57,6 +58,7 @@ class Trace:
     ) -> tuple[Any, Evaluation]:
         """A derivative rule's trace has `tangents`: the positions of any such operands."""
         selection.select(self.products, _downstream(self.graph, tangents or ()))
+        sink_casts(self.graph, self.products)
         fuse(self.graph)
         rewrite_scans(self.graph)
         # A gradient sums across a weight's blocks, so it decodes it whatever the user does.

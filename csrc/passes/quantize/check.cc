@@ -1,5 +1,5 @@
 #include "common/error.h"
-#include "passes/quantize/quantize.h"
+#include "passes/quantize/affine.h"
 
 namespace jaxgemm {
 namespace {
@@ -82,6 +82,33 @@ void check_requantize(const Requantize& p) {
               p.values.cols % kRunLength == 0 && c.values.dtype == DType::kE4M3 &&
               c.block_cols == kScaleBlock,
           "only block FP8 in aligned rows is requantized, not ", p.values, " to ", c.values);
+}
+
+void check_quantize_affine(const QuantizeAffine& p) {
+  const auto has_float_rows = [](const Matrix& m) {
+    return (m.dtype == DType::kBF16 || m.dtype == DType::kF32) && m.row_major() &&
+           m.offset({m.outer - 1, m.inner - 1}, m.rows - 1) == (m.total_rows() - 1) * m.cols &&
+           m.outer == 1;
+  };
+  const int64_t rows = p.x.total_rows();
+  require(has_float_rows(p.x) && p.x.cols % kRunLength == 0 && rows <= INT32_MAX, p.x,
+          " must be under 2^31 contiguous rows of bf16 or f32, in multiples of ", kRunLength);
+  for (const Matrix& m : {p.shift, p.factor}) {
+    require(!m || (m.dtype == DType::kF32 && has_shape(m, {}, rows, 1)), m,
+            " must be one f32 for each row of ", p.x);
+  }
+  for (const Matrix& m : {p.gain, p.bias}) {
+    require(!m || (has_float_rows(m) && has_shape(m, {}, m.rows, p.x.cols) && rows % m.rows == 0),
+            m, " must be rows of bf16 or f32, each for an equal share of ", p.x);
+  }
+  require(bool(p.either().values), "the call asks for neither form of ", p.x);
+  for (const QuantizeProblem& form : {p.along_rows, p.along_cols}) {
+    const Conversion& c = form.conversion;
+    if (!c.values) continue;
+    check_quantize(form);
+    require(c.values.dtype == DType::kE4M3 && c.block_cols != kWholeRow,
+            "an affine map is quantized only to blocks of E4M3, not to ", c.values);
+  }
 }
 
 void check_quantize_both(const QuantizeBoth& p) {

@@ -1,4 +1,4 @@
-// Tiles of bf16 numbers in shared memory, from which either orientation is quantized to block FP8.
+// Tiles of dense numbers in shared memory, from which either orientation is quantized.
 #pragma once
 
 #include "passes/quantize/quantize_tile.cuh"
@@ -13,20 +13,22 @@ constexpr int kSharedTileBytes = kTileSize * kUnitsPerRow * sizeof(Unit);
 constexpr int kSharedTileBand = 16;
 
 // The swizzle spreads both orientations' reads over the banks.
+template <DType kDense = DType::kBF16>
 JAXGEMM_DEVICE void* in_shared(int index, unsigned row, unsigned col) {
-  extern __shared__ uint4 units[];
-  const unsigned unit = col / kUnitCols ^ col / 64 ^ row / 16;
-  return reinterpret_cast<uint16_t*>(units + (index * kTileSize + row) * kUnitsPerRow + unit) +
-         col % kUnitCols;
+  extern __shared__ uint4 pieces[];
+  constexpr int kBytes = bit_width(kDense) / 8, kPieceCols = sizeof(uint4) / kBytes;
+  const unsigned piece = col / kPieceCols ^ col / (8 * kPieceCols) ^ row / 16;
+  uint4* const first = pieces + (index * kTileSize + row) * (kTileSize / kPieceCols);
+  return reinterpret_cast<char*>(first + piece) + col % kPieceCols * kBytes;
 }
 
-template <bool kTransposed>
+template <bool kTransposed, class Rule = BlockFp8Rule, DType kDense = DType::kBF16>
 JAXGEMM_DEVICE void quantize_shared_tile(int index, const QuantizeProblem& problem,
                                          const TileGrid::Tile& tile) {
-  Patch<DType::kBF16, kTransposed, kRunLength> patch(
+  Patch<kDense, kTransposed, kRunLength> patch(
       kTransposed ? TileGrid::Tile{tile.batch, tile.col, tile.row} : tile);
-  patch.load_copy([&](int row, int col) { return in_shared(index, row, col); });
-  quantize_patch<BlockFp8Rule>(problem, patch);
+  patch.load_copy([&](int row, int col) { return in_shared<kDense>(index, row, col); });
+  quantize_patch<Rule>(problem, patch);
 }
 
 }  // namespace jaxgemm

@@ -21,27 +21,31 @@ from jaxgemm._cuda.emit.call import (
 from jaxgemm._cuda.plan.passes import has_kernel
 from jaxgemm._portable.quantize import finite_amax
 from jaxgemm._program.axpy import Axpy
-from jaxgemm._program.conversions import BOTH, TRANSPOSED, Dequantize, Quantize, Requantize
+from jaxgemm._program.conversions import RUN_LENGTH, TRANSPOSED, Dequantize, Quantize, Requantize
 from jaxgemm._program.op import Outputs, in_plain_jax
 from jaxgemm._program.steps.gate_gradient import QuantizedGateGradient
 from jaxgemm._spec.axes import oriented
 from jaxgemm._spec.formats import E4M3, F32, FP8_ROWS, Format
 
 # The kernels move whole vectors: see csrc/passes/quantize. Padding to a run adds no block.
-_RUN_LENGTH = 16
 _TRANSPOSED_ROW_MULTIPLE = 8
 
 
 def quantize(op: Quantize) -> tuple[Blocks, ...]:
     x, format, transposed = op.x, op.format, op.forms == TRANSPOSED
     attributes = _blocking(format) | {"scale_rounding": op.rounding}
-    if op.forms == BOTH:
+    forms = {"transposed_" * form: bool(form) for form in op.forms}
+    if op.affine is not None:
+        arguments = {name: Buffer(term[None, None]) for name, term in op.affine.terms.items()}
+        arguments = {"x": Buffer(_as_matrices(x, _folds(format, any(op.forms))))} | arguments
+        attributes["rounded_to"] = np.dtype(op.affine.dtype).name
+        return _in_forms(library.QUANTIZE_AFFINE, arguments, attributes, x, format, forms)
+    if len(forms) == 2:
         assert format.element == E4M3, "training uses no other"
-        dense = Buffer(_as_matrices(pad_to_multiples(x, _RUN_LENGTH, _RUN_LENGTH), fold=False))
-        forms = {"": False, "transposed_": True}
+        dense = Buffer(_as_matrices(pad_to_multiples(x, RUN_LENGTH, RUN_LENGTH), fold=False))
         return _in_forms(library.QUANTIZE_BOTH, {"dense": dense}, attributes, x, format, forms)
     *batch, rows, cols = oriented(x.shape, transposed)
-    multiples = (_RUN_LENGTH, _TRANSPOSED_ROW_MULTIPLE) if transposed else (_RUN_LENGTH,)
+    multiples = (RUN_LENGTH, _TRANSPOSED_ROW_MULTIPLE) if transposed else (RUN_LENGTH,)
     padded = pad_to_multiples(x, *multiples)
     fold = _folds(format, transposed) and (rows == 1 or not format.has_tensor_scale)
     dense = Buffer(_as_matrices(padded, fold), COLUMN_MAJOR if transposed else ROW_MAJOR)
@@ -63,7 +67,7 @@ def quantize(op: Quantize) -> tuple[Blocks, ...]:
 def quantized_gate_gradient(op: QuantizedGateGradient) -> Outputs:
     """With scores, the rows are one matrix that needs no padding along them."""
     step, named = op.step, {"g": op.step.g, "u": op.step.u, "hidden_gradient": op.dh}
-    padded = {name: pad_to_multiples(x, _RUN_LENGTH, _RUN_LENGTH) for name, x in named.items()}
+    padded = {name: pad_to_multiples(x, RUN_LENGTH, RUN_LENGTH) for name, x in named.items()}
     arguments = {name: Buffer(_as_matrices(x, fold=False)) for name, x in padded.items()}
     arguments |= {} if step.scores is None else {"scores": Buffer(step.scores[None])}
     forms = {f"{name}_gradient_{'transposed_' * x}": x for name in "gu" for x in (False, True)}
@@ -135,7 +139,7 @@ def dequantize(op: Dequantize) -> jax.Array:
     format, (*batch, rows, _) = blocks.format, blocks.shape
     row_multiple = _TRANSPOSED_ROW_MULTIPLE if transposed else 1
     leaves = {
-        "values": pad_to_multiples(blocks.values, row_multiple, _RUN_LENGTH),
+        "values": pad_to_multiples(blocks.values, row_multiple, RUN_LENGTH),
         "scales": pad_to_multiples(blocks.scales, row_multiple if format.block_rows == 1 else 1, 1),
     }
     fold = _folds(format, transposed)
