@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgemm._arrays.meshes import explicit_axes_of
 from jaxgemm._spec.jax_probes import has_rule_of_logsumexp
 from jaxgemm._transform.constants import counts_along, known, two_valued, uniform
 from jaxgemm._transform.graph import Op, Value
@@ -91,6 +92,13 @@ def _scalar(value: Value) -> float | None:
 
 def _same(op: Op, form: Form, _: Operands) -> Form | None:
     return form if _is_wide_float(op.outputs[0]) else None
+
+
+def _reshard(op: Op, form: Form, _: Operands) -> Form | None:
+    """Only the vocabulary may be split anew."""
+    specs = (explicit_axes_of(x.aval.sharding.spec, x.aval.ndim) for x in op.inputs + op.outputs)
+    moved = {axis for axis, (old, new) in enumerate(zip(*specs, strict=True)) if old != new}
+    return form if moved <= {form.axis} else None
 
 
 def _is_wide_float(value: Value) -> bool:
@@ -334,6 +342,7 @@ _RULES: dict[str, Callable[[Op, Form, Operands], Form | None]] = {
     "gather": _gather,
     "log": _of_kind("exp", "linear"),
     "neg": lambda op, form, _: None if form.kind == "exp" else form.times(-1),
+    "reshard": _reshard,
     "select_n": _select,
     "slice": _slice,
     "tanh": _tanh,

@@ -21,7 +21,14 @@ from jaxgemm._transform.activations import Formula
 from jaxgemm._transform.constants import known
 from jaxgemm._transform.graph import Evaluator, Graph, Op, Operand, Value, is_private
 from jaxgemm._transform.moves import MOVES
-from jaxgemm._transform.products import Operands, Product, is_alone, open_product, origin_of
+from jaxgemm._transform.products import (
+    Operands,
+    Product,
+    has_tokens,
+    is_alone,
+    open_product,
+    origin_of,
+)
 from jaxgemm._transform.quantized import Quantized
 from jaxgemm._transform.stored import as_stored
 from jaxgemm._transform.view import Part, Unsupported, View
@@ -184,7 +191,7 @@ def _layer_ending_at(op: Op) -> tuple[list[_Branch], str, set[Op]]:
         and first[0].token_axes(axis) is not None
         and is_private(ops - formula.constants, dataclasses.replace(op, inputs=[down.x]))
     )
-    if not holds or not _pays(first, axis):
+    if not holds or not _pays(first):
         raise Unsupported("the products do not make a layer")
     return first, activation, ops
 
@@ -249,12 +256,12 @@ def _is_projection(product: Product, dtype: jnp.dtype, down: Product) -> bool:
     return is_plain and is_alike and has_dtype and is_row and fits
 
 
-def _pays(first: list[_Branch], axis: int) -> bool:
+def _pays(first: list[_Branch]) -> bool:
     """XLA copies a slice of a weight, which with few tokens costs more than fusing saves."""
     product = first[0].product
-    size = product.weight.aval.size
+    is_cheap = product.copies_its_weight or product.weight.aval.size <= _LARGEST_FREE_COPY
     is_cut = math.prod(first[0].view.shape) != product.result.size
-    if not is_cut or product.copies_cheaply(1) or size <= _LARGEST_FREE_COPY:
+    if not is_cut or is_cheap or has_tokens(product.x.aval, product.depth):
         return True
     product.remark = "not fused into mlp, since with so few tokens a copy of its halves costs more"
     return False

@@ -80,13 +80,11 @@ class Product:
     def depth(self) -> int:
         return math.prod(self.x.aval.shape[i] for i in positions(self.axes.summed, self.axes.lhs))
 
-    def copies_cheaply(self, tokens_per_element: int) -> bool:
-        """Whether its weight is cast or quantized anyway, or else meets enough tokens."""
-        is_converted = self.recipe or self.weight.aval.dtype != self.parameter.dtype
-        if is_converted and not self.parameter.is_quantized:
-            return True
-        spare = self.x.aval.size - tokens_per_element * self.depth**2
-        return not jax.export.is_symbolic_dim(spare) and spare >= 0
+    @property
+    def copies_its_weight(self) -> bool:
+        """Whether each call casts or quantizes it anyway, so that a rearranged copy is free."""
+        is_converted = bool(self.recipe) or self.weight.aval.dtype != self.parameter.dtype
+        return is_converted and not self.parameter.is_quantized
 
     def is_along_features(self, term: Term) -> bool:
         sizes = zip(term.labels[::-1], term.value.aval.shape[::-1], strict=False)
@@ -213,6 +211,12 @@ def origin_of(x: Value) -> Hashable:
         return x
     order = op.params.get("permutation") or op.params.get("dimensions")
     return origin_of(op.inputs[0]), x.aval, order
+
+
+def has_tokens(x: jax.Array | jax.core.ShapedArray, depth: int, times: int = 1) -> bool:
+    """Whether `x` is known to have that many times as many rows as a row has elements."""
+    spare = x.size - times * depth**2
+    return not jax.export.is_symbolic_dim(spare) and spare >= 0
 
 
 def is_alone(value: Value) -> bool:

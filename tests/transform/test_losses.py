@@ -349,3 +349,14 @@ def test_meshes(rng, mode):
         actual = jax.jit(gradient)(*placed[:2])
     for ours, theirs in zip(actual, expected[1], strict=True):
         assert_close(ours, to_float64(theirs), 3e-3)
+
+
+def test_a_split_vocabulary_may_be_gathered_before_the_loss(rng):
+    def loss(w, x, labels):
+        return LOSSES["optax, integers"](jax.reshard(x @ w, P("x")), labels)
+
+    w, x = on_host(weights(rng, w=(64, V + 1))["w"]), on_host(normal(rng, (2, 3, 64), F32))
+    with jax.set_mesh(cpu_mesh(jax.sharding.AxisType.Explicit)):
+        placed = jax.device_put((w, x, LABELS), (P(None, "y"), P("x"), P("x")))
+        assert outcomes(jaxgemm.accelerate(loss), *placed)[0].startswith(FUSED)
+        assert_alike(jaxgemm.accelerate(loss)(*placed), loss(*placed), 3e-3)

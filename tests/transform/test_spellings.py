@@ -169,7 +169,7 @@ def masters(p):
 def test_products_of_one_input_are_one_launch(p, x):
     fast = jaxgemm.accelerate(projections, "fp8_block", where=every)
     assert custom_calls(cuda_text(fast, masters(p), x)) == ["quantize", "quantize", "gemm"]
-    assert all("in one product with" in each for each in outcomes(fast, p, x))
+    assert all("sharing its input with" in each for each in outcomes(fast, p, x))
 
 
 @pytest.mark.parametrize("recipe", [None, "fp8_block", "mxfp8"])
@@ -189,7 +189,18 @@ def test_a_frozen_weight_gets_no_gradient_for_sharing_an_input(p, x):
     p, fast = masters(p), jaxgemm.accelerate(projections)
     gradient = jax.grad(lambda v: sum(jnp.sin(y).astype(F32).sum() for y in fast(p | {"v": v}, x)))
     report = str(jaxgemm.explain(gradient, p["v"]))
-    assert "only some have gradients" in report and "192" not in report.split("H100")[-1]
+    products = re.findall(r"\n\d+\. .*", report)  # They are v's own, and its gradient.
+    assert len(products) == 2 and "[64,4,12]" in products[0]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "trains", "count"), [(1, False, 2), (8, False, 1), (1, True, 2)]
+)
+def test_stored_weights_are_joined_where_the_copy_pays(p, tokens, trains, count):
+    fast = jax.vmap(jaxgemm.accelerate(lambda p, x: (x @ p["gate"]) * (x @ p["up"])), (None, 0))
+    function = jax.grad(lambda p, x: fast(p, x).astype(F32).sum()) if trains else fast
+    x = jax.ShapeDtypeStruct((tokens, D, D), BF16)
+    assert cuda_text(function, p, x).count("dot_general ") == count
 
 
 def test_a_weight_that_depends_on_the_first_product_is_not_joined(p, x):
