@@ -89,6 +89,11 @@ class Transformer(nnx.Module):
         return self.norm(run(self.blocks, self.embed(tokens))).astype(jnp.bfloat16)
 
 
+def is_in_a_block(path: tuple[Any, ...], layer: nnx.Module) -> bool:
+    """By default a recipe spares products as narrow as these, on which FP8 saves no time."""
+    return path[:1] == ("blocks",)
+
+
 def standard_library() -> bytes:
     root = Path(sysconfig.get_path("stdlib"))
     left_out = {"encodings", "site-packages", "dist-packages", "test"}
@@ -189,7 +194,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Curve]:
 
     models = {"bf16": nnx.eval_shape(create), "fused": fused(None)}
     for recipe in RECIPES:
-        models[recipe] = jaxgemm.flax.accelerate(fused(recipe), recipe)
+        models[recipe] = jaxgemm.flax.accelerate(fused(recipe), recipe, where=is_in_a_block)
 
     print(f"Compiling for {jax.devices()[0].device_kind}")
     with ThreadPoolExecutor() as pool:

@@ -33,7 +33,8 @@ def accelerate(
         fn: A function, or an NNX, Linen or Equinox module. For a module the result is a copy of
             it, whose own parameters are the weights.
         recipe: "fp8_block" or "mxfp8" runs those products and their gradients in FP8. By default
-            it spares vocabularies, routers, thin weights, adapters and products at "highest".
+            it spares vocabularies, routers, thin weights, adapters, products at "highest", and
+            narrow products of many tokens.
         weights: The positional arguments of a function that hold parameters.
         where: `where(path, weight)` picks weights by their keys, shape and dtype, in place of the
             defaults. It returns whether to convert one, a recipe for it, or "dense" for none.

@@ -1,14 +1,14 @@
 """The pass that chooses which products convert, and the recipe of each."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 
 from jaxgemm._api.recipes import RECIPES
 from jaxgemm._program.recipe import Recipe
 from jaxgemm._spec.precision import is_highest
-from jaxgemm._transform.defaults import JAX_PRODUCTS, ROUTER
+from jaxgemm._transform.defaults import JAX_PRODUCTS, ROUTER, narrow_products
 from jaxgemm._transform.graph import Op, Parameter, Path
 from jaxgemm._transform.products import FUSED_WITH_LOSS, Product
 
@@ -23,13 +23,15 @@ class Selection:
     recipe: Recipe | None
     where: Where | None
     spared: dict[Parameter, str]
+    _narrow: set[Product] = dataclasses.field(default_factory=set)
     _answers: dict[Parameter, bool | str] = dataclasses.field(default_factory=dict)
 
-    def select(self, products: Iterable[Product], linear: Collection[Op] = ()) -> None:
+    def select(self, products: Sequence[Product], linear: Collection[Op] = ()) -> None:
         """Makes each picked product its operation's rewrite, and gives it any recipe.
 
         The `linear` ones act on tangents. JAX will transpose those, which a recipe does not allow.
         """
+        self._narrow |= narrow_products(products)
         for product in products:
             if not self.converts(product):
                 # A classifier that reports its accuracy looks like a router, but has a loss.
@@ -69,6 +71,8 @@ class Selection:
         if self.recipe and is_highest(product.precision):
             name = getattr(product.precision, "name", "of an algorithm")
             return f"it asks for the precision {name}"
+        if self.recipe and product in self._narrow:
+            return "it is so narrow that quantizing its many tokens would cost more than FP8 saves"
         return None
 
     def _named_recipe(self, answer: bool | str) -> Recipe | None:

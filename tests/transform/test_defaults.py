@@ -243,3 +243,24 @@ def test_a_head_that_a_checkpoint_computes_again_is_spared(is_chunked):
 def test_a_weight_that_a_row_of_parameters_scales_converts():
     fast = jaxgemm.accelerate(lambda p, x: x @ (p["w"] * p["spared"]), "mxfp8")
     assert outcomes(fast, parameters((1, 64)), X) == ["converted: w, in mxfp8"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "outputs", "is_spared"),
+    [
+        (8192, 512, [2048], True),
+        (8192, 2048, [256, 256], True),
+        (8192, 2048, [512, 256], False),
+        (4096, 512, [2048], False),
+    ],
+)
+def test_a_recipe_spares_narrow_products_of_many_tokens(tokens, width, outputs, is_spared):
+    def model(weights, x):
+        return [x @ w for w in weights]
+
+    types = [jax.ShapeDtypeStruct((width, n), jnp.bfloat16) for n in outputs]
+    x = jax.ShapeDtypeStruct((tokens, width), jnp.bfloat16)
+    for outcome in outcomes(jaxgemm.accelerate(model, "fp8_block"), types, x):
+        assert ("so narrow" in outcome, "in fp8_block" in outcome) == (is_spared, not is_spared)
+    picked = jaxgemm.accelerate(model, "fp8_block", where=lambda *_: True)
+    assert all("in fp8_block" in outcome for outcome in outcomes(picked, types, x))
