@@ -31,18 +31,7 @@ WIDEN = "jaxgemm_widen_v1"
 SORT = "jaxgemm_sort_v1"
 SPREAD = "jaxgemm_spread_v1"
 COMBINE = "jaxgemm_combine_v1"
-_PASSES = (
-    QUANTIZE,
-    DEQUANTIZE,
-    QUANTIZE_BOTH,
-    QUANTIZE_AFFINE,
-    QUANTIZE_DERIVATIVES,
-    REQUANTIZE,
-    RESCALE,
-    WIDEN,
-    AXPY,
-)
-TARGETS = GEMM, MX_GEMM, CHAIN, *_PASSES, AXPY, SORT, SPREAD, COMBINE
+TARGETS = [x for x in list(vars().values()) if isinstance(x, str) and x.startswith("jaxgemm_")]
 
 _FILE_NAME = "libjaxgemm.so"
 _REINSTALL = "Reinstall jaxgemm on Linux with JAXGEMM_KERNELS unset, which compiles it"
