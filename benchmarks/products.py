@@ -194,7 +194,10 @@ class InLayer(NamedTuple):
                 options: Any = {"reduction": "sum", "recipe": self.recipe}
                 return jaxgemm.linear_cross_entropy(x, weights[2].T, labels, **options)
             if self.family == "keeping":
-                return jaxgemm.mlp(x, None, *weights[1:], activation="gelu")
+                return jaxgemm.gemm(x, weights[1], activation="gelu")
+            if self.family.endswith(("activating", "differentiating")):
+                options = {"biases": (None, weights[1][0], None), "recipe": self.recipe}
+                return jaxgemm.mlp(x, None, *weights[1:], activation="gelu", **options)
             if self.is_grouped:
                 choices = jnp.zeros((tokens, 4), jnp.int32), x[:, :4]
                 return jaxgemm.moe(x, *choices, *weights, recipe=self.recipe)

@@ -73,6 +73,11 @@ _KINDS = [
 _DECODING, _EXPERTS = (products.like_decoding,), (products.like_experts,)
 _IN_LAYERS = [
     (1.5, InLayer("keeping", trains=True), _LAYERS),
+    (1.5, InLayer("half_activating", trains=True), _LAYERS),
+    (1, InLayer("half_activating"), _LAYERS),
+    (1.5, InLayer("half_differentiating", trains=True), _LAYERS),
+    (1.5, InLayer("fp8_block_activating", recipe="fp8_block", trains=True), _LAYERS),
+    (1.5, InLayer("fp8_block_differentiating", recipe="fp8_block", trains=True), _LAYERS),
     (1, InLayer("squaring"), _LAYERS),
     *(
         (1.5, InLayer("exponentiating", recipe=x), (products.like_a_vocabulary,))
@@ -82,6 +87,7 @@ _IN_LAYERS = [
     (1.5, InLayer("half_gated"), _LAYERS + _DECODING),
     (1.5, InLayer("half_sloping", trains=True), _LAYERS),
     (1.5, InLayer("fp8_block_gated", recipe="fp8_block", trains=True), _LAYERS),
+    (1, InLayer("transposing", recipe="fp8_block", trains=True), _LAYERS),
     (1, InLayer("fp8_block_paired", recipe="fp8_block", trains=True), _LAYERS),
     (1, InLayer("gated", "fp8_128x128", "fp8_block"), _LAYERS + _DECODING),
     *(

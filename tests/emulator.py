@@ -20,6 +20,7 @@ from jaxgemm._program.steps.gate_gradient import GateGradient, QuantizedGateGrad
 from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FORMATS, FP8_ROWS, I4
 
 _ROW_SUMS = "score_parts", "row_sums"
+_COLUMN_SUMS = "column_sums", "g_gradient_sums", "u_gradient_sums"
 
 
 def call(target, arguments, results, attributes, overwrites=None):
@@ -46,6 +47,8 @@ def call(target, arguments, results, attributes, overwrites=None):
     for name, value in outputs.items():
         if name in _ROW_SUMS:  # A kernel gives one part for each block of a row.
             value = jnp.tile(value / results[name].size("c"), results[name].size("c"))
+        if name in _COLUMN_SUMS:
+            value = jnp.tile(value / results[name].size("r"), (results[name].size("r"), 1))
         value = jnp.einsum(f"ijrc->{results[name].layout}", value) if value.ndim == 4 else value
         arrays[name] = value.astype(arrays[name].dtype)
         assert arrays[name].shape == results[name].array.shape
@@ -80,14 +83,24 @@ def _with_step(inputs, results, attributes):
         twins = {name: inputs.get(twin) for name, twin in names.items()}
         return {"out": u + _gemm(inputs | twins, results, attributes)["out"]}
     gating = Gating(attributes["gating"], attributes.get("limit"))
-    if step == "slope":
-        gradient = GateGradient(inputs["g"], inputs["u"], inputs.get("scores"), gating)
+    if "hidden_values" in results:
+        gradient = GateGradient(None, inputs["u"], None, gating)
+        op = QuantizedGateGradient(gradient, u.astype(BF16), attributes["scale_rounding"], True)
+        forms = (f"{x}_{y}" for x in ("transposed", "hidden") for y in ("values", "scales"))
+        names = "out", "out_scales", *forms, "column_sums"
+        outputs = zip(names, jax.tree.leaves(in_plain_jax(op)), strict=True)
+        return {name: x for name, x in outputs if name in results}
+    if step in ("slope", "activation_derivative"):
+        gradient = GateGradient(inputs.get("g"), inputs["u"], inputs.get("scores"), gating)
         names = "out", *gradient.arrays, *gradient.row_sums
-        return dict(zip(names, gradient.apply(BF16, u.astype(BF16)), strict=True))
+        outputs = dict(zip(names, gradient.apply(BF16, u.astype(BF16)), strict=True))
+        sums = {"column_sums": outputs["out"].sum(-2, F32, keepdims=True)}
+        return outputs | (sums if "column_sums" in results else {})
     own = {k: v for k, v in inputs.items() if k != "bias"} | {"bias": inputs.get("gate_bias")}
     own |= {"b" + k[4:]: v for k, v in inputs.items() if k.startswith("gate") and k != "gate_bias"}
-    g, u = (gating.rounded(x) for x in (_gemm(own, results, attributes)["out"], u))
-    outputs = {"out": gating.hidden(g, u)} | ({"g": g, "u": u} if "g" in results else {})
+    g = gating.rounded(_gemm(own, results, attributes)["out"]) if step == "gate" else None
+    saved = {"g": g, "u": gating.rounded(u)}
+    outputs = {"out": gating.hidden(**saved)} | {k: x for k, x in saved.items() if k in results}
     if "out_scales" in results:
         blocks = quantize(outputs["out"], FP8_ROWS, attributes["scale_rounding"])
         outputs |= {"out": blocks.values, "out_scales": blocks.scales}
@@ -126,8 +139,9 @@ def _requantize(inputs, results, attributes):
 
 def _quantize_derivatives(inputs, results, attributes):
     gating = Gating(attributes["gating"], attributes.get("limit"))
-    step = GateGradient(inputs["g"], inputs["u"], inputs.get("scores"), gating)
-    op = QuantizedGateGradient(step, inputs["hidden_gradient"], attributes["scale_rounding"])
+    step = GateGradient(inputs.get("g"), inputs["u"], inputs.get("scores"), gating)
+    options = attributes["scale_rounding"], "u_gradient_sums" in results
+    op = QuantizedGateGradient(step, inputs["hidden_gradient"], *options)
     return dict(zip(results, jax.tree.leaves(in_plain_jax(op)), strict=True))
 
 

@@ -127,12 +127,17 @@ def integers(x, w):
 
 
 def layers(x, w):
-    """The chained call, and the pass of training in FP8."""
+    """The chained call, and the passes of training in FP8."""
     x, weights = jnp.tile(x, (8, 1))[:1030], (jnp.tile(w[0], 8)[:, :512],) * 2
     weights += (weights[0].T,)
     small = [jaxgemm.prepare(jaxgemm.quantize(w, "mxfp4", axis=-2)) for w in weights]
     layer = functools.partial(jaxgemm.mlp, recipe="fp8_block")
-    return jaxgemm.mlp(x[:5], *small), gradients(lambda x, w: layer(x, *w), x, weights)
+
+    def without_gate(x, w):
+        return layer(x, None, *w[1:], biases=(None, w[0][0], None))
+
+    trained = (gradients(f, x, weights) for f in (lambda x, w: layer(x, *w), without_gate))
+    return jaxgemm.mlp(x[:5], *small), *trained
 
 
 def experts(x, w):
@@ -171,11 +176,16 @@ def with_step(rng, name):
     rows, cols = all_kernels()[name][-2:]
     for choice in (
         Choice(name),
-        Choice(name, 2, 2, splits=1 if "paired" in name or "pingpong" in name else 2),
+        Choice(name, 2, 2, splits=1 + layer_steps.splits_k(name)),
     ):
         layer_steps.check(
             choice, layer_steps.case(rng, name, Gating("silu"), rows + 3, cols + 8, 1696)
         )
+
+
+def transposing(rng, name):
+    for choice in (Choice(name), Choice(name, 2, 2, splits=2)):
+        layer_steps.check(choice, layer_steps.weight_gradient(rng, 259, 131, 1696, BF16))
 
 
 def small_members(x, w):
@@ -234,6 +244,13 @@ if __name__ == "__main__":
     if not unseen:
         pieces._LEAST_WORK = 0
     others = [name for name in OTHERS if name not in unseen]
-    for name in sys.argv[1:] or [*one_kernel_of_each_family(), *steps, *others]:
-        (other if name in OTHERS else with_step if name in STEP_KERNELS else product)(rng, name)
+    runs = dict.fromkeys(OTHERS, other) | dict.fromkeys(STEP_KERNELS, with_step)
+    runs[layer_steps.TRANSPOSING] = transposing
+    for name in sys.argv[1:] or [
+        *one_kernel_of_each_family(),
+        *steps,
+        layer_steps.TRANSPOSING,
+        *others,
+    ]:
+        runs.get(name, product)(rng, name)
         print(name, "ran", flush=True)

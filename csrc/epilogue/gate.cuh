@@ -7,15 +7,34 @@
 
 namespace jaxgemm {
 
+struct Activated {
+  float value, derivative;
+};
+
+struct GateGradients {
+  uint32_t g, u;
+};
+
+// Returns x * sigmoid(argument), from half of the argument and from its derivative.
+JAXGEMM_DEVICE Activated times_sigmoid(float x, float half_argument, float of_argument) {
+  const float sigmoid = sigmoid_of_twice(half_argument), value = x * sigmoid;
+  return {value, fmaf(fmaf(-value, sigmoid, value), of_argument, sigmoid)};
+}
+
+// The sigmoid's argument is x * (linear + cubic * x^2 + quintic * x^4).
+JAXGEMM_DEVICE Activated with_quintic(float x, float linear, float cubic, float quintic) {
+  const float square = fminf(x * x, kSaturatedSquare);
+  const auto polynomial = [&](float a, float b, float c) {
+    return fmaf(fmaf(c * quintic, square, b * cubic), square, a * linear);
+  };
+  return times_sigmoid(x, x * polynomial(0.5f, 0.5f, 0.5f), polynomial(1, 3, 5));
+}
+
 // Most gates are plain SiLU with no limit, and those take half the instructions.
 template <bool kPlain>
 class GateFunction {
  public:
-  static constexpr bool kIsPlain = kPlain;
-
-  struct Gradients {
-    uint32_t g, u;
-  };
+  static constexpr bool kIsPlain = kPlain, kHasGate = true;
 
   JAXGEMM_DEVICE explicit GateFunction(const Gate& gate) : gate_(gate) {}
 
@@ -34,12 +53,13 @@ class GateFunction {
     return pack_pair<DType::kBF16>(activated(gs.x).value * us.x, activated(gs.y).value * us.y);
   }
 
-  JAXGEMM_DEVICE Gradients gradients(uint32_t g, uint32_t u, float2 of_hidden) const {
+  JAXGEMM_DEVICE GateGradients gradients(uint32_t g, uint32_t u, float2 of_hidden) const {
     const float2 gs = gate_argument(g), us = up_factor(u);
     const Activated left = activated(gs.x), right = activated(gs.y);
-    Gradients both{pack_pair<DType::kBF16>(of_hidden.x * us.x * left.derivative,
-                                           of_hidden.y * us.y * right.derivative),
-                   pack_pair<DType::kBF16>(of_hidden.x * left.value, of_hidden.y * right.value)};
+    GateGradients both{
+        pack_pair<DType::kBF16>(of_hidden.x * us.x * left.derivative,
+                                of_hidden.y * us.y * right.derivative),
+        pack_pair<DType::kBF16>(of_hidden.x * left.value, of_hidden.y * right.value)};
     if constexpr (!kPlain) {
       both.g &=
           ~(__hgt2_mask(pair(g), pair(gate_.withins)) | __hle2_mask(pair(g), pair(gate_.floors)));
@@ -49,10 +69,6 @@ class GateFunction {
   }
 
  private:
-  struct Activated {
-    float value, derivative;
-  };
-
   static JAXGEMM_DEVICE __nv_bfloat162 pair(uint32_t bits) {
     return bit_cast<__nv_bfloat162>(bits);
   }
@@ -71,14 +87,46 @@ class GateFunction {
   }
 
   JAXGEMM_DEVICE Activated activated(float g) const {
-    const float linear = gate_.linear, curve = gate_.cubic * g * g;
-    const float bytes_per_block = sigmoid_of_twice(0.5f * g * (kPlain ? 1 : linear + curve)),
-                value = g * bytes_per_block;
-    return {value,
-            bytes_per_block + value * (1 - bytes_per_block) * (kPlain ? 1 : linear + 3 * curve)};
+    const float quintic = gate_.kind == Gate::Kind::kExactGelu ? kErfQuintic : 0;
+    return kPlain ? times_sigmoid(g, 0.5f * g, 1)
+                  : with_quintic(g, gate_.linear, gate_.cubic, quintic);
   }
 
   const Gate& gate_;
+};
+
+// The same for a layer with no gate. It ignores g. It has twice as many activations to compute for
+// a tile, so each kind has code of its own.
+template <Gate::Kind kKind>
+class UngatedFunction {
+ public:
+  static constexpr bool kIsPlain = true, kHasGate = false;
+
+  JAXGEMM_DEVICE uint32_t hidden(uint32_t, uint32_t u) const {
+    const float2 us = unpack_pair<DType::kBF16>(u);
+    return pack_pair<DType::kBF16>(activated(us.x).value, activated(us.y).value);
+  }
+
+  JAXGEMM_DEVICE GateGradients gradients(uint32_t, uint32_t u, float2 of_hidden) const {
+    const float2 us = unpack_pair<DType::kBF16>(u);
+    const auto through = [&](float x, float gradient) {
+      if constexpr (kKind == Gate::Kind::kRelu) return x > 0 ? gradient : 0;
+      return gradient * activated(x).derivative;
+    };
+    return {0, pack_pair<DType::kBF16>(through(us.x, of_hidden.x), through(us.y, of_hidden.y))};
+  }
+
+ private:
+  static JAXGEMM_DEVICE Activated activated(float x) {
+    // Unlike fmaxf, this keeps NaN.
+    if constexpr (kKind == Gate::Kind::kRelu) return {x < 0 ? 0 : x, 0};
+    if constexpr (kKind == Gate::Kind::kSilu) return times_sigmoid(x, 0.5f * x, 1);
+    if constexpr (kKind == Gate::Kind::kExactGelu)
+      return with_quintic(x, kErfLinear, kErfCubic, kErfQuintic);
+    constexpr float kLinear = kGeluLinear, kCubic = kGeluCubic;
+    return times_sigmoid(x, x * fmaf(x * x, kCubic / 2, kLinear / 2),
+                         fmaf(x * x, 3 * kCubic, kLinear));
+  }
 };
 
 // The backward pass through a gate, for a few neighbouring elements of a hidden row. The forward
@@ -122,9 +170,19 @@ struct GateDerivatives {
   }
 };
 
-template <class F>
+template <bool kHasGate = true, class F>
 JAXGEMM_DEVICE void with_gate(const Gate& gate, F&& body) {
-  with_constant(gate.is_plain, [&](auto plain) { body(GateFunction<plain>(gate)); });
+  if constexpr (kHasGate) {
+    with_constant(gate.is_plain, [&](auto plain) { body(GateFunction<plain>(gate)); });
+  } else if (gate.kind == Gate::Kind::kGelu) {
+    body(UngatedFunction<Gate::Kind::kGelu>{});
+  } else if (gate.kind == Gate::Kind::kExactGelu) {
+    body(UngatedFunction<Gate::Kind::kExactGelu>{});
+  } else if (gate.kind == Gate::Kind::kRelu) {
+    body(UngatedFunction<Gate::Kind::kRelu>{});
+  } else {
+    body(UngatedFunction<Gate::Kind::kSilu>{});
+  }
 }
 
 }  // namespace jaxgemm

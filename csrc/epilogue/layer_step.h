@@ -7,12 +7,19 @@
 
 namespace jaxgemm {
 
+// x * sigmoid(x * (linear + cubic * x^2 + quintic * x^4)) is within 2.6e-5 of GELU's erf form, and
+// its derivative within 1.1e-4, with these minimax coefficients. The tanh form is 4.7e-4 away.
+constexpr float kErfLinear = 1.5950158f, kErfCubic = 0.074011295f, kErfQuintic = -7.0303396e-4f;
+// The sigmoid has saturated by this x^2, and beyond it that polynomial would turn back.
+constexpr float kSaturatedSquare = 49;
+
 // hidden = activation(clamp(g, floor, limit)) * (clamp(u, -limit, limit) + up_offset)
 //
 // The activation is g * sigmoid(g * (linear + cubic * g^2)). ReLU is that with a floor of zero and
-// a huge `linear`.
+// a huge `linear`. GELU's erf form has one more term. A layer with no gate has only
+// hidden = activation(u).
 struct Gate {
-  enum class Kind { kSilu, kGelu, kRelu, kGptOss };
+  enum class Kind : uint8_t { kSilu, kGelu, kRelu, kGptOss, kExactGelu };
 
   Gate() = default;
   Gate(Kind kind, float limit);
@@ -21,7 +28,10 @@ struct Gate {
   float within = 0, beyond = 0;  // These are the bf16 numbers on either side of the limit.
   uint32_t withins = 0, caps = 0, floors = 0;  // Each of these holds one bf16 number twice.
   bool is_plain = true;                        // Whether this is SiLU with no limit.
+  Kind kind = Kind::kSilu;
 };
+
+constexpr int kSummedRows = 16;
 
 // g and u are the pre-activations of the gate and of the up projection, rounded to bf16. Every
 // matrix but the weights has the result's shape, and aligned rows.
@@ -37,6 +47,8 @@ struct LayerStep {
     // Reduces each row of the result to `row_sums`. The kernel brings its own epilogue for that.
     kRowSums,
     kExponentials,  // See Exponentials, which has all but its `row_sums` and `out_scales`.
+    kActivation,    // This and the next are kGate and kGateDerivative for a layer that has no gate.
+    kActivationDerivative,
   };
 
   Kind kind = Kind::kNone;
@@ -47,13 +59,14 @@ struct LayerStep {
   // `hidden` then gets those scored rows.
   Matrix scores, hidden;
   // This has one float32 for each block of kScaleBlock columns, which the caller adds up in a fixed
-  // order. With scores, that gives their gradient.
+  // order. With scores, that gives their gradient. kActivationDerivative may instead sum each
+  // column over every kSummedRows rows, for the gradient of a bias.
   Matrix row_sums;
   Matrix gate_a, gate_a_scales;
   // Each of these has the layout of its counterpart in the up projection.
   Matrix gate_b, gate_scales, gate_zero_points;
   Fusion gate_fusion;
-  // If these scales are given, kGate or kExponentials quantizes the result to block FP8.
+  // If these scales are given, the step quantizes the result to block FP8.
   Matrix out_scales;
   Rounding rounding = Rounding::kNearest;
 };
@@ -74,8 +87,21 @@ struct Exponentials {
   Matrix maxima, argmaxima, logit_sums;
 };
 
+// A kActivationDerivative that quantizes its result also writes the transposes of that result and
+// of the hidden rows, in that order and in block FP8. Its column sums then cover kScaleBlock rows
+// each.
+struct TransposedForms {
+  Matrix values[2], scales[2];
+};
+
+// Throws unless a layer that has no gate can use this function.
+void check_without_gate(const Gate& gate);
+
 // Throws unless `scores` is absent, or has one float32 for each row of `hidden` while `parts` has
 // one for each block.
 void check_scores(const Matrix& scores, const Matrix& parts, const Matrix& hidden);
+
+// Throws unless `sums` is absent, or has a row of float32 for every `rows` rows of `summed`.
+void check_column_sums(const Matrix& sums, int rows, const Matrix& summed);
 
 }  // namespace jaxgemm

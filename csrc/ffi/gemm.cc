@@ -78,8 +78,8 @@ Repack read_repack(const Call& call, const std::string& name) {
 LayerStep read_step(const Call& call, const GemmProblem& p) {
   using Kind = LayerStep::Kind;
   LayerStep step;
-  step.kind = call.option<Kind>(
-      "step", {"none", "keep", "gate", "slope", "pair", "row_sums", "exponentials"});
+  step.kind = call.option<Kind>("step", {"none", "keep", "gate", "slope", "pair", "row_sums",
+                                         "exponentials", "activation", "activation_derivative"});
   if (step.kind == Kind::kNone) return step;
   if (step.kind == Kind::kExponentials) step.out_scales = call.optional_matrix("out_scales");
   if (step.kind == Kind::kRowSums || step.kind == Kind::kExponentials) {
@@ -97,8 +97,12 @@ LayerStep read_step(const Call& call, const GemmProblem& p) {
   }
   step.u = call.optional_matrix("u");
   if (step.kind == Kind::kSavePreActivation) return step;
-  step.g = call.optional_matrix("g");
   step.gate = read_gate(call);
+  if (step.kind != Kind::kGateDerivative) step.out_scales = call.optional_matrix("out_scales");
+  if (step.out_scales) step.rounding = read_rounding(call);
+  if (step.kind == Kind::kActivationDerivative) step.row_sums = call.optional_matrix("column_sums");
+  if (step.kind == Kind::kActivation || step.kind == Kind::kActivationDerivative) return step;
+  step.g = call.optional_matrix("g");
   if (step.kind == Kind::kGateDerivative) {
     step.g_gradient = call.matrix("g_gradient");
     if ((step.scores = call.optional_matrix("scores"))) {
@@ -111,8 +115,6 @@ LayerStep read_step(const Call& call, const GemmProblem& p) {
   step.gate_fusion.bias = call.optional_matrix("gate_bias");
   step.gate_fusion.row_factors = p.fusion.row_factors;
   step.gate_fusion.col_factors = call.optional_matrix("gate_factors").transposed();
-  step.out_scales = call.optional_matrix("out_scales");
-  if (step.out_scales) step.rounding = read_rounding(call);
   return step;
 }
 
@@ -166,6 +168,10 @@ struct Gemm {
     problem.step = read_step(call, problem);
     if (problem.step.kind == LayerStep::Kind::kExponentials) {
       problem.exponentials = read_exponentials(call);
+    }
+    if (problem.step.kind == LayerStep::Kind::kActivationDerivative && problem.step.out_scales) {
+      problem.transposed = {{call.matrix("transposed_values"), call.matrix("hidden_values")},
+                            {call.matrix("transposed_scales"), call.matrix("hidden_scales")}};
     }
     if (redo) {
       problem.step.g = redo->step.g;

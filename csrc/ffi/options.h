@@ -24,7 +24,7 @@ inline Rounding read_rounding(const Call& call) {
 }
 
 inline Gate read_gate(const Call& call) {
-  return {call.option<Gate::Kind>("gating", {"silu", "gelu", "relu", "gpt_oss"}),
+  return {call.option<Gate::Kind>("gating", {"silu", "gelu", "relu", "gpt_oss", "gelu_exact"}),
           call.attribute_or("limit", INFINITY)};
 }
 

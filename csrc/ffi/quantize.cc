@@ -78,24 +78,29 @@ void run_quantize_affine(const Call& call) {
 void prepare_quantize_derivatives(const Call&) { load_quantize_derivatives(); }
 
 void run_quantize_derivatives(const Call& call) {
-  const Matrix g = call.matrix("g"), scores = call.optional_matrix("scores");
+  const Matrix g = call.optional_matrix("g"), u = call.matrix("u");
+  const Matrix scores = call.optional_matrix("scores");
   const auto form = [&](const std::string& name, const Matrix& dense) {
+    if (!dense) return QuantizeProblem{};
     const Conversion c{dense, call.matrix(name + "values"), call.matrix(name + "scales"), {}, 1,
                        128};
     return QuantizeProblem{c, {}, read_rounding(call)};
   };
-  const auto transposed_form = [&](const std::string& name) {
-    return form(name + "transposed_", g.transposed());
+  const auto transposed_form = [&](const std::string& name, const Matrix& dense) {
+    return form(name + "transposed_", dense.transposed());
   };
   const QuantizeDerivatives problem{
       read_gate(call),
       g,
-      call.matrix("u"),
+      u,
       call.matrix("hidden_gradient"),
-      {form("g_gradient_", g), form("u_gradient_", g)},
-      {transposed_form("g_gradient_"), transposed_form("u_gradient_"), transposed_form("hidden_")},
+      {form("g_gradient_", g), form("u_gradient_", u)},
+      {transposed_form("g_gradient_", g), transposed_form("u_gradient_", u),
+       transposed_form("hidden_", u)},
       scores,
-      scores ? call.matrix("score_parts") : Matrix{}};
+      scores ? call.matrix("score_parts") : Matrix{},
+      {g ? call.optional_matrix("g_gradient_sums") : Matrix{},
+       call.optional_matrix("u_gradient_sums")}};
   check_quantize_derivatives(problem);
   launch_quantize_derivatives(problem, call.stream());
 }

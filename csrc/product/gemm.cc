@@ -95,6 +95,17 @@ void check_exponentials(const GemmProblem& p) {
   require(p.fusion.activation == Activation::kNone, "logits take no activation");
 }
 
+void check_transposed_forms(const GemmProblem& p) {
+  require(p.step.rounding == Rounding::kExactUp, "the scales of gradients must round 'exact_up'");
+  for (int i = 0; i < 2; ++i) {
+    const Matrix& m = p.transposed.values[i];
+    require(m.dtype == DType::kE4M3 && m.rows == p.n() && m.cols == p.m() && m.row_major() &&
+                has_aligned_contiguous_rows(m) && m.batch_size() == 1 && p.out.batch_size() == 1,
+            m, " must be e4m3 with aligned rows, and the transpose of the one matrix ", p.out);
+    check_blocks_of_rows(p.transposed.scales[i], m);
+  }
+}
+
 void check_step(const GemmProblem& p) {
   using Kind = LayerStep::Kind;
   const LayerStep& s = p.step;
@@ -113,25 +124,36 @@ void check_step(const GemmProblem& p) {
     require(!*m || (m->dtype == DType::kBF16 && same_layout(*m, p.out)), *m,
             " must be bf16, in the layout of the result ", p.out);
   }
-  require(s.kind == Kind::kSavePreActivation
-              ? bool(s.u)
-              : bool(s.g) == bool(s.u) && (s.g || s.kind == Kind::kGate),
+  const bool has_gate = s.kind == Kind::kGate || s.kind == Kind::kGateDerivative;
+  const bool makes_hidden_rows = s.kind == Kind::kGate || s.kind == Kind::kActivation;
+  require((s.u || makes_hidden_rows) && bool(s.g) == (has_gate && s.u),
           "this step lacks its buffer 'g' or 'u'");
   require(s.kind == Kind::kSavePreActivation || p.a.dtype != DType::kF16,
           "a gate takes no f16 operands");
   const Fusion& f = p.fusion;
   require(s.kind == Kind::kSavePreActivation ||
               (!f.alpha && !f.c && f.activation == Activation::kNone && f.bias.rows == 1 &&
-               s.gate_fusion.bias.rows == 1 && (s.kind == Kind::kGate || !f.bias)),
+               s.gate_fusion.bias.rows == 1 && (makes_hidden_rows || !f.bias)),
           "a gate takes only factors and rows of biases, and its derivative only factors");
   check_scores(s.scores, s.row_sums, p.out);
+  if (s.out_scales) {
+    require(p.n() % kScaleBlock == 0 && (has_gate || is_fp8(p.a.dtype)), "the result ", p.out,
+            " must be whole blocks, and with no gate come from FP8");
+    check_blocks_of_rows(s.out_scales, p.out);
+  }
+  if (!has_gate && s.kind != Kind::kSavePreActivation) {
+    check_without_gate(s.gate);
+    require(p.groups.axis == Groups::Axis::kNone && f.bias.col_stride <= 1,
+            "a layer with no gate takes no groups, and only a contiguous bias");
+  }
+  if (s.kind == Kind::kActivationDerivative) {
+    check_column_sums(s.row_sums, s.out_scales ? kScaleBlock : kSummedRows, p.out);
+    if (s.out_scales) check_transposed_forms(p);
+  }
   if (s.kind != Kind::kGate) return;
 
   check_gate_operands(p);
   check_fusion(s.gate_fusion, p);
-  if (!s.out_scales) return;
-  require(p.n() % kScaleBlock == 0, "the result ", p.out, " must be whole blocks");
-  check_blocks_of_rows(s.out_scales, p.out);
 }
 
 void check_groups(const GemmProblem& p) {

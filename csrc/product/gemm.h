@@ -78,6 +78,7 @@ struct GemmProblem {
   bool has_successor = false;
   Matrix next_weights;        // Optional. The next kernel reads these, so this one prefetches them.
   Exponentials exponentials;  // This is for a step of that kind.
+  TransposedForms transposed;
 
   Start start() const { return awaits_a || awaits_b ? Start::kEarly : Start::kInOrder; }
   int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }

@@ -91,6 +91,11 @@ class StartGate {
   bool passed_ = false;
 };
 
+// A mainloop calls this while its wgmmas run, if it is given nothing else to do.
+struct Idle {
+  JAXGEMM_DEVICE void operator()() const {}
+};
+
 // A position in a ring of buffers, with the parity that its barriers are waited on.
 struct RingCursor {
   int index = 0;

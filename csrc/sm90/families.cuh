@@ -12,7 +12,9 @@
 #include "sm90/mainloop/register.cuh"
 #include "sm90/mainloop/widened.cuh"
 #include "sm90/store/exponentials.cuh"
+#include "sm90/store/quantized_derivatives.cuh"
 #include "sm90/store/sum_of_squares.cuh"
+#include "sm90/store/transposing.cuh"
 
 namespace jaxgemm::sm90::family {
 
@@ -83,6 +85,9 @@ template <int kRows, int kCols>
 using fp8_integers4 = widened</*kIntegers=*/true, kRows, kCols>;
 
 template <int kRows, int kCols>
+using fp8_block_transposing = Transposing<fp8_block<kRows, kCols>>;
+
+template <int kRows, int kCols>
 using half_keeping = WithStep<half<kRows, kCols>, LayerStep::Kind::kSavePreActivation>;
 
 template <int kRows, int kCols>
@@ -100,6 +105,20 @@ using fp8_block_exponentiating = WithExponentials<fp8_block<kRows, kCols>>;
 template <int kRows, int kCols>
 using half_sloping =
     WithStep<half<kRows, kCols>, LayerStep::Kind::kGateDerivative, /*kUnderNextTile=*/true>;
+
+template <int kRows, int kCols>
+using half_activating =
+    WithStep<half<kRows, kCols>, LayerStep::Kind::kActivation, /*kUnderNextTile=*/true>;
+
+template <int kRows, int kCols>
+using half_differentiating =
+    WithStep<half<kRows, kCols>, LayerStep::Kind::kActivationDerivative, /*kUnderNextTile=*/true>;
+
+template <int kRows, int kCols>
+using fp8_block_activating = WithStep<fp8_block<kRows, kCols>, LayerStep::Kind::kActivation>;
+
+template <int kRows, int kCols>
+using fp8_block_differentiating = WithQuantizedDerivatives<fp8_block<kRows, kCols>>;
 
 // A gated tile's width counts the columns of both weights.
 template <class Mainloop>

@@ -188,6 +188,8 @@ void describe_step(const GemmProblem& p, StepParams& params) {
   params.u_map = map(step.u);
   params.hand_over = HandOver(p.next_weights);
   params.exponentials = p.exponentials;
+  params.transposed = p.transposed;
+  for (int i = 0; i < 2; ++i) params.transposed_maps[i] = map(p.transposed.values[i]);
 }
 
 // Whether each tile is a whole product of 16-bit matrices, so that memory alone sets the pace.
@@ -256,14 +258,15 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
             "TMA cannot address the operand ", *operand,
             ": its contiguous axis must be padded to a multiple of 16 bytes");
   }
-  require(kernel.swapped || p.out.row_major() || p.n() == 1,
+  require(kernel.swapped || !kernel.has_slots || p.out.row_major() || p.n() == 1,
           "the rows of the result must be contiguous");
   require(s.cluster_m >= 1 && s.cluster_n >= 1 && s.cluster_m <= 2 && s.cluster_n <= 2,
           "a cluster has 1 or 2 blocks each way, not ", s.cluster_m, "x", s.cluster_n);
   require(p.gather.side == Gather::Side::kNone ||
               (p.gather.side == Gather::Side::kA ? s.cluster_n : s.cluster_m) == 1,
           "blocks cannot share a gathered operand");
-  const int max_splits = p.groups.divide_depth() || kernel.ping_pong_consumers > 1 || p.step.gate_a
+  const int max_splits = p.groups.divide_depth() || kernel.ping_pong_consumers > 1 ||
+                                 p.step.gate_a || p.transposed.values[0]
                              ? 1
                              : kMaxClusterSize / (s.cluster_m * s.cluster_n);
   require(s.splits >= 1 && s.splits <= max_splits, "K can be split 1 to ", max_splits,
@@ -272,7 +275,7 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
           s.blocks_per_sm);
   require(!(kernel.swapped && p.step.gate_fusion.row_factors),
           "this kernel's gate takes no factors of a");
-  require(!p.step.out_scales || kernel.step == LayerStep::Kind::kExponentials ||
+  require(!p.step.out_scales || kernel.step != LayerStep::Kind::kGate ||
               (!kernel.swapped && kernel.result_cols() == kScaleBlock),
           "this kernel cannot quantize its result");
   SharedLayout(kernel, p, fitted(kernel, p, s));

@@ -106,6 +106,8 @@ struct StepParams : Params {
   CUtensorMap g_map, u_map;
   HandOver hand_over;
   Exponentials exponentials;
+  TransposedForms transposed;
+  CUtensorMap transposed_maps[2];
 };
 
 // What the host must know of one compiled kernel.

@@ -10,11 +10,12 @@ import numpy as np
 from jaxgemm._arrays.node import Node, static
 from jaxgemm._spec.formats import F32
 
+EXACT_GELU = "gelu_exact"  # Kernels have this one as a layer's step, but not in an Epilogue.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
     "silu": jax.nn.silu,
-    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    EXACT_GELU: functools.partial(jax.nn.gelu, approximate=False),
 }
 
 

@@ -53,7 +53,7 @@ def plan(op: Op, gpu: Gpu, picks: Picks = as_named) -> Plan:
 
 
 def _price(way: Plan) -> float:
-    is_unfused = isinstance(way.op, Product) and len(way.op.steps) == 1 and way.parts
+    is_unfused = isinstance(way.op, Product) and len(way.op.steps) == 1 and way.parts[1:]
     return way.microseconds * (_UNFUSED_MARGIN if is_unfused else 1)
 
 
@@ -107,7 +107,8 @@ def _in_parts(op: Op, gpu: Gpu, picks: Picks) -> Plan:
         return Plan(op, (Work("chained: one call runs both", -_CHAIN_MICROSECONDS),), parts, calls)
     if isinstance(op, Product) and op.steps:
         text = f"unfused: the step '{op.steps[-1]}' runs after the product"
-        return Plan(op, (Work(text),), parts)
+        # With only one part, the step has become a term of its Epilogue.
+        return Plan(op, (Work(text),) if parts[1:] else (), parts)
     uses_xla = not parts or (isinstance(op, Product) and op.epilogue.terms)
     work = Work("pass: XLA runs it", pass_time(op, gpu))
     return Plan(op, (work,) if uses_xla and _has_work(op) else (), parts)

@@ -27,6 +27,7 @@ from jaxgemm._program.gating import Gating
 from jaxgemm._program.op import Outputs
 from jaxgemm._program.product import Weight
 from jaxgemm._program.recipe import Recipe
+from jaxgemm._program.steps.gate import g_and_u
 from jaxgemm._program.steps.gate_gradient import GateGradient
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.axes import G, K, Labels, M, N
@@ -53,7 +54,8 @@ def obstacle(
     options: Options, x: jax.Array, weights: Weights, experts: jax.Array | None = None
 ) -> str | None:
     """Why those programs cannot express the layer, if they cannot."""
-    frozen = [w for w, *_ in filter(None, weights) if isinstance(w, ScaledArray)]
+    present = [w for w, *_ in filter(None, weights)]
+    frozen = [w for w in present if isinstance(w, ScaledArray)]
     sizes = [size for leaf in jax.tree.leaves((x, experts, weights)) for size in leaf.shape]
     recipe, on_mesh = options.recipe, is_on_mesh(options, x, weights)
     of_experts = {
@@ -70,12 +72,11 @@ def obstacle(
             for w in frozen
         ),
         "only 'fp8_block' is fused": recipe and not recipe.activations.is_block_fp8,
-        "the erf form of GELU is not fused": options.activation.name == "gelu_exact",
-        "a recipe is fused only with a gate": weights.gate is None,
         "gate and up differ in their formats or layouts": weights.gate
         and jax.tree.flatten(types_of(weights.gate.weight))
         != jax.tree.flatten(types_of(weights.up.weight)),
-        "a recipe is fused only if all weights are dense, or none": recipe and 0 < len(frozen) < 3,
+        "a recipe is fused only if all weights are dense, or none": recipe
+        and 0 < len(frozen) < len(present),
         "a recipe is fused only on one device, or inside `shard_map`": recipe and on_mesh,
     }
     return next((text for text, holds in reasons.items() if holds), None)
@@ -92,8 +93,9 @@ def _gated(options: Options, tokens: Labels, weights: Weights, c: jax.Array | No
         return Weight(*stored(w, (G, *labels)), Epilogue(bias=bias))
 
     assert options.activation.name
-    gating = Gating(options.activation.name, options.activation.limit)
-    each = tuple(map(weight, filter(None, weights), _LABELS, (None, None, c)))
+    gating = Gating(options.activation.name, options.activation.limit, weights.gate is not None)
+    given = zip(weights, _LABELS, (None, None, c), strict=True)
+    each = tuple(weight(w, labels, c) for w, labels, c in given if w)
     dtype = getattr(c, "dtype", BF16)
     return Gated(each, tokens, gating, options.recipe, options.precision, dtype, options.yields)
 
@@ -147,9 +149,9 @@ def _mlp_forward(recipe: Recipe, _: Gated, x: jax.Array, layer: Gated) -> tuple[
     rows, columns = bind(recipe.rows(x, BOTH))
     columns = columns, [layout_of(w.values) for w in layer.weights[-2:]]
     layer, backward = layer.quantized(bind, for_gradients=True)
-    out, g, u = layer.forward(bind, rows, saves=True)
+    out, *pre_activations = layer.forward(bind, rows, saves=True)
     without_terms = tuple(Weight(w.values, w.labels) for w in backward.weights)
-    return out, (columns, backward.replace(weights=without_terms), g, u)
+    return out, (columns, backward.replace(weights=without_terms), *g_and_u(pre_activations))
 
 
 def _mlp_backward(
@@ -158,8 +160,8 @@ def _mlp_backward(
     ((x, layouts), layer, g, u), (dy_rows, dy_columns) = saved, bind(recipe.rows(dy, BOTH))
     x, dy_columns = map(marked, (x, dy_columns), layouts)
     step, columns = GateGradient(g, u, None, layer.gating), {"x": x, "dy": dy_columns}
-    gradients = layer.backward(bind, step, dy_rows, columns.__getitem__)
-    du, dg, _ = layer.gating.backward(g, u, gradients.hidden)
+    has_biases = any(w.epilogue.terms for w in types.weights[:-1])
+    gradients = layer.backward(bind, step, dy_rows, columns.__getitem__, has_biases)
 
     def of_weight(w: Weight, dw: jax.Array, cotangent: jax.Array) -> Weight:
         def summed(term: jax.Array) -> jax.Array:
@@ -168,7 +170,9 @@ def _mlp_backward(
 
         return Weight(dw, w.labels, jax.tree.map(summed, w.epilogue))
 
-    weights = tuple(map(of_weight, types.weights, gradients.weights, (dg, du, dy)))
+    # Without biases there are no sums, and no terms to read what stands in for them.
+    cotangents = *(gradients.biases or [dy] * len(types.weights[1:])), dy
+    weights = tuple(map(of_weight, types.weights, gradients.weights, cotangents))
     return gradients.x, types.replace(weights=weights)
 
 

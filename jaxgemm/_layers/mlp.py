@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The MLP, with or without a gate."""
 
 import functools
 
@@ -82,12 +82,13 @@ def run(options: Options, x: jax.Array, weights: Weights, residual: jax.Array | 
     def composed(x: jax.Array, weights: Weights, residual: jax.Array | None) -> jax.Array:
         return down(_hidden(options, x, weights), weights, residual)
 
-    if weights.gate is None and options.recipe is None:
-        note_layer("mlp", x, weights, options, "fused: the first product runs the activation")
-    elif reason := fused.obstacle(options, x, weights):
+    reason = fused.obstacle(options, x, weights)
+    if reason and weights.gate is None and options.recipe is None:
+        note_layer("mlp", x, weights, options, "the activation is the first product's epilogue")
+    elif reason:
         note_layer("mlp", x, weights, options, unfused(reason), "pass: the activation")
     else:
-        line = "fused, unless the gated product below says otherwise"
+        line = "fused, unless the first product below says otherwise"
         note_layer("mlp", x, weights, options, line)
         if fused.is_on_mesh(options, x, weights):
             return down(fused.hidden(options, x, weights), weights, residual)

@@ -19,7 +19,7 @@ from jaxgemm._primitives.define import (
     not_differentiable,
     op_of,
 )
-from jaxgemm._program.conversions import BOTH, TRANSPOSED, Dequantize, Quantize, in_form
+from jaxgemm._program.conversions import AS_STORED, BOTH, TRANSPOSED, Dequantize, Quantize, in_form
 from jaxgemm._program.op import Outputs, Run
 from jaxgemm._program.steps.gate_gradient import QuantizedGateGradient
 from jaxgemm._sharding.shard import Shard
@@ -51,14 +51,17 @@ def _labelled(op: Quantizing | Dequantize) -> Labelled:
     if isinstance(op, Dequantize):
         labels = tuple(range(op.blocks.ndim))
         return labelled((op.blocks, labels), results=[oriented(labels, op.transposed)])
-    # The gate's derivative gives two gradients in both forms, and the hidden rows transposed.
-    forms = op.forms if isinstance(op, Quantize) else BOTH + BOTH + TRANSPOSED
+    if isinstance(op, Quantize):
+        forms = op.forms
+    else:
+        count = len(op.gradients)
+        forms = BOTH * count + TRANSPOSED + AS_STORED * count * op.sums_columns
     leaves = [op.x] if isinstance(op, Quantize) else jax.tree.leaves(op)
     labels = tuple(range(leaves[0].ndim))
     return labelled(*((x, labels) for x in leaves), results=[in_form(labels, x) for x in forms])
 
 
-def _on_shard(run: Run, shard: Shard, op: Quantizing) -> tuple[Blocks, ...]:
+def _on_shard(run: Run, shard: Shard, op: Quantizing) -> Outputs:
     if isinstance(op, Quantize):
         rows, cols = (shard.splits.get(op.x.ndim - axis, ()) for axis in (2, 1))
         if op.format.has_tensor_scale and rows + cols:
@@ -66,7 +69,9 @@ def _on_shard(run: Run, shard: Shard, op: Quantizing) -> tuple[Blocks, ...]:
             op = op.replace(amax=from_bits(lax.pmax(to_bits(finite_amax(op.x)), rows + cols)))
         if op.format.block_cols is None:
             op = op.replace(row_split=rows if op.forms[0] else cols)
-    return run(op)
+        return run(op)
+    rows = shard.splits.get(op.dh.ndim - 2, ())
+    return tuple(x if isinstance(x, Blocks) else lax.psum(x, rows) for x in run(op))
 
 
 def _batch(to_front: ToFront, op: Quantizing | Dequantize, dims: object, _: object) -> object:

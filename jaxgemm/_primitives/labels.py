@@ -45,8 +45,10 @@ def batched_terms(to_front: ToFront, epilogue: Epilogue, dims: Epilogue) -> Epil
 
 def labelled_product(op: Product | Chain) -> Labelled:
     if isinstance(op, Product):
-        return labelled(*_parts(op), results=[op.out_labels] * len(op.outputs))
-    pairs = [(x, op.then.input_labels) for x in jax.tree.leaves(op.first)]
+        more = (labels for step in op.steps for labels in step.output_labels(op.out_labels))
+        return labelled(*_parts(op), results=[op.out_labels, *more])
+    arrays = jax.tree.leaves(op.first, lambda x: isinstance(x, Epilogue))
+    pairs = [(x, op.then.input_labels) for x in arrays]
     if isinstance(first := op.first, Product):
         # An activation needs all of its sum. An axis that has no label is never split.
         whole = dict.fromkeys(first.axes.summed)
@@ -72,12 +74,11 @@ def on_shard(run: Run, shard: Shard, op: Product | Chain) -> Outputs:
         return part.expand(summing) if is_summed or (part is op and shard.summed) else run(part)
 
     outputs = summing(op)
-    if isinstance(op, Product) and (sums := [x for step in op.steps for x in step.row_sums]):
-        names = [x for step in op.steps for x in (*step.arrays, *step.row_sums)]
-        last = len(op.out_labels) - 1
-        across = shard.splits.get(op.out_labels[last], ()) + shard.scattered.get(last, ())
-        pairs = zip(("out", *names), outputs, strict=True)
-        return tuple(lax.psum(x, across) if name in sums else x for name, x in pairs)
+    if isinstance(op, Product) and any(sums := [x for step in op.steps for x in step.summed_axes]):
+        labels = enumerate(op.out_labels)
+        cuts = [shard.splits.get(label, ()) + shard.scattered.get(i, ()) for i, label in labels]
+        pairs = zip(outputs, [(), *sums], strict=True)
+        return tuple(lax.psum(x, sum((cuts[i] for i in axes), ())) for x, axes in pairs)
     return outputs
 
 

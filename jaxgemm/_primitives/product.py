@@ -34,11 +34,13 @@ from jaxgemm._program.conversions import Dequantize
 from jaxgemm._program.op import Op, Outputs
 from jaxgemm._program.product import Chain, Product
 from jaxgemm._program.recipe import QuantizedProduct
-from jaxgemm._program.steps.gate import Gate, GateTangent
+from jaxgemm._program.steps.column_sums import ColumnSums
+from jaxgemm._program.steps.gate import Gate, GateTangent, g_and_u
 from jaxgemm._program.steps.gate_gradient import GateGradient
 from jaxgemm._program.steps.pre_activation import SavePreActivation
+from jaxgemm._program.steps.step import Step
 from jaxgemm._spec.axes import Axes
-from jaxgemm._spec.formats import BF16
+from jaxgemm._spec.formats import BF16, F32
 
 
 def bind(op: Op, out_sharding: object = None) -> Any:
@@ -135,7 +137,11 @@ def _batch_block(to_front: ToFront, op: Product | Chain, dims: Any, sharding: Sh
     if isinstance(op.first, Product):
         first: Op = batched(to_front, op.first, dims.first, label)
     else:
-        first = to_front(op.first, dims.first)
+        assert isinstance(op.first, GateTangent)
+        terms = batched_terms(to_front, op.first.terms, dims.first.terms)
+        first = to_front(*(x.replace(terms=Epilogue()) for x in (op.first, dims.first))).replace(
+            terms=terms
+        )
     return block(Chain(first, batched(to_front, op.then, dims.then, label)))
 
 
@@ -163,11 +169,15 @@ def _gated_jvp(first: Product, then: Product, tangents: Chain) -> tuple[Outputs,
     one product with the gate's derivative as a step."""
     (gate,), moves = first.steps, tangents.first
     assert isinstance(moves, Product) and isinstance(gate, Gate)
-    hidden, g, u = bind(first.replace(steps=(gate.replace(saves=True),)))
+    # With no gate, that product also sums the bias's gradient, so its tangent stays apart.
+    bias = None if gate.gating.has_gate else moves.epilogue.bias
+    bare, others = (x if bias is None else x.with_epilogue(Epilogue()) for x in (first, moves))
+    (hidden,), linear = gate.linearized(
+        lambda step: bind(first.replace(steps=(step,))), _accumulators_tangents(bare, others, None)
+    )
     out, terms = jvp_of(bind, then.replace(inputs=(hidden,)), tangents.then.replace(inputs=(None,)))
     if jax.tree.leaves(moves):
-        dg, du = _accumulators_tangents(first, moves, None)
-        linear = GateTangent(dg, du, g, u, gate.gating)
+        linear = linear.replace(terms=Epilogue(bias=None if bias is None else bias.astype(F32)))
         terms += block(Chain(linear, then.with_epilogue(Epilogue())))
     return out, (total(terms),)
 
@@ -179,9 +189,13 @@ def _transpose_block(
         raise NotImplementedError("A layer is not linear, so it has no transpose. Use `jax.vjp`.")
     (hidden, weight, out), precision = op.then.axes, op.then.precision
     factors = gradient_operands(cotangent, op.then.rhs, BF16, precision)
-    step = GateGradient(gate.g, gate.u, None, gate.gating)
-    gradient = Product.of(*factors, Axes(out, weight, hidden), BF16, precision, steps=(step,))
-    yield from zip((gate.du, gate.dg), bind(gradient.replace(yields=op.then.yields)), strict=True)
+    steps: list[Step] = [GateGradient(*g_and_u(gate.pre_activations), None, gate.gating)]
+    if (bias := gate.terms.bias) is not None:
+        sizes = enumerate(getattr(bias, "aval", bias).shape[:-1], -len(hidden))
+        steps.append(ColumnSums(tuple(axis for axis, size in sizes if size == 1)))
+    gradient = Product.of(*factors, Axes(out, weight, hidden), BF16, precision, steps=tuple(steps))
+    linear = *gate.tangents[::-1], *gate.terms.terms.values()
+    yield from zip(linear, bind(gradient.replace(yields=op.then.yields)), strict=True)
 
 
 plain = Operation[Product]("product", _batch, _jvp, _transpose, labelled_product, on_shard)

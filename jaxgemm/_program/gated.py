@@ -1,4 +1,4 @@
-"""A gated layer in bf16 or block FP8, as products and passes. `mlp` and `moe` both run these."""
+"""A layer in bf16 or block FP8, as products and passes. `mlp` and `moe` both run these."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -16,7 +16,11 @@ from jaxgemm._program.recipe import Recipe
 from jaxgemm._program.routing import Gathered
 from jaxgemm._program.steps.add import Add
 from jaxgemm._program.steps.gate import Gate
-from jaxgemm._program.steps.gate_gradient import GateGradient, QuantizedGateGradient
+from jaxgemm._program.steps.gate_gradient import (
+    GateGradient,
+    QuantizedGateGradient,
+    QuantizingGateGradient,
+)
 from jaxgemm._program.steps.quantize import QuantizeRows
 from jaxgemm._program.steps.step import Step
 from jaxgemm._spec.axes import Axes, B, G, K, Labels, M, N, oriented, swap_last_two
@@ -31,12 +35,12 @@ class Gradients(NamedTuple):
     x: jax.Array
     weights: list[jax.Array]
     cotangents: list[Rows]  # Each weight's product has one, as `weight_gradient` takes it.
-    hidden: jax.Array | None  # Only block FP8 writes this one to memory.
+    biases: list[jax.Array]  # Only block FP8 gives them, on request, and none for down.
     scores: jax.Array | None = None
 
 
 class Gated(Node):
-    weights: tuple[Weight, ...]  # They are gate, up and down.
+    weights: tuple[Weight, ...]  # They are any gate, up and down.
     tokens: Labels = static()  # The labels of the input's other axes.
     gating: Gating = static()
     recipe: Recipe | None = static()
@@ -64,35 +68,46 @@ class Gated(Node):
 
     def hidden(self, x: Rows, saves: bool = False) -> Product:
         quantizes = [QuantizeRows(self.rounding)] if self.rounding else []
-        return self._product((x,), self.weights[:2], K, N, Gate(self.gating, saves), *quantizes)
+        return self._product((x,), self.weights[:-1], K, N, Gate(self.gating, saves), *quantizes)
 
     def output(self, *hidden: Operand) -> Product:
-        return self._product(hidden, self.weights[2:], N, OUT).replace(dtype=self.dtype)
+        return self._product(hidden, self.weights[-1:], N, OUT).replace(dtype=self.dtype)
 
     def forward(self, run: Run, x: Rows, saves: bool) -> Outputs:
-        """The result and, if it `saves` them for the backward pass, g and u."""
+        """The result and, if it `saves` them for the backward pass, the pre-activations."""
         if not saves:
             return run(Chain(self.hidden(x), self.output()))
-        hidden, g, u = run(self.hidden(x, saves))
-        return *run(self.output(hidden)), g, u
+        hidden, *saved = run(self.hidden(x, saves))
+        return *run(self.output(hidden)), *saved
 
     def backward(
-        self, run: Run, step: GateGradient, dy_rows: Rows, columns: Callable[[str], Rows]
+        self,
+        run: Run,
+        step: GateGradient,
+        dy_rows: Rows,
+        columns: Callable[[str], Rows],
+        sums_columns: bool = False,
     ) -> Gradients:
         """`columns("x")` and `columns("dy")` give those arrays as `weight_gradient` takes them."""
-        gate, up, down = (Weight(w.values, w.labels) for w in self.weights)
+        *first, down = (Weight(w.values, w.labels) for w in self.weights)
+        count, of_hidden = len(first), self._product((dy_rows,), (down,), OUT, N)
         if self.rounding:
-            (dh,) = run(self._product((dy_rows,), (down,), OUT, N))
-            forms = run(QuantizedGateGradient(step, dh, self.rounding))
-            dg, dg_columns, du, du_columns, hidden, *of_scores = forms
-            cotangents = [dg_columns, du_columns, columns("dy")]
+            options = self.rounding, sums_columns
+            if step.g is None:
+                quantizing = QuantizingGateGradient(None, step.u, None, self.gating, *options)
+                found = run(of_hidden.replace(steps=(quantizing,)))
+            else:
+                found = run(QuantizedGateGradient(step, run(of_hidden)[0], *options))
+            forms, (hidden, *sums) = found[: 2 * count], found[2 * count :]
+            rows, cotangents = forms[::2], [*forms[1::2], columns("dy")]
         else:
-            du, dg, hidden, *of_scores = run(self._product((dy_rows,), (down,), OUT, N, step))
-            dh, cotangents = None, [dg, du, dy_rows]
-        (dx,) = run(self._product((dg, du), (gate, up), N, K, Add()))
-        pairs = zip(((x := columns("x")), x, hidden), cotangents, strict=True)
+            du, dg, hidden, *sums = run(of_hidden.replace(steps=(step,)))
+            rows, cotangents = (dg, du), [dg, du, dy_rows]
+        (dx,) = run(self._product(rows, tuple(first), N, K, *[Add()] * (count - 1)))
+        pairs = zip((*[columns("x")] * count, hidden), cotangents, strict=True)
         of_weights = [self.weight_gradient(run, *pair) for pair in pairs]
-        return Gradients(dx, of_weights, cotangents, dh, *of_scores)
+        biases = count * sums_columns
+        return Gradients(dx, of_weights, cotangents, sums[:biases], *sums[biases:])
 
     def weight_gradient(self, run: Run, x: Rows, dy: Rows) -> jax.Array:
         """Sums along the tokens, which in block FP8 are the operands' last axis."""

@@ -1,4 +1,7 @@
-"""The function that makes a layer's hidden rows from g and u, its gate's and its up product."""
+"""The function that makes a layer's hidden rows from its pre-activations.
+
+Those are g and u, the results of the gate's and of the up product. A layer with no gate has only u.
+"""
 
 import functools
 from collections.abc import Callable
@@ -34,6 +37,7 @@ class Gating(NamedTuple):
 
     name: str
     limit: float | None = None
+    has_gate: bool = True
 
     def __str__(self) -> str:
         return self.name if self.limit is None else f"{self.name}, limit {self.limit:g}"
@@ -52,20 +56,22 @@ class Gating(NamedTuple):
             x = jnp.where((size > within) & (size < beyond), sided, x)
         return x.astype(BF16)
 
-    def hidden(self, g: jax.Array, u: jax.Array) -> jax.Array:
+    def hidden(self, g: jax.Array | None, u: jax.Array) -> jax.Array:
+        if g is None:
+            return ACTIVATIONS[self.name](u.astype(accumulator_dtype(u.dtype))).astype(u.dtype)
         wide = (x.astype(accumulator_dtype(u.dtype)) for x in capped(g, u, self.limit, u.dtype))
         return GATINGS[self.name](*wide).astype(u.dtype)
 
     def backward(
-        self, g: jax.Array, u: jax.Array, dh: jax.Array, scores: jax.Array | None = None
+        self, g: jax.Array | None, u: jax.Array, dh: jax.Array, scores: jax.Array | None = None
     ) -> tuple[jax.Array, ...]:
-        """From the hidden rows' gradient `dh`: u's gradient, g's, and the hidden rows again.
+        """From the hidden rows' gradient `dh`: u's gradient, any g's, and the hidden rows again.
 
         With `scores`, those rows are `hidden * scores`, and the scores' gradient comes last.
         """
         hidden, pullback = jax.vjp(self.hidden, g, u)
         if scores is None:
-            return *pullback(dh)[::-1], hidden
+            return *jax.tree.leaves(pullback(dh))[::-1], hidden
         hidden, dh = hidden.astype(scores.dtype), dh.astype(scores.dtype)
         dg, du = pullback((dh * scores).astype(u.dtype))
         return du, dg, (hidden * scores).astype(u.dtype), (hidden * dh).sum(-1, keepdims=True)

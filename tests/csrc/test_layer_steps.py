@@ -7,9 +7,10 @@ import pytest
 
 import jaxgemm
 from jaxgemm._api.multiply import stored
+from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._cuda.families import family_of
-from jaxgemm._cuda.plan.problem import Choice
+from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import all_kernels
 from jaxgemm._portable.quantize import quantize
 from jaxgemm._primitives.product import bind
@@ -18,25 +19,37 @@ from jaxgemm._program.op import in_plain_jax
 from jaxgemm._program.product import Product, Weight
 from jaxgemm._program.softmax import Objective
 from jaxgemm._program.steps.add import Add
+from jaxgemm._program.steps.column_sums import ColumnSums
 from jaxgemm._program.steps.exponentials import Exponentials
 from jaxgemm._program.steps.gate import Gate
-from jaxgemm._program.steps.gate_gradient import GateGradient, QuantizedGateGradient
+from jaxgemm._program.steps.gate_gradient import (
+    GateGradient,
+    QuantizedGateGradient,
+    QuantizingGateGradient,
+)
 from jaxgemm._program.steps.pre_activation import SavePreActivation
 from jaxgemm._program.steps.quantize import QuantizeRows
 from jaxgemm._program.steps.sum_of_squares import SumOfSquares
 from jaxgemm._spec.axes import Axes
 from jaxgemm._spec.formats import FP8_ROWS
 from tests.families import FAMILIES, STEP_KERNELS, force, host_operand
+from tests.layers.reference import PLAIN
 from tests.reference import BF16, F32, assert_close, cuda_text, same_bits, to_float64
 
 AXES = Axes((0, 1), (2, 1), (0, 2))
-GATINGS = Gating("silu"), Gating("gpt_oss", 1.3), Gating("gelu"), Gating("relu", 2.0)
+GATINGS = Gating("silu"), Gating("gpt_oss", 1.3), Gating("gelu_exact"), Gating("relu", 2.0)
+UNGATED = [Gating(name, has_gate=False) for name in ("silu", "gelu_exact", "gelu", "relu")]
+TRANSPOSING = "sm90_fp8_block_transposing_128x256"
 CPU = jax.devices("cpu")[0]
 
 
 def case(rng, name, gating, m, n, k, saves=True, rounding=None, format=None):
     """A Product for the kernel."""
     (kind,) = family_of(name).step_lists[0]
+    if not family_of(name).has_gate:
+        gating = UNGATED[GATINGS.index(gating)]
+    if kind is QuantizingGateGradient:
+        m, n = m + -m % 16, n + -n % 128
     family = FAMILIES[all_kernels()[name].family.rpartition("_")[0]]
 
     def weight(activation=None, **shapes):
@@ -70,13 +83,28 @@ def case(rng, name, gating, m, n, k, saves=True, rounding=None, format=None):
             [kind(labels, offsets, floors, n - 3, objective, False)],
             [weight(bias=(1, n))],
         )
+    elif kind is QuantizingGateGradient:
+        steps = [kind(None, host_operand(rng, (m, n), BF16), None, gating, "exact_up", saves)]
     elif kind is GateGradient:
-        steps = [kind(*(host_operand(rng, (m, n), BF16) for _ in "gu"), None, gating)]
+        g, u = (host_operand(rng, (m, n), BF16) for _ in "gu")
+        steps = [kind(g if gating.has_gate else None, u, None, gating)]
+        steps += [ColumnSums((-2,))] * (saves and not gating.has_gate)
     else:
         steps = [Gate(gating, saves), *[QuantizeRows(rounding)] * bool(rounding)]
-        weights = [weight(bias=(1, n)) if saves else weight() for _ in range(2)]
+        weights = [weight(bias=(1, n)) if saves else weight() for _ in range(1 + gating.has_gate)]
     described = AXES.lhs, AXES.out, np.dtype(BF16), jax.lax.Precision.DEFAULT
     return Product(tuple(inputs), tuple(weights), *described, tuple(steps))
+
+
+def weight_gradient(rng, m, n, k, dtype):
+    with jax.default_device(CPU):
+        rows = (quantize(host_operand(rng, (x, k), BF16), FP8_ROWS, "exact_up") for x in (m, n))
+        x, dy = jax.device_get(list(rows))
+    return Product.of(x, dy, AXES, np.dtype(dtype), jax.lax.Precision.DEFAULT, coarse_scales=True)
+
+
+def splits_k(name):
+    return family_of(name).most_splits(Problem(1, 1, 1, 1, 1, 1, 2), 1) > 1
 
 
 def run(choice, product):
@@ -90,10 +118,20 @@ def on_cpu(product):
 
 
 def check(choice, product):
-    for actual, wanted in zip(
-        *map(jax.tree.leaves, (run(choice, product), on_cpu(product))), strict=True
-    ):
-        assert_close(actual, to_float64(wanted), 6e-3)
+    assert_alike(run(choice, product), on_cpu(product))
+
+
+def assert_alike(outputs, wanted):
+    """A number that was rounded the other way may get the next code in FP8."""
+    for actual, expected in zip(outputs, wanted, strict=True):
+        if isinstance(expected, Blocks):
+            assert_close(decoded(actual), decoded(expected), 2e-2)
+        else:
+            assert_close(actual, to_float64(expected), 6e-3)
+
+
+def decoded(blocks):
+    return to_float64(jaxgemm.ScaledArray._wrap(jax.device_get(blocks), False))
 
 
 @pytest.mark.parametrize("name", STEP_KERNELS)
@@ -101,10 +139,7 @@ def test_the_planner_and_the_handler_take_them(backend, rng, monkeypatch, name):
     product = case(rng, name, GATINGS[1], 9, 128, 256)
     wanted = on_cpu(product)
     force(monkeypatch, Choice(name))
-    for actual, expected in zip(
-        *map(jax.tree.leaves, (jax.jit(bind)(product), wanted)), strict=True
-    ):
-        assert_close(actual, to_float64(expected), 6e-3)
+    assert_alike(jax.jit(bind)(product), wanted)
     assert backend == "emulated" or name in cuda_text(bind, product)
 
 
@@ -120,7 +155,7 @@ def test_edges_and_schedules(rng, name):
     )
     for index, (schedule, sizes) in enumerate(cases):
         gating = GATINGS[(index + 1) % 4]
-        schedule = schedule[:2] if "paired" in name or "pingpong" in name else schedule
+        schedule = schedule if splits_k(name) else schedule[:2]
         check(Choice(name, *schedule), case(rng, name, gating, *sizes, saves=index != 2))
 
 
@@ -141,23 +176,61 @@ def test_other_formats(rng, name, format):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("splits", [1, 2])
-def test_the_hidden_rows_are_quantized_as_quantize_would(splits):
-    choice, outs = Choice("sm90_fp8_block_gated_128x256", splits=splits), []
+@pytest.mark.parametrize(
+    ("name", "n"),
+    [("gated_128x256", 384), ("activating_128x256", 9088), ("activating_128x128", 9088)],
+)
+def test_the_hidden_rows_are_quantized_as_quantize_would(name, n, splits):
+    choice, outs = Choice(f"sm90_fp8_block_{name}", splits=splits), []
     for rounding in (None, "exact_up"):
         rng = np.random.default_rng(0)
         outs.append(
-            run(choice, case(rng, choice.kernel, GATINGS[0], 300, 384, 512, True, rounding))[0]
+            run(choice, case(rng, choice.kernel, GATINGS[0], 601, n, 512, True, rounding))[0]
         )
     wanted = quantize(jax.device_put(outs[0], CPU), FP8_ROWS, "exact_up")
     jax.tree.map(same_bits, outs[1], wanted)
 
 
-@pytest.mark.parametrize("gating", GATINGS, ids=str)
+@pytest.mark.parametrize(
+    ("schedule", "m", "n", "k"),
+    [((1, 1, 1), 7, 33, 200), ((2, 1, 1), 520, 388, 512), ((1, 2, 2), 300, 130, 1280)],
+)
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_weight_gradient_is_stored_transposed(backend, rng, schedule, m, n, k, dtype):
+    check(Choice(TRANSPOSING, *schedule), weight_gradient(rng, m, n, k, dtype))
+
+
+@pytest.mark.parametrize("gating", [*GATINGS, *UNGATED], ids=repr)
 @pytest.mark.parametrize("shape", [(256, 384), (2, 70, 200)])
 def test_the_quantized_gate_gradient(backend, rng, gating, shape):
     g, u, dh = (host_operand(rng, shape, BF16) for _ in range(3))
-    forms = jax.jit(bind)(QuantizedGateGradient(GateGradient(g, u, None, gating), dh, "exact_up"))
-    du, dg, hidden = map(to_float64, gating.backward(*map(jnp.asarray, (g, u, dh))))
-    wanted = dg, dg.mT, du, du.mT, hidden.mT
-    for blocks, dense in zip(forms, wanted, strict=True):
+    step = GateGradient(g if gating.has_gate else None, u, None, gating)
+    outputs = jax.jit(bind)(QuantizedGateGradient(step, dh, "exact_up", sums_columns=True))
+    found = gating.backward(*jax.tree.map(jnp.asarray, (step.g, u, dh)))
+    hidden, *gradients = map(to_float64, found[::-1])
+    wanted = [*(form for x in gradients for form in (x, x.mT)), hidden.mT]
+    for blocks, dense in zip(outputs, wanted, strict=False):
         assert_close(jaxgemm.dequantize(jaxgemm.ScaledArray._wrap(blocks, False), F32), dense, 3e-2)
+    for sums, dense in zip(outputs[len(wanted) :], gradients, strict=True):
+        assert_close(sums, dense.sum(-2, keepdims=True), 6e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gating", UNGATED, ids=str)
+def test_an_activation_and_its_derivative_across_bf16(gating):
+    """The products are by the identity. The bounds tell the two GELUs apart."""
+    x = np.arange(2**16, dtype=np.uint16).view(BF16).reshape(-1, 128)
+    size = np.abs(x.astype(F32))
+    x = np.where((size > 1e-30) & (size < 1e18), x, np.zeros_like(x))
+    options = np.eye(128, dtype=BF16), AXES, np.dtype(BF16), jax.lax.Precision.DEFAULT
+    forward = Product.of(x, *options, steps=(Gate(gating, saves=True),))
+    backward = Product.of(np.ones_like(x), *options, steps=(GateGradient(None, x, None, gating),))
+    (hidden, u), (derivative,) = (
+        run(Choice(f"sm90_half_{family}_128x128"), product)
+        for family, product in (("activating", forward), ("differentiating", backward))
+    )
+    same_bits(u, x)
+    with jax.enable_x64(), jax.default_device(CPU):
+        wanted = jax.jvp(PLAIN[gating.name], (to_float64(x),), (np.ones(x.shape),))
+    for actual, exact, bound in zip((hidden, derivative), wanted, (1.5e-4, 4e-4), strict=True):
+        np.testing.assert_allclose(to_float64(actual), exact, 2**-8, bound)

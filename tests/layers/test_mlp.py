@@ -1,6 +1,7 @@
 """`mlp` against float64, under transformations and on meshes."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxgemm._cuda.device import H100
 from tests import gpus
 from tests.layers import reference
 from tests.layers.reference import arguments, assert_matches, expected, with_gradients, with_recipe
-from tests.meshes import Explicit, cpu_mesh, on_host, typed_modes
+from tests.meshes import Auto, Explicit, cpu_mesh, on_host, typed_modes
 from tests.reference import (
     BF16,
     F16,
@@ -51,6 +52,11 @@ def check(rng, given, **options):
         (SMALL, {"kind": "int4_1x32", "gated": False}, {"activation": "relu"}),
         (((2, 40), 160, 136, 72), {"kind": F32}, {"recipe": "fp8_block"}),
         (SMALL, {"gated": False}, {"recipe": "mxfp8"}),
+        (((2, 72), 160, 144, 72), {"gated": False}, {"recipe": "fp8_block", "activation": "gelu"}),
+        (SMALL, {"gated": False, "biased": False}, {"recipe": "fp8_block"}),
+        (SMALL, {"gated": False, "kind": "fp8_128x128"}, {"recipe": "fp8_block"}),
+        (((), 64, 96, 40), {"gated": False}, {"activation": "relu"}),
+        (SMALL, {}, {"recipe": "fp8_block", "activation": "gelu_exact"}),
         (SMALL, {"kind": "fp8_128x128"}, {"recipe": "fp8_block"}),
         (((), 64, 96, 40), {"kind": "nvfp4"}, {"recipe": "mxfp8"}),
     ],
@@ -72,7 +78,7 @@ def test_random_layers(layer_seed):
     kind = [BF16, "mxfp4", "nvfp4", "fp8_128x128", "mxfp8", "int4_1x128"][seed // 3]
     given = arguments(rng, (int(sizes[0]),), *map(int, sizes[1:]), kind, gated=seed % 5 > 0)
     recipe = [None, "fp8_block", "mxfp8"][seed % 3]
-    check(rng, given, recipe=recipe, activation=str(rng.choice(["silu", "gelu"])))
+    check(rng, given, recipe=recipe, activation=str(rng.choice(["silu", "gelu", "gelu_exact"])))
 
 
 def test_a_recipe_quantizes_as_quantized_dot_general_does(rng):
@@ -113,9 +119,12 @@ def test_an_activation_may_hold_a_parameter(rng):
         )
 
 
-@pytest.mark.parametrize(("kind", "recipe"), [(BF16, None), (BF16, "mxfp8"), ("mxfp4", "mxfp8")])
-def test_vmap_scan_and_remat(rng, kind, recipe):
-    stack = arguments(rng, (8,), 32, 64, 32, kind, experts=(2,))
+@pytest.mark.parametrize(
+    ("kind", "recipe", "gated"),
+    [(BF16, None, True), (BF16, None, False), (BF16, "mxfp8", True), ("mxfp4", "mxfp8", True)],
+)
+def test_vmap_scan_and_remat(rng, kind, recipe, gated):
+    stack = arguments(rng, (8,), 32, 64, 32, kind, experts=(2,), gated=gated)
 
     def model(layer, x, **weights):
         def member(x):
@@ -129,6 +138,30 @@ def test_vmap_scan_and_remat(rng, kind, recipe):
     actual = jax.jit(functools.partial(with_gradients, functools.partial(model, ours)))(stack, dy)
     theirs = functools.partial(model, with_recipe(reference.mlp, recipe, stack))
     assert_matches(actual, expected(theirs, stack, dy), recipe)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+@pytest.mark.parametrize("policy", [None, jaxgemm.dots_saveable])
+def test_remat_changes_no_gradient_without_a_gate(rng, recipe, policy):
+    given, dy = arguments(rng, *SMALL, gated=False), normal(rng, (3, 8, 40))
+    layer = functools.partial(jaxgemm.mlp, activation="gelu", recipe=recipe)
+    both = layer, jax.checkpoint(layer, policy=policy)
+    plain, redone = (jax.jit(functools.partial(with_gradients, x))(given, dy) for x in both)
+    assert_matches(redone, jax.tree.map(to_float64, plain))
+
+
+def test_each_example_has_its_own_bias_gradient(backend, rng):
+    x, _, up, down, (_, bias, _) = arguments(rng, *SMALL, gated=False).values()
+
+    def gradients(layer, x, up, down, bias):
+        def total(bias, x):
+            return layer(x, None, up, down, biases=(None, bias, None)).sum()
+
+        return jax.vmap(jax.grad(total), (None, 0))(bias, x)
+
+    wanted = gradients(reference.mlp, *(each.astype(F32) for each in (x, up, down, bias)))
+    ours = jax.jit(functools.partial(gradients, jaxgemm.mlp))(x, up, down, bias)
+    assert_close(ours, to_float64(wanted), 2e-2)
 
 
 def test_other_derivatives_are_right_or_raise(rng):
@@ -180,11 +213,32 @@ def test_meshes(rng, mode, kind, recipe, tokens, features, hidden):
 
 
 @pytest.mark.parametrize("recipe", [None, "fp8_block"])
-def test_keeps_little_between_the_passes(rng, recipe):
-    given = arguments(rng, (256,), 128, 384, 128)
-    kept = reference.kept_between_passes(functools.partial(jaxgemm.mlp, recipe=recipe), given)
-    hidden = sorted(x.dtype.itemsize for x in kept if x.size == 256 * 384)
-    assert hidden == ([2, 2] if recipe else [2, 2, 2])
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("has_mesh", [True, False])
+def test_bias_gradients_sum_over_devices(rng, recipe, gated, has_mesh):
+    """Where only the arrays name the mesh, the layer is traced as for one device."""
+    given = on_host(arguments(rng, (256,), 128, 256, 128, gated=gated))
+    dy, layer = on_host(normal(rng, (256, 128))), functools.partial(jaxgemm.mlp, recipe=recipe)
+    function, mesh = functools.partial(with_gradients, layer), cpu_mesh(Auto)
+    with jax.default_device(jax.devices("cpu")[0]):
+        wanted = jax.tree.map(to_float64, jax.jit(function)(given, dy))
+    specs = {"x": P("x"), "gate": P(None, "y"), "up": P(None, "y"), "down": P("y"), "biases": P()}
+    shardings = jax.tree.map(functools.partial(jax.NamedSharding, mesh), (specs, P("x")))
+    with jax.set_mesh(mesh if has_mesh else None):
+        actual = jax.jit(function, in_shardings=shardings)(given, dy)
+    assert_matches(actual, wanted, recipe)
+
+
+@pytest.mark.parametrize(
+    ("gated", "activation", "counts"),
+    [(True, "silu", (3, 2)), (False, "gelu", (2, 1)), (False, "relu", (1, 1))],
+)
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_keeps_little_between_the_passes(rng, recipe, gated, activation, counts):
+    given = arguments(rng, (256,), 128, 384, 128, gated=gated)
+    layer = functools.partial(jaxgemm.mlp, activation=activation, recipe=recipe)
+    kept = reference.kept_between_passes(layer, given)
+    assert [x.dtype for x in kept if x.size == 256 * 384] == [BF16] * counts[bool(recipe)]
 
 
 @pytest.mark.hopper
@@ -243,6 +297,28 @@ def test_training_leaves_xla_no_activation(recipe, mapped):
     assert "stablehlo.exponential" not in text and "stablehlo.logistic" not in text
 
 
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+@pytest.mark.parametrize(("gated", "mapped"), [(False, False), (False, True), (True, False)])
+@pytest.mark.hopper
+def test_xla_computes_nothing_of_the_hidden_width(recipe, gated, mapped):
+    """Neither for the activation nor for a bias's gradient, with weights stored `[out, in]`."""
+
+    def layer(x, gate, up, down, bias):
+        biases = bias if gated else None, bias, None
+        options = {"activation": "gelu_exact", "biases": biases, "recipe": recipe}
+        return jaxgemm.mlp(x, gate.mT if gated else None, up.mT, down.mT, **options)
+
+    def step(*arrays):
+        out, pullback = jax.vjp(jax.vmap(layer, (0, *[None] * 4)) if mapped else layer, *arrays)
+        return pullback(out)
+
+    shapes = (64, 128, 1024), (4096, 1024), (4096, 1024), (1024, 4096), (4096,)
+    text = cuda_text(step, *(jax.ShapeDtypeStruct(shape, BF16) for shape in shapes))
+    assert "erfc" not in text
+    is_summed_by_xla = gated and not recipe
+    assert is_summed_by_xla or not re.search(r"(8192|64x128)x4096xf32", text)
+
+
 @pytest.mark.parametrize(
     ("sizes", "changes", "says"),
     [
@@ -260,24 +336,34 @@ def test_explain_says_what_is_fused(sizes, changes, says):
     assert f"mlp: bfloat16[{sizes[0]}, {sizes[1]}]" in text and says in text
 
 
-def test_forward_mode_and_second_derivatives_of_the_fused_layer(rng):
-    x, *weights, _ = arguments(rng, (4,), 16, 32, 8).values()
+@pytest.mark.parametrize("gated", [True, False])
+def test_forward_mode_and_second_derivatives_of_the_fused_layer(rng, gated):
+    x, *weights, _ = arguments(rng, (4,), 16, 32, 8, gated=gated).values()
 
     def derivatives(layer, x, *weights):
-        slope = jax.grad(lambda x: layer(x, *weights).sum())
-        forward = jax.jvp(lambda x: layer(x, *weights), (x,), (x,))[1]
+        def biased(x):
+            return layer(x, *weights, biases=(None, x[:2].ravel(), None))
+
+        slope = jax.grad(lambda x: biased(x).sum())
+        forward = jax.jvp(biased, (x,), (x,))[1]
         return forward, jax.jvp(slope, (x,), (x,))[1], jax.grad(lambda x: slope(x).sum())(x)
 
     ours = jax.jit(functools.partial(derivatives, jaxgemm.mlp))(x, *weights)
-    wanted = derivatives(reference.mlp, *(each.astype(F32) for each in (x, *weights)))
+    wanted = derivatives(reference.mlp, *jax.tree.map(lambda x: x.astype(F32), (x, *weights)))
     for actual, wide in zip(ours, wanted, strict=True):
         assert_close(actual, to_float64(wide), 3e-2)
 
 
-@pytest.mark.parametrize("mapped", ["x", "gate", "down", "biases", "gate up down biases"])
+@pytest.mark.parametrize(
+    ("mapped", "gated"),
+    [
+        *((x, True) for x in ("x", "gate", "down", "biases", "gate up down biases")),
+        *((x, False) for x in ("x", "up", "biases")),
+    ],
+)
 @pytest.mark.parametrize("recipe", [None, "fp8_block"])
-def test_any_argument_may_be_mapped(backend, rng, mapped, recipe):
-    stack = arguments(rng, (2, 32), 32, 128, 16, experts=(2,))
+def test_any_argument_may_be_mapped(backend, rng, mapped, gated, recipe):
+    stack = arguments(rng, (2, 32), 32, 128, 16, experts=(2,), gated=gated)
     axes = {name: 0 if name in mapped.split() else None for name in stack}
     given = {k: x if axes[k] == 0 else jax.tree.map(lambda y: y[0], x) for k, x in stack.items()}
 

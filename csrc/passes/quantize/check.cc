@@ -66,12 +66,15 @@ void check_rescale(const Rescale& problem) {
 
 void check_quantize_derivatives(const QuantizeDerivatives& p) {
   for (const Matrix* m : {&p.g, &p.u, &p.hidden_gradient}) {
-    require(m->dtype == DType::kBF16 && same_layout(*m, p.g), *m,
-            " must be bf16, in the layout of ", p.g);
+    require(!*m || (m->dtype == DType::kBF16 && same_layout(*m, p.u)), *m,
+            " must be bf16, in the layout of ", p.u);
   }
-  check_scores(p.scores, p.score_parts, p.g);
-  for (const QuantizeProblem& form : p.along_rows) check_quantize(form);
-  for (const QuantizeProblem& form : p.along_cols) check_quantize(form);
+  check_scores(p.scores, p.score_parts, p.u);
+  if (!p.g) check_without_gate(p.gate);
+  require(p.g || !p.scores, "a layer with no gate takes no scores");
+  for (int i = !p.g; i < 2; ++i) check_quantize(p.along_rows[i]);
+  for (int i = !p.g; i < 3; ++i) check_quantize(p.along_cols[i]);
+  for (const Matrix& sums : p.column_sums) check_column_sums(sums, kScaleBlock, p.u);
 }
 
 void check_requantize(const Requantize& p) {

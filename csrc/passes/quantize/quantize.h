@@ -35,10 +35,12 @@ struct QuantizeBoth {
 // A gate's backward pass, for training in block FP8. All the matrices have one shape.
 struct QuantizeDerivatives {
   Gate gate;
-  Matrix g, u, hidden_gradient;
+  Matrix g, u, hidden_gradient;  // A layer with no gate has no g, and no gradient of it.
   // These are for the gradient of g, the gradient of u, and the hidden rows, in that order.
   QuantizeProblem along_rows[2], along_cols[3];
   Matrix scores, score_parts;  // These are optional, and mean what they do in a LayerStep.
+  // These are optional. They sum each column of the two gradients over every kScaleBlock rows.
+  Matrix column_sums[2];
 };
 
 void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, int block_cols);

@@ -9,10 +9,6 @@
 
 namespace jaxgemm::sm90 {
 
-struct Idle {
-  JAXGEMM_DEVICE void operator()() const {}
-};
-
 // When it is swapped, it puts the result's rows on the side of wgmma that comes in any multiple of
 // 16. Its tiles can then fit the number of tokens, and fill the last wave.
 template <class TileShape, Gather::Side kSide = Gather::Side::kNone>

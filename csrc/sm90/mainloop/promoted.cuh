@@ -64,18 +64,22 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
         reader_(params, role, Shape::warpgroup_down(warp)),
         row_position_(Shape::fragment_down(warp, 0) + lane_index() / 4 * 2) {}
 
-  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& accum, const Tile&, int k_tiles) {
+  // Calls `meanwhile` while each pass's wgmmas run.
+  template <class F = Idle>
+  JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& accum, const Tile&, int k_tiles,
+                               F&& meanwhile = {}) {
 #pragma unroll
     for (auto& fragment : accum) {
 #pragma unroll
       for (float& sum : fragment) sum = 0;
     }
     if constexpr (kScaled) {
-      sum_k_tiles<Element, Element>(accum, k_tiles);
+      sum_k_tiles<Element, Element>(accum, k_tiles, meanwhile);
     } else {
       with_constant(params_.a().dtype == DType::kE4M3, [&](auto a_e4m3) {
-        with_constant(params_.b().dtype == DType::kE4M3,
-                      [&](auto b_e4m3) { sum_k_tiles<Fp8<a_e4m3>, Fp8<b_e4m3>>(accum, k_tiles); });
+        with_constant(params_.b().dtype == DType::kE4M3, [&](auto b_e4m3) {
+          sum_k_tiles<Fp8<a_e4m3>, Fp8<b_e4m3>>(accum, k_tiles, meanwhile);
+        });
       });
     }
   }
@@ -131,17 +135,17 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
     const float* scales;
   };
 
-  template <class A, class B>
-  JAXGEMM_DEVICE void sum_k_tiles(typename Shape::Accumulator& accum, int k_tiles) {
+  template <class A, class B, class F>
+  JAXGEMM_DEVICE void sum_k_tiles(typename Shape::Accumulator& accum, int k_tiles, F&& meanwhile) {
     Progress at{0, reader_.acquire(), nullptr};
     if constexpr (kPairsKTiles) {
 #pragma unroll 1
-      while (at.k_tile + 1 < k_tiles) take_k_tiles<2, A, B>(accum, k_tiles, at);
-      if (at.k_tile < k_tiles) take_k_tiles<1, A, B>(accum, k_tiles, at);
+      while (at.k_tile + 1 < k_tiles) take_k_tiles<2, A, B>(accum, k_tiles, at, meanwhile);
+      if (at.k_tile < k_tiles) take_k_tiles<1, A, B>(accum, k_tiles, at, meanwhile);
     } else {
 #pragma unroll 1
       do {
-        take_k_tiles<1, A, B>(accum, k_tiles, at);
+        take_k_tiles<1, A, B>(accum, k_tiles, at, meanwhile);
       } while (at.k_tile < k_tiles);
     }
     if constexpr (kScaled) scale_reader_.release();
@@ -150,8 +154,9 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
   // While one consumer promotes, the other's wgmmas run. So the tensor cores stay busy only if the
   // promotion is all that lies between one consumer's wgmmas. Every barrier and scale is therefore
   // fetched while its own wgmmas run.
-  template <int kKTiles, class A, class B>
-  JAXGEMM_DEVICE void take_k_tiles(typename Shape::Accumulator& accum, int k_tiles, Progress& at) {
+  template <int kKTiles, class A, class B, class F>
+  JAXGEMM_DEVICE void take_k_tiles(typename Shape::Accumulator& accum, int k_tiles, Progress& at,
+                                   F&& meanwhile) {
     constexpr int kLastPass = Shape::kPasses * kColPasses - 1;
     static_assert(kKTiles == 1 || kLastPass == 0);
     int stages[kKTiles] = {at.next_stage};
@@ -172,6 +177,7 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
 #pragma unroll
       for (int turn = 0; turn < kKTiles; ++turn) {
         const bool is_last = turn == kKTiles - 1;
+        meanwhile();
         if (kScaled && pass == 0)
           at.scales = scale_reader_.next_k_tile(params_, at.k_tile, at.scales);
         const PassScales scales(at.scales, row_position_ + row_pass * kMmaRows, first_col);

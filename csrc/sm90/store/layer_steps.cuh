@@ -116,12 +116,57 @@ class PreActivationEpilogue : public StepEpilogue<Shape> {
   template <class... Target>
   JAXGEMM_DEVICE void put(const float (&piece)[2 * kPairs], const Target&... target) {
     uint32_t pairs[kPairs];
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i)
-      pairs[i] = pack_pair<DType::kBF16>(piece[2 * i], piece[2 * i + 1]);
+    round_fragment(piece, pairs);
     this->ring_.put(pairs, target...);
   }
 };
+
+// A tile's bias, which is loaded before its mainloop. Loading it afterwards, even with a prefetch,
+// adds 8% to a product with a K of 1024.
+template <int kCols>
+class EarlyBias {
+ public:
+  // The bits stay as they are, because converting them would wait for the loads.
+  JAXGEMM_DEVICE void load(const Matrix& bias, const Tile& tile) {
+    if (!bias) return;
+    with_constant(bias.dtype == DType::kF32, [&](auto is_f32) {
+      using Bits = std::conditional_t<is_f32, uint32_t, uint16_t>;
+      const Bits* row = bias.at<const Bits>(tile.batch);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        bits_[i] = __ldg(row + min(tile.col + i * kWarpSize + lane_index(), bias.cols - 1));
+      }
+    });
+  }
+
+  JAXGEMM_DEVICE void add_with_factors(float (&accum)[kCols / 2], const Fusion& f,
+                                       const FragmentPlace& place) const {
+    if (f.row_factors || f.col_factors) apply_factors(accum, f, place);
+    if (!f.bias) return;
+#pragma unroll
+    for (int i = 0; i < kCols / 2; i += i % 2 ? 3 : 1) {
+      const int across = FragmentPlace::across(i);
+      const uint32_t bits = bits_[across / kWarpSize];
+      const float own = f.bias.dtype == DType::kF16
+                            ? unpack_pair<DType::kF16>(bits).x
+                            : __uint_as_float(f.bias.dtype == DType::kF32 ? bits : bits << 16);
+      const float bias = __shfl_sync(kAllLanes, own, across % kWarpSize + lane_index() % 4 * 2);
+      accum[i] += bias;
+      accum[i + 2] += bias;
+    }
+  }
+
+ private:
+  static constexpr int kEach = kCols / kWarpSize;
+  uint32_t bits_[kEach] = {};
+};
+
+template <int kCount>
+JAXGEMM_DEVICE void round_fragment(const float (&accum)[kCount], uint32_t* pairs) {
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i)
+    pairs[i] = pack_pair<DType::kBF16>(accum[2 * i], accum[2 * i + 1]);
+}
 
 // Applies the factors and biases of both weights. The left half of a fragment is the gate's.
 template <int kCount>
@@ -146,89 +191,132 @@ JAXGEMM_DEVICE void round_both(const float (&accum)[kCount], Function gate, uint
   }
 }
 
+// Each half of the result has the larger magnitude of the two, or NaN, but any sign.
+JAXGEMM_DEVICE uint32_t larger_pair(uint32_t x, uint32_t y) {
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
+// Under a scale that is a power of two, an element must not round up past bf16's range.
+template <int kCount>
+JAXGEMM_DEVICE void clip_for_e4m3(uint32_t (&pairs)[kCount], float amax) {
+  constexpr float kLimit = kCeiling<DType::kE4M3, DType::kBF16>;
+  if (!__any_sync(kAllLanes, amax > kLimit)) return;
+  const __nv_bfloat162 limit = __float2bfloat162_rn(kLimit);
+#pragma unroll
+  for (uint32_t& pair : pairs) {
+    pair =
+        bit_cast<uint32_t>(__hmin2(__hmax2(bit_cast<__nv_bfloat162>(pair), __hneg2(limit)), limit));
+  }
+}
+
+// Each of the fragment's rows is one block of the format, and lies in one quad of lanes. This
+// stores
+// the scales, and passes `put` the codes as SlotRing::fill_bytes takes them.
+template <class F>
+JAXGEMM_DEVICE void quantize_rows(uint32_t (&pairs)[kScaleBlock / 4], const StepParams& params,
+                                  const FragmentPlace& place, F&& put) {
+  const Rounding rounding = params.step.rounding;
+  uint32_t most[2] = {};
+#pragma unroll
+  for (int i = 0; i < kScaleBlock / 4; ++i) most[i % 2] = larger_pair(most[i % 2], pairs[i]);
+  uint32_t both =
+      larger_pair(__byte_perm(most[0], most[1], 0x5410), __byte_perm(most[0], most[1], 0x7632));
+  both = larger_pair(both, __shfl_xor_sync(kAllLanes, both, 1));
+  both = larger_pair(both, __shfl_xor_sync(kAllLanes, both, 2));
+  const float2 amaxes = unpack_pair<DType::kBF16>(both & 0x7FFF7FFF);
+  const BlockFp8Rule rules[] = {{rounding, amaxes.x}, {rounding, amaxes.y}};
+
+  if (rounding != Rounding::kNearest) clip_for_e4m3(pairs, fmaxf(amaxes.x, amaxes.y));
+  put([&](int i) {
+    const float2 two = unpack_pair<DType::kBF16>(pairs[i]);
+    const BlockFp8Rule& rule = rules[i % 2];
+    return __nv_cvt_float2_to_fp8x2({rule.apply(two.x), rule.apply(two.y)}, __NV_SATFINITE,
+                                    __NV_E4M3);
+  });
+
+  const int lower = lane_index() % 4, row = place.own_row() + 8 * lower;
+  if (lower < 2 && row < place.row_end && place.col < place.col_end) {
+    *params.step.out_scales.at<float>(place.batch, row, place.col / kScaleBlock) =
+        lower ? rules[1].scale : rules[0].scale;
+  }
+}
+
+// FP8 leaves the CUDA cores no time for this during a mainloop.
 template <class Shape>
 class GatingEpilogue : public StepEpilogue<Shape> {
   using StepEpilogue<Shape>::kPairs;
-  static constexpr int kCols = Shape::kCols / 2;
+  static constexpr bool kHasGate = Shape::kLayerStep == LayerStep::Kind::kGate;
+  // It finishes this many of the result's columns at a time.
+  static constexpr int kCols = kHasGate ? Shape::kCols / 2 : kScaleBlock;
 
  public:
   using StepEpilogue<Shape>::StepEpilogue;
 
-  JAXGEMM_DEVICE void prefetch(const Tile&) const {}
+  JAXGEMM_DEVICE void prefetch(const Tile& tile) {
+    if constexpr (!kHasGate) bias_.load(this->params().output.fusion.bias, tile);
+  }
 
   JAXGEMM_DEVICE void store(typename Shape::Accumulator& accum, const Tile& tile) {
     const StepParams& params = this->params();
-    const LayerStep& step = params.step;
-    this->with_place(tile, [&](const FragmentPlace& place) {
-      uint32_t g[kCols / 4], u[kCols / 4], hidden[kCols / 4];
-      add_terms_of_both(accum[0], params, place);
-      with_gate(step.gate, [&](auto gate) {
-        round_both(accum[0], gate, g, u);
-        // These stores drain while the activation runs.
-        if (step.g) {
-          put(g, params.g_map, step.g, place);
-          put(u, params.u_map, step.u, place);
-        }
+    this->with_place(tile, [&](FragmentPlace place) {
+      uint32_t pairs[Shape::kCols / 4];
+      if constexpr (kHasGate) {
+        add_terms_of_both(accum[0], params, place);
+        finish(pairs, pairs + kCols / 4, place,
+               [&](auto gate) { round_both(accum[0], gate, pairs, pairs + kCols / 4); });
+      } else {
+        bias_.add_with_factors(accum[0], params.output.fusion, place);
+        round_fragment(accum[0], pairs);
+        // The second block moves to the first one's registers, so that both share this code.
+#pragma unroll 1
+        for (int across = 0; across < Shape::kCols; across += kCols, place.col += kCols) {
+          if (params.step.u) put(pairs, params.u_map, params.step.u, place);
+          finish(pairs, pairs, place, [](auto) {});
 #pragma unroll
-        for (int i = 0; i < kCols / 4; ++i) hidden[i] = gate.hidden(g[i], u[i]);
-      });
-      if constexpr (kCols == kScaleBlock) {
-        if (step.out_scales) return quantize(hidden, place);
+          for (int i = kCols / 4; i < Shape::kCols / 4; ++i) pairs[i - kCols / 4] = pairs[i];
+        }
       }
-      put(hidden, params.slot_map, params.output.out, place);
     });
   }
 
  private:
-  JAXGEMM_DEVICE void put(const uint32_t (&pairs)[kCols / 4], const CUtensorMap& map,
-                          const Matrix& m, const FragmentPlace& place) {
+  // `round(gate)` sets g and u, if they are not yet set.
+  template <class F>
+  JAXGEMM_DEVICE void finish(const uint32_t* g, const uint32_t* u, const FragmentPlace& place,
+                             F&& round) {
+    const StepParams& params = this->params();
+    const LayerStep& step = params.step;
+    uint32_t hidden[kCols / 4];
+    with_gate<kHasGate>(step.gate, [&](auto gate) {
+      round(gate);
+      // These stores drain while the activation runs.
+      if (kHasGate && step.g) {
+        put(g, params.g_map, step.g, place);
+        put(u, params.u_map, step.u, place);
+      }
+#pragma unroll
+      for (int i = 0; i < kCols / 4; ++i) hidden[i] = gate.hidden(g[i], u[i]);
+    });
+    if constexpr (kCols == kScaleBlock) {
+      if (step.out_scales) {
+        return quantize_rows(hidden, params, place, [&](auto&& codes) {
+          this->ring_.put_bytes(codes, params.slot_map, params.output.out, place);
+        });
+      }
+    }
+    put(hidden, params.slot_map, params.output.out, place);
+  }
+
+  JAXGEMM_DEVICE void put(const uint32_t* pairs, const CUtensorMap& map, const Matrix& m,
+                          const FragmentPlace& place) {
 #pragma unroll
     for (int across = 0; across < kCols; across += SlotRing::kCols) {
       this->ring_.put(pairs + across / 4, map, m, place, across);
     }
   }
 
-  // Each of the fragment's rows is one block of the format, and lies in one quad of lanes.
-  JAXGEMM_DEVICE void quantize(uint32_t (&pairs)[kCols / 4], const FragmentPlace& place) {
-    const StepParams& params = this->params();
-    const Rounding rounding = params.step.rounding;
-    __nv_bfloat162 most[2] = {};
-#pragma unroll
-    for (int i = 0; i < kCols / 4; ++i) {
-      most[i % 2] = __hmax2_nan(most[i % 2], __habs2(bit_cast<__nv_bfloat162>(pairs[i])));
-    }
-    // Magnitudes are compared as integers, which puts NaN above everything.
-    uint32_t both =
-        __vmaxu2(__byte_perm(bit_cast<uint32_t>(most[0]), bit_cast<uint32_t>(most[1]), 0x5410),
-                 __byte_perm(bit_cast<uint32_t>(most[0]), bit_cast<uint32_t>(most[1]), 0x7632));
-    both = __vmaxu2(both, __shfl_xor_sync(kAllLanes, both, 1));
-    const float2 amaxes =
-        unpack_pair<DType::kBF16>(__vmaxu2(both, __shfl_xor_sync(kAllLanes, both, 2)));
-    const BlockFp8Rule rules[] = {{rounding, amaxes.x}, {rounding, amaxes.y}};
-
-    constexpr float kLimit = kCeiling<DType::kE4M3, DType::kBF16>;
-    if (rounding != Rounding::kNearest && fmaxf(amaxes.x, amaxes.y) > kLimit) {
-      const __nv_bfloat162 limit = __float2bfloat162_rn(kLimit);
-#pragma unroll
-      for (uint32_t& pair : pairs) {
-        pair = bit_cast<uint32_t>(
-            __hmin2(__hmax2(bit_cast<__nv_bfloat162>(pair), __hneg2(limit)), limit));
-      }
-    }
-    const auto codes = [&](int i) {
-      const float2 two = unpack_pair<DType::kBF16>(pairs[i]);
-      const BlockFp8Rule& rule = rules[i % 2];
-      return __nv_cvt_float2_to_fp8x2({rule.apply(two.x), rule.apply(two.y)}, __NV_SATFINITE,
-                                      __NV_E4M3);
-    };
-    this->ring_.put_bytes(codes, params.slot_map, params.output.out, place);
-
-    const int lower = lane_index() % 4, row = place.own_row() + 8 * lower;
-    if (lower < 2 && row < place.row_end && place.col < place.col_end) {
-      *params.step.out_scales.at<float>(place.batch, row, place.col / kScaleBlock) =
-          lower ? rules[1].scale : rules[0].scale;
-    }
-  }
+  EarlyBias<Shape::kCols> bias_;
 };
 
 // A thread's upper row is the gate's: see GatedRows. The fragment is 8 columns of the result.

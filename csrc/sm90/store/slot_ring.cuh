@@ -33,10 +33,10 @@ class SlotRing {
 
   // Does what `fill` does for twice as many numbers of 8 bits, of which `pair(i)` gives two.
   template <class F>
-  static JAXGEMM_DEVICE void fill_bytes(uint8_t* slot, F&& pair) {
+  static JAXGEMM_DEVICE void fill_bytes(uint8_t* slot, F&& pair, int lane = lane_index()) {
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) {
-      const int offset = swizzled_offset(lane_index() / 4, i / 2 * 8 + lane_index() % 4 * 2);
+      const int offset = swizzled_offset(lane / 4, i / 2 * 8 + lane % 4 * 2);
       *reinterpret_cast<uint16_t*>(slot + i % 2 * 8 * kSmemRowBytes + offset) = pair(i);
     }
   }

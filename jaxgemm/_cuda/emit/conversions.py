@@ -66,15 +66,20 @@ def quantize(op: Quantize) -> tuple[Blocks, ...]:
 
 def quantized_gate_gradient(op: QuantizedGateGradient) -> Outputs:
     """With scores, the rows are one matrix that needs no padding along them."""
-    step, named = op.step, {"g": op.step.g, "u": op.step.u, "hidden_gradient": op.dh}
+    step = op.step
+    named = {name: getattr(step, name) for name in op.gradients} | {"hidden_gradient": op.dh}
     padded = {name: pad_to_multiples(x, RUN_LENGTH, RUN_LENGTH) for name, x in named.items()}
     arguments = {name: Buffer(_as_matrices(x, fold=False)) for name, x in padded.items()}
     arguments |= {} if step.scores is None else {"scores": Buffer(step.scores[None])}
-    forms = {f"{name}_gradient_{'transposed_' * x}": x for name in "gu" for x in (False, True)}
+    forms = {
+        f"{name}_gradient_{'transposed_' * x}": x for name in op.gradients for x in (False, True)
+    }
     forms["hidden_transposed_"] = True
     attributes = {"scale_rounding": op.rounding, **step.gating.attributes}
+    sums = {f"{name}_gradient_sums": -2 for name in op.gradients if op.sums_columns}
+    sums |= dict.fromkeys(step.row_sums, -1)
     return _in_forms(
-        library.QUANTIZE_DERIVATIVES, arguments, attributes, op.dh, FP8_ROWS, forms, step.row_sums
+        library.QUANTIZE_DERIVATIVES, arguments, attributes, op.dh, FP8_ROWS, forms, sums
     )
 
 
@@ -94,19 +99,27 @@ def _in_forms(
     like: jax.Array,
     format: Format,
     forms: dict[str, bool],
-    row_sums: tuple[str, ...] = (),
+    sums: Mapping[str, int] = {},
 ) -> Outputs:
-    """Calls for several quantized results. `forms` says for each prefix if it is transposed."""
+    """Calls for several quantized results. `forms` says for each prefix if it is transposed.
+
+    `sums` has the axis of each further result that has a partial sum for each block along it.
+    """
     shape, results = next(iter(arguments.values())).array.shape, dict[str, Buffer]()
     for name, transposed in forms.items():
         results |= _results(oriented(shape, transposed), format, name)
-    results |= dict.fromkeys(row_sums, _results(shape, format)["scales"])
+    for name, axis in sums.items():
+        parts = oriented(format.scales_shape(oriented(shape, axis == -2)), axis == -2)
+        results[name] = Buffer(jax.ShapeDtypeStruct(parts, F32))
     out = call(target, arguments, results, attributes)
     blocks = (
         _restored(out[f"{name}values"], out[f"{name}scales"], oriented(like.shape, x), format)
         for name, x in forms.items()
     )
-    return *blocks, *(out[name][0].sum(-1, keepdims=True) for name in row_sums)
+    totals = (out[name].sum(axis, keepdims=True) for name, axis in sums.items())
+    return *blocks, *(
+        x.reshape(*like.shape[:-2], *x.shape[-2:])[..., : like.shape[-1]] for x in totals
+    )
 
 
 def _results(shape: tuple[int, ...], format: Format, prefix: str = "") -> dict[str, Buffer]:

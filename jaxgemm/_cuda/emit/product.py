@@ -45,10 +45,17 @@ def emit_product(offer: planned.Offer, product: Product, gpu: Gpu) -> Outputs:
     named = call(launch.target, *_call_of(offer, product, gpu), overwrites)
     if os.environ.get("JAXGEMM_LOG_ROUTES", "0") not in ("", "0"):
         _log_route(offer, named.get("redone"))
-    out, more = _restored(named["out"], launch.out), []
+    out, more = _restored(named["out"], launch.out), list[Operand]()
     for step in product.steps:
         more += [_restored(named[name], launch.out) for name in step.arrays]
         more += jax.tree.map(lambda x: _restored(x, launch.out), step.of_blocks(named))
+    for name in ("transposed", "hidden") if "hidden_values" in named else ():
+        more.append(
+            Blocks(named[f"{name}_values"][0, 0], named[f"{name}_scales"][0, 0], None, FP8_ROWS)
+        )
+    if "column_sums" in named:
+        sums = named["column_sums"].sum(launch.out.view.layout.index("r"))
+        more.append(sums.reshape(product.outputs[-1].shape))
     if "out_scales" in named:
         return Blocks(out, _restored(named["out_scales"], launch.out), None, FP8_ROWS), *more
     for label in set(launch.out.tensor.labels) - set(gemm.out.labels):

@@ -9,11 +9,11 @@ from jaxgemm._cuda.families.persistent import Persistent, Tile
 from jaxgemm._cuda.plan import forms
 from jaxgemm._cuda.plan.costs import Costs
 from jaxgemm._cuda.plan.forms import Arithmetic
-from jaxgemm._cuda.plan.gemm import Gemm, Rewrite
+from jaxgemm._cuda.plan.gemm import Gemm, Rewrite, Tensor
 from jaxgemm._cuda.plan.launch import Launch, arrange
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import Kernel, all_kernels
-from jaxgemm._spec.formats import BF16, E4M3, FP8_SQUARES
+from jaxgemm._spec.formats import BF16, E4M3, FP8_ROWS, FP8_SQUARES
 
 
 class Promoted(Persistent):
@@ -57,13 +57,34 @@ class Fp8Block(_WithScales):
         for form in map(forms.with_factors, self.on_fp8_cores(gemm)):
             b = form.b
             if form.coarse_scales and b.position == 1 and not b.is_square:
-                shape = (*b.shape[:-1], b.shape[-1] + -b.shape[-1] % 128)
-                factors = (*b.shape[:-1], 1)
-                b = b.after(Rewrite.SQUARE_SCALES, shape=shape, format=FP8_SQUARES, factors=factors)
+                b = _in_squares(b)
             launch = arrange(form.replace(b=b), k_major="ab")
             if launch.gemm.b.is_square or not b.format:
                 # With no scales at all, the family of MX does less work.
                 yield dataclasses.replace(launch, is_reserve=not launch.gemm.formats)
+
+
+class Fp8BlockTransposing(Fp8Block):
+    """For a weight's gradient: see csrc/sm90/store/transposing.cuh."""
+
+    name, priced_as, sums_groups_of_blocks = "fp8_block_transposing", Fp8Block.name, False
+
+    def tile(self, kernel: Kernel) -> Tile:
+        return super().tile(kernel)._replace(slot_bytes=0)
+
+    def _store_cycles(self, problem: Problem, tile: Tile, choice: Choice, costs: Costs) -> float:
+        return costs["transposed_store"]
+
+    def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+        for form in self.on_fp8_cores(gemm) if gemm.coarse_scales and not gemm.is_grouped else ():
+            if form.a.format == form.b.format == FP8_ROWS and not form.epilogue:
+                swapped = form.replace(a=form.b, b=_in_squares(form.a))
+                yield arrange(swapped, k_major="ab", free_result=True)
+
+
+def _in_squares(x: Tensor) -> Tensor:
+    shape, factors = (*x.shape[:-1], x.shape[-1] + -x.shape[-1] % 128), (*x.shape[:-1], 1)
+    return x.after(Rewrite.SQUARE_SCALES, shape=shape, format=FP8_SQUARES, factors=factors)
 
 
 class Fp8Rows(_WithScales):

@@ -4,37 +4,47 @@ import dataclasses
 from collections.abc import Iterator
 from typing import ClassVar
 
+import numpy as np
+
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families.block_fp8 import Fp8Block
 from jaxgemm._cuda.families.persistent import Persistent, Tile
 from jaxgemm._cuda.plan.costs import Costs, rewrites
 from jaxgemm._cuda.plan.family import StepLists
-from jaxgemm._cuda.plan.gemm import Gemm
-from jaxgemm._cuda.plan.launch import Launch, Work
+from jaxgemm._cuda.plan.gemm import Gemm, Shape
+from jaxgemm._cuda.plan.launch import Launch, Work, is_aligned
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import Kernel, all_kernels
 from jaxgemm._program.steps.add import Add
+from jaxgemm._program.steps.column_sums import ColumnSums
 from jaxgemm._program.steps.exponentials import Exponentials
 from jaxgemm._program.steps.gate import Gate
-from jaxgemm._program.steps.gate_gradient import GateGradient
+from jaxgemm._program.steps.gate_gradient import GateGradient, QuantizingGateGradient
 from jaxgemm._program.steps.pre_activation import SavePreActivation
 from jaxgemm._program.steps.quantize import QuantizeRows
 from jaxgemm._program.steps.sum_of_squares import SumOfSquares
-from jaxgemm._spec.formats import BF16, E4M3, F32, FP8_ROWS, I32
+from jaxgemm._spec.axes import positions
+from jaxgemm._spec.formats import BF16, E4M3, F32, FP8_ROWS, I32, ceil_div
 
 _BLOCK = 128
+_SUMMED_ROWS = 16  # A partial sum of a column covers this many: see csrc/epilogue/layer_step.h.
 
 
 class _WithStep(Persistent):
     """The steps' stores are in csrc/sm90/store."""
+
+    has_gate: ClassVar[bool] = True  # Whether its Gate or GateGradient is for a layer with a gate.
 
     def tile(self, kernel: Kernel) -> Tile:
         tile = super().tile(kernel)
         return tile if self.swapped else tile._replace(slot_bytes=512 * tile.m)
 
     def is_built_for(self, gemm: Gemm) -> bool:
-        has_erf = any(step.attributes.get("gating") == "gelu_exact" for step in gemm.steps)
-        return super().is_built_for(gemm) and not has_erf
+        if not super().is_built_for(gemm):
+            return False
+        if not isinstance(step := gemm.steps[0], Gate | GateGradient):
+            return True
+        return step.gating.has_gate == self.has_gate and (self.has_gate or not gemm.is_grouped)
 
     def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
         for launch in super().launches(gemm, gpu):  # type: ignore[safe-super]
@@ -96,7 +106,8 @@ class WithExponentials(_WithStep):
 
 
 class WithGateGradient(_WithStep):
-    suffix, step_lists = "sloping", ((GateGradient,),)
+    suffix = "sloping"
+    step_lists: ClassVar[StepLists] = ((GateGradient,),)
 
     def is_built_for(self, gemm: Gemm) -> bool:
         takes_scores = "scored" in self.name or self.gathers is not None
@@ -104,12 +115,33 @@ class WithGateGradient(_WithStep):
 
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
         """The step runs under the next tile's mainloop, so it costs only its traffic."""
-        heavy = dataclasses.replace(problem, result_bytes=4, c_bytes=4, accumulates=True)
+        size = 4 if self.has_gate else 2
+        heavy = dataclasses.replace(problem, result_bytes=size, c_bytes=size, accumulates=True)
         return super().time(heavy, gpu, choice, {**costs, "fuse_sum": 0})
 
 
 class WithScores(WithGateGradient):
     suffix = "scored_sloping"
+
+
+class WithActivationGradient(WithGateGradient):
+    suffix, has_gate = "differentiating", False
+    step_lists = (GateGradient,), (GateGradient, ColumnSums)
+
+    def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+        """The kernel sums its rows, so those must be just the axes that the step sums."""
+        for launch in super().launches(gemm, gpu):
+            (tensor, view, shape, *_), step = launch.out, gemm.steps[-1]
+            if not isinstance(step, ColumnSums):
+                yield launch
+                continue
+            summed = {tensor.labels[axis] for axis in step.axes if tensor.shape[axis] != 1}
+            if summed == set(view.group("r")) and not view.transposes(tensor.sizes):
+                sizes = zip(shape, view.layout, strict=True)
+                parts = tuple(ceil_div(n, _SUMMED_ROWS) if x == "r" else n for n, x in sizes)
+                yield dataclasses.replace(
+                    launch, workspace={"column_sums": (parts, F32, view.layout)}
+                )
 
 
 class Adding(_WithStep):
@@ -148,18 +180,82 @@ class WithGate(_WithStep):
         return dataclasses.replace(problem, n=2 * problem.n, result_bytes=2)
 
 
-class Fp8BlockWithGate(WithGate, Fp8Block):
-    name, priced_as, step_lists = "fp8_block_gated", Fp8Block.name, ((Gate,), (Gate, QuantizeRows))
+class WithActivation(_WithStep):
+    suffix, has_gate = "activating", False
+    step_lists: ClassVar[StepLists] = ((Gate,),)
+
+    def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+        """The kernel's columns must be the hidden features, and its bias one row."""
+        for launch in super().launches(gemm, gpu):
+            view, terms = launch.out.view, gemm.epilogue.terms if gemm.epilogue else {}
+            rows = positions(view.group("r"), view.labels)
+            is_one_row = all(x.shape[axis] == 1 for x in terms.values() for axis in rows)
+            if is_one_row and view.group("c") == view.labels[-1:]:
+                yield launch
+
+    def priced(self, problem: Problem) -> Problem:
+        """Only in bf16 does the step run under the next tile's mainloop."""
+        return dataclasses.replace(problem, result_bytes=2, gates=isinstance(self, Fp8Block))
+
+
+def _in_block_fp8(launch: Launch) -> Launch:
+    out = launch.out
+    scales = FP8_ROWS.scales_shape(out.shape), F32, out.view.layout
+    workspace = {**launch.workspace, "out_scales": scales}
+    return dataclasses.replace(launch, out=out._replace(dtype=E4M3), workspace=workspace)
+
+
+class _Quantizing(_WithStep):
+    """It may also quantize the hidden rows."""
+
+    priced_as = Fp8Block.name
+    step_lists: ClassVar[StepLists] = (Gate,), (Gate, QuantizeRows)
 
     def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
         for launch in super().launches(gemm, gpu):
-            out = launch.out
             if not gemm.steps[1:]:
                 yield launch
-            elif out.tensor.shape[-1] % _BLOCK == 0:
-                scales = FP8_ROWS.scales_shape(out.shape), F32, out.view.layout
-                workspace = {**launch.workspace, "out_scales": scales}
-                yield dataclasses.replace(launch, out=out._replace(dtype=E4M3), workspace=workspace)
+            elif launch.out.tensor.shape[-1] % _BLOCK == 0:
+                yield _in_block_fp8(launch)
+
+
+class Fp8BlockWithActivation(_Quantizing, WithActivation, Fp8Block):
+    name = "fp8_block_activating"
+
+
+class Fp8BlockWithActivationGradient(_WithStep, Fp8Block):
+    """It takes one matrix: see csrc/sm90/store/quantized_derivatives.cuh."""
+
+    name, priced_as = "fp8_block_differentiating", Fp8Block.name
+    step_lists, has_gate = ((QuantizingGateGradient,),), False
+
+    def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+        (step,), (*batch, m, n) = gemm.steps, gemm.out.shape
+        assert isinstance(step, QuantizingGateGradient)
+        fits = not batch and is_aligned(m, E4M3) and n % _BLOCK == 0 and step.rounding == "exact_up"
+        for launch in super().launches(gemm, gpu) if fits else ():
+            shape, blocks = (1, 1, n, m), ceil_div(m, _BLOCK)
+            arrays: dict[str, tuple[Shape, np.dtype]] = {}
+            if step.sums_columns:
+                arrays["column_sums"] = (1, 1, blocks, n), F32
+            for name in ("transposed", "hidden"):
+                arrays[f"{name}_values"] = shape, E4M3
+                arrays[f"{name}_scales"] = FP8_ROWS.scales_shape(shape), F32
+            workspace = {name: (*x, "ijrc") for name, x in arrays.items()}
+            yield _in_block_fp8(dataclasses.replace(launch, workspace=workspace))
+
+    def most_splits(self, problem: Problem, multicast_size: int) -> int:
+        return 1
+
+    def priced(self, problem: Problem) -> Problem:
+        return dataclasses.replace(problem, result_bytes=3, c_bytes=2)
+
+    def _store_cycles(self, problem: Problem, tile: Tile, choice: Choice, costs: Costs) -> float:
+        return costs["quantized_derivatives"]
+
+
+class Fp8BlockWithGate(_Quantizing, WithGate, Fp8Block):
+    name = "fp8_block_gated"
 
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
         """The wide tile has too few stages to keep memory busy. Without groups, the next product's

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm._arrays.epilogue import Epilogue, accumulator_dtype
+from jaxgemm._arrays.epilogue import EXACT_GELU, Epilogue, accumulator_dtype
 from jaxgemm._cuda import library
 from jaxgemm._cuda.plan import forms
 from jaxgemm._cuda.plan.gemm import Gemm, Rewrite, Shape, Tensor, nominal, size_in_bytes
@@ -180,7 +180,7 @@ def _source_to_decode(x: Tensor) -> Tensor | None:
 
 def _is_fusible(epilogue: Epilogue | None, view: View) -> bool:
     """Kernels take one alpha and one beta for each batch element, no complex term, and no erf."""
-    if epilogue and epilogue.activation == "gelu_exact":
+    if epilogue and epilogue.activation == EXACT_GELU:
         return False
     in_matrix = [x for axis in "rc" for x in view.groups[view.layout.index(axis)]]
     return not any(jnp.iscomplexobj(term) for term in jax.tree.leaves(epilogue)) and all(

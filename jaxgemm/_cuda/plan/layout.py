@@ -30,6 +30,9 @@ class View(NamedTuple):
         merged = tuple(itertools.chain(*self.groups))
         return tuple(label for label in self.labels if label not in merged) + merged
 
+    def group(self, axis: str) -> Labels:
+        return self.groups[self.layout.index(axis)]
+
     def shape(self, sizes: Mapping[int, int]) -> tuple[int, ...]:
         return tuple(math.prod(sizes[label] for label in group) for group in self.groups)
 

@@ -1,5 +1,7 @@
 """The gate's backward pass, as a step of the product that gives the hidden rows' gradient."""
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 
@@ -7,14 +9,18 @@ from jaxgemm._arrays.node import static
 from jaxgemm._program.conversions import BOTH, TRANSPOSED, Quantize
 from jaxgemm._program.gating import Gating
 from jaxgemm._program.op import Op, Outputs, Run
-from jaxgemm._program.steps.step import Step
+from jaxgemm._program.steps.column_sums import ColumnSums
+from jaxgemm._program.steps.step import Accumulator, Step
+from jaxgemm._spec.axes import Labels, swap_last_two
 from jaxgemm._spec.formats import FP8_ROWS
+
+_DOWN_THE_ROWS = ColumnSums((-2,))
 
 
 class GateGradient(Step):
     """Its outputs are those of `Gating.backward`, but have the hidden rows only with `scores`."""
 
-    g: jax.Array
+    g: jax.Array | None
     u: jax.Array
     scores: jax.Array | None
     gating: Gating = static()
@@ -24,11 +30,14 @@ class GateGradient(Step):
 
     @property
     def attributes(self) -> dict[str, str | float]:
-        return {"step": "slope", **self.gating.attributes}
+        return {
+            "step": "activation_derivative" if self.g is None else "slope",
+            **self.gating.attributes,
+        }
 
     @property
     def arrays(self) -> tuple[str, ...]:
-        return ("g_gradient",) if self.scores is None else ("g_gradient", "hidden")
+        return ("g_gradient",) * (self.g is not None) + ("hidden",) * (self.scores is not None)
 
     @property
     def row_sums(self) -> tuple[str, ...]:
@@ -36,14 +45,15 @@ class GateGradient(Step):
 
     def apply(self, dtype: np.dtype, *values: jax.Array) -> Outputs:
         outputs = self.gating.backward(self.g, self.u, values[0], self.scores)
-        return outputs[:2] if self.scores is None else outputs
+        return outputs[:-1] if self.scores is None else outputs
 
 
 class QuantizedGateGradient(Op[Outputs]):
     """The same as a pass, which makes every form in block FP8 that the gradients' products read.
 
-    Those are g's gradient and its transpose, u's likewise, and the hidden rows' transpose. With
-    scores, their gradient comes last.
+    Those are any g's gradient and its transpose, u's likewise, and the hidden rows' transpose. If
+    it `sums_columns`, for the biases, each gradient's sums follow. With scores, their gradient
+    comes last.
     """
 
     title = "the gate's derivative, quantized"
@@ -51,17 +61,57 @@ class QuantizedGateGradient(Op[Outputs]):
     step: GateGradient
     dh: jax.Array
     rounding: str = static()
+    sums_columns: bool = static(default=False)
+
+    @property
+    def gradients(self) -> tuple[str, ...]:
+        """The names of the pre-activations that get one."""
+        return ("u",) if self.step.g is None else ("g", "u")
 
     def _quantize(self, x: jax.Array, forms: tuple[int, ...] = BOTH) -> Quantize:
         return Quantize(x, FP8_ROWS, self.rounding, forms)
 
     @property
     def outputs(self) -> Outputs:
-        both = self._quantize(self.dh).outputs
-        return *both, *both, both[1], *self.step.outputs(self.dh)[3:]
+        both, count = self._quantize(self.dh).outputs, len(self.gradients)
+        sums = _DOWN_THE_ROWS.outputs(self.dh)[1:] * self.sums_columns
+        return *both * count, both[1], *sums * count, *self.step.outputs(self.dh)[3:]
 
     def expand(self, run: Run) -> Outputs:
-        step = self.step
-        du, dg, hidden, *scores = step.gating.backward(step.g, step.u, self.dh, step.scores)
-        forms = self._quantize(dg), self._quantize(du), self._quantize(hidden, TRANSPOSED)
-        return *(blocks for op in forms for blocks in run(op)), *scores
+        step, count = self.step, len(self.gradients)
+        found = step.gating.backward(step.g, step.u, self.dh, step.scores)
+        gradients, (hidden, *scores) = found[:count][::-1], found[count:]
+        forms = *map(self._quantize, gradients), self._quantize(hidden, TRANSPOSED)
+        sums = [_DOWN_THE_ROWS.apply(x.dtype, x)[1] for x in gradients if self.sums_columns]
+        return *(blocks for op in forms for blocks in run(op)), *sums, *scores
+
+
+class QuantizingGateGradient(GateGradient):
+    """That pass as a step of the product, for a layer with no gate."""
+
+    rounding: str = static()
+    sums_columns: bool = static()
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, quantized" + ", with each column's sum" * self.sums_columns
+
+    @property
+    def attributes(self) -> dict[str, str | float]:
+        return {**super().attributes, "scale_rounding": self.rounding}
+
+    @property
+    def summed_axes(self) -> list[tuple[int, ...]]:
+        return [(), (), *_DOWN_THE_ROWS.summed_axes * self.sums_columns]
+
+    def output_labels(self, result: Labels) -> list[Labels]:
+        return [*[swap_last_two(result)] * 2, *[result] * self.sums_columns]
+
+    def outputs(self, result: jax.Array) -> Outputs:
+        return self._as_pass(result).outputs
+
+    def compose(self, run: Run, accumulators: Sequence[Accumulator], dtype: np.dtype) -> Outputs:
+        return run(self._as_pass(accumulators[0](dtype)))
+
+    def _as_pass(self, dh: jax.Array) -> QuantizedGateGradient:
+        step = GateGradient(None, self.u, None, self.gating)
+        return QuantizedGateGradient(step, dh, self.rounding, self.sums_columns)

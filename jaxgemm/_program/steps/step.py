@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxgemm._arrays.node import Node, static, typed
 from jaxgemm._program.op import Op, Outputs, Run
+from jaxgemm._spec.axes import Labels
 from jaxgemm._spec.formats import F32
 
 # `accumulator(dtype, **changes)` runs one weight's product, with those changes to its Epilogue.
@@ -37,8 +38,17 @@ class Step(Node):
         return ()
 
     @property
+    def summed_axes(self) -> list[tuple[int, ...]]:
+        """For each further output, the axes of the result that it sums."""
+        return [*[()] * len(self.arrays), *[(-1,)] * len(self.row_sums)]
+
+    @property
     def inputs(self) -> dict[str, jax.Array]:
         return {name: x for name, x in vars(self).items() if hasattr(x, "dtype")}
+
+    def output_labels(self, result: Labels) -> list[Labels]:
+        """Those of each further output."""
+        return [result] * len(self.summed_axes)
 
     def outputs(self, result: jax.Array) -> Outputs:
         sums = (typed((*result.shape[:-1], 1), F32) for _ in self.row_sums)
