@@ -106,7 +106,7 @@ def ragged_product(
         (out,) = grouped.multiply(op, _with_batch_axis(out_sharding))
     else:
         check_result(result.dtype)
-        out = quantized_product(op, recipe, _with_batch_axis(out_sharding), w_blocks=w_blocks)
+        (out,) = quantized_product([op], recipe, _with_batch_axis(out_sharding), w_blocks=w_blocks)
     return result.mark(out.squeeze(0))
 
 

@@ -22,7 +22,7 @@ from jaxgemm._api.signatures import OutSharding, dot_general_axes
 from jaxgemm._arrays.limits import check_product
 from jaxgemm._arrays.meshes import not_reduced, with_partitions
 from jaxgemm._primitives.bilinear import result_sharding
-from jaxgemm._primitives.deferred import Use, deferred
+from jaxgemm._primitives.deferred import Mapped, deferred
 from jaxgemm._primitives.quantized_product import quantized_product
 from jaxgemm._program.product import Product
 from jaxgemm._program.recipe import Recipe
@@ -135,29 +135,34 @@ def recipe_product(
     sharding = result_sharding([(x, axes.lhs), (w, axes.rhs)], axes.out, out_sharding)
     if sharding is None:
         x, w = not_reduced((x, w))
-    (out,) = deferred(_folded, x, w, axes, recipe, precision, result.dtype, sharding)
-    return result.mark(out)
+    options = (axes,), recipe, precision, result.dtype, sharding
+    return result.mark(deferred(recipe_products, x, [w], *options)[0])
 
 
-def _folded(
-    use: Use,
+def recipe_products(
+    mapped: Mapped,
     x: jax.Array,
-    w: jax.Array,
-    axes: Axes,
+    weights: list[jax.Array],
+    each: tuple[Axes, ...],
     recipe: Recipe,
     precision: Precision,
     dtype: np.dtype,
     sharding: NamedSharding | None,
-) -> jax.Array:
+    joins: bool = False,
+) -> list[jax.Array]:
     """Folds the axes into M, K and N, so that blocks run across them, and multiplies."""
-    axes = axes.with_tokens(len(use.mapped))
-    check_product(x, w, axes)
     if sharding is not None:
-        sharding = with_partitions(sharding, use.mapped + sharding.spec.partitions)
-    elif any(use.mapped):
-        sharding = result_sharding([(x, axes.lhs), (w, axes.rhs)], axes.out)
-    folding = Folding(x, w, axes, sharding, recipe.activations.block_cols or 1)
-    (x, lhs), (w, rhs) = folding.folded(x, axes.lhs, M), folding.folded(w, axes.rhs, N)
-    op = Product.of(x, w, Axes(lhs, rhs, folding.out), dtype, precision)
-    per_shard = folding.may_cut_blocks((x, lhs), (w, rhs))
-    return folding.unfolded(quantized_product(op, recipe, folding.out_sharding, per_shard))
+        sharding = with_partitions(sharding, mapped + sharding.spec.partitions)
+    foldings, ops = [], []
+    for w, own in zip(weights, each, strict=True):
+        axes = own.with_tokens(len(mapped))
+        check_product(x, w, axes)
+        sharding = sharding or result_sharding([(x, axes.lhs), (w, axes.rhs)], axes.out)
+        foldings.append(
+            folding := Folding(x, w, axes, sharding, recipe.activations.block_cols or 1)
+        )
+        (a, lhs), (b, rhs) = folding.folded(x, axes.lhs, M), folding.folded(w, axes.rhs, N)
+        ops.append(Product.of(a, b, Axes(lhs, rhs, folding.out), dtype, precision))
+    per_shard = folding.may_cut_blocks((a, lhs), (b, rhs))
+    outs = quantized_product(ops, recipe, folding.out_sharding, per_shard, joins=joins)
+    return list(map(Folding.unfolded, foldings, outs))

@@ -16,7 +16,7 @@ from jaxgemm._arrays.meshes import auto_devices, mesh_of, varying_alike
 from jaxgemm._arrays.node import types_of
 from jaxgemm._layers.layer import Options, Projection, Weights
 from jaxgemm._primitives.bilinear import ANY_SHARDING
-from jaxgemm._primitives.deferred import Use, deferred, reverse_only
+from jaxgemm._primitives.deferred import Mapped, deferred, reverse_only
 from jaxgemm._primitives.experts import operation
 from jaxgemm._primitives.gradient_layout import layout_of, marked
 from jaxgemm._primitives.product import bind
@@ -126,7 +126,7 @@ def mlp(
 
 
 def _trained_mlp(
-    _: Use, rows: tuple[jax.Array, jax.Array | None], weights: Weights, options: Options
+    _: Mapped, rows: tuple[jax.Array, jax.Array | None], weights: Weights, options: Options
 ) -> jax.Array:
     (x, residual), tokens = rows, rows[0].shape[:-1]
     if residual is not None:
@@ -191,7 +191,7 @@ def moe(options: Options, composed: Composed, arguments: MoeArguments) -> jax.Ar
 
 
 def _moe_of_rows(
-    _: Use, tokens: tuple[jax.Array, ...], weights: Weights, options: Options, composed: Composed
+    _: Mapped, tokens: tuple[jax.Array, ...], weights: Weights, options: Options, composed: Composed
 ) -> jax.Array:
     rows = (x.reshape(-1, x.shape[-1]) for x in tokens)
     out = _experts(options, composed, varying_alike(reverse_only((*rows, weights))))

@@ -1,4 +1,4 @@
-"""Traces a function again once `vmap` or a derivative reaches it, and tells it what they do.
+"""Traces a function again once `vmap` reaches it, with the mapped axis among its tokens.
 
 JAX maps a `custom_vjp`'s backward pass as it is, so a shared weight would get one gradient for each
 example, and then their sum. Here the mapped axis joins the tokens first, and one product sums all.
@@ -6,7 +6,7 @@ example, and then their sum. Here the mapped axis joins the tokens first, and on
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
@@ -19,10 +19,8 @@ Arrays = list[jax.Array]
 primitive, _reverse_only = Primitive("jaxgemm_deferred"), Primitive("jaxgemm_reverse_only")
 
 
-class Use(NamedTuple):
-    # For each axis that `vmap` has put in front of the tokens, any Explicit axes that split it.
-    mapped: tuple[Hashable, ...] = ()
-    moving: tuple[bool, ...] = ()  # Under a derivative, whether each shared leaf has a tangent.
+# For each axis that `vmap` has put in front of the tokens, any Explicit mesh axes that split it.
+Mapped = tuple[Hashable, ...]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -31,30 +29,36 @@ class _Call:
     static: tuple[object, ...]  # They must be hashable.
     tree: Any
     tokens: int  # So many leaves come before the shared ones.
-    use: Use
+    transposed: Callable[..., jax.Array | None] | None
+    mapped: Mapped = ()
 
     def __repr__(self) -> str:
         return self.function.__name__
 
     def __call__(self, *leaves: jax.Array) -> Arrays:
-        return jax.tree.leaves(self.function(self.use, *self.tree.unflatten(leaves), *self.static))
+        return jax.tree.leaves(
+            self.function(self.mapped, *self.tree.unflatten(leaves), *self.static)
+        )
 
     def bind(self, *leaves: jax.Array) -> Arrays:
         return primitive.bind(*leaves, call=self, jaxpr=jax.make_jaxpr(self)(*leaves))
 
-    def used(self, **changes: Any) -> "_Call":
-        return dataclasses.replace(self, use=self.use._replace(**changes))
-
 
 def deferred(
-    function: Callable[..., object], tokens: object, shared: object, *static: object
+    function: Callable[..., object],
+    tokens: object,
+    shared: object,
+    *static: object,
+    transposed: Callable[..., jax.Array | None] | None = None,
 ) -> Arrays:
-    """The leaves of `function(Use(), tokens, shared, *static)`, which closes over no array.
+    """The leaves of `function((), tokens, shared, *static)`, which closes over no array.
 
-    The arrays in `tokens` may come with the Use's mapped axes first, and then so must the results.
+    The arrays in `tokens` may come with Mapped axes first, and then so must the results.
+    A function that is linear in one such array may have a `transposed`, which gets the results'
+    cotangents, None for zeros, in its place.
     """
     leaves, tree = jax.tree.flatten((tokens, shared))
-    return _Call(function, static, tree, len(jax.tree.leaves(tokens)), Use()).bind(*leaves)
+    return _Call(function, static, tree, len(jax.tree.leaves(tokens)), transposed).bind(*leaves)
 
 
 def reverse_only(arguments: Tree) -> Tree:
@@ -76,17 +80,21 @@ def _batch(
         return jax.vmap(call, tuple(dims), spmd_axis_name=axis.spmd_name)(*leaves), [0] * results
     pairs = zip(leaves[:count], dims, strict=False)
     tokens = (batching.bdim_at_front(x, dim, axis.size, mesh_axis=mesh_axis) for x, dim in pairs)
-    wider = call.used(mapped=(mesh_axis, *call.use.mapped))
+    wider = dataclasses.replace(call, mapped=(mesh_axis, *call.mapped))
     return wider.bind(*tokens, *leaves[count:]), [0] * results
 
 
 def _jvp(leaves: Arrays, tangents: Arrays, call: _Call, **_: object) -> tuple[Arrays, Arrays]:
     moves = [None if isinstance(x, ad.Zero) else x for x in tangents]
-    call = call.used(moving=tuple(x is not None for x in moves[call.tokens :]))
     return jvp_of(lambda arrays: call(*arrays), list(leaves), cast(Arrays, moves))
 
 
 def _transpose(cotangents: Arrays, *leaves: Any, call: _Call, **_: object) -> list[object]:
+    if call.transposed:
+        given = [None if isinstance(x, ad.Zero) else x for x in cotangents]
+        dx = call.transposed(call.mapped, given, call.tree.unflatten(leaves)[1], *call.static)
+        return [dx, *[None] * (len(leaves) - 1)]
+
     def function(linear: dict[int, jax.Array]) -> Arrays:
         return call(*(linear.get(i, x) for i, x in enumerate(leaves)))
 

@@ -8,14 +8,18 @@ On a mesh, `x` and `dy` may have more axes of tokens just before M, which only e
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxgemm._arrays.blocks import Blocks, Operand
+from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.meshes import (
     auto_devices,
     explicit_spec,
@@ -36,8 +40,9 @@ from jaxgemm._spec.precision import Precision, is_highest
 
 QUANTIZED_WEIGHTS = "jaxgemm quantized weights"  # A policy of `jax.checkpoint` can save this name.
 _Sizes = jax.Array | None  # Only a grouped product has them.
-# The backward pass gets one form of x, one of w, the sizes, and the layout of w.
-_Saved = tuple[Operand, Operand, _Sizes, jax.Array]
+# The backward pass gets one form of x, one of each weight, the sizes, and the weights' layouts.
+_Saved = tuple[Operand, list[Operand], _Sizes, list[jax.Array]]
+_ALIGNMENT = 8  # Each result of a joined product starts at a multiple of this many columns.
 
 
 class _Role(NamedTuple):
@@ -88,26 +93,46 @@ class _Setup(NamedTuple):
         along = K if role is self.w and self.one_weight_form else along
         return oriented(role.labels, role.labels[-1] != along)
 
-    def multiply(self, along: int, a: _Factor, b: _Factor, out: _Role, sizes: _Sizes) -> jax.Array:
+    def multiply(
+        self,
+        along: int,
+        a: _Factor,
+        b: _Factor,
+        out: _Role,
+        sizes: _Sizes,
+        c: jax.Array | None = None,
+    ) -> jax.Array:
         axes = Axes(self.stored(a[1], along), self.stored(b[1], along), out.labels)
         op = Product.of(a[0], b[0], axes, out.dtype, self.precision, group_sizes=sizes)
-        op = op.replace(coarse_scales=along == M and self.recipe.activations.is_block_fp8)
+        op = op.with_epilogue(
+            Epilogue(c=c), coarse_scales=along == M and self.recipe.activations.is_block_fp8
+        )
         is_local = self.per_shard or len(axes.summed) > 1
         return bind(self.recipe.per_shard(op) if is_local else op, out.sharding)[0]
 
 
 def quantized_product(
-    op: Product,
+    ops: Sequence[Product],
     recipe: Recipe,
     out_sharding: object,
     per_shard: bool = False,
     w_blocks: Blocks | None = None,
-) -> jax.Array:
-    """Each array has its batch axes, and then its two of M, K and N in either order.
+    joins: bool = False,
+) -> list[jax.Array]:
+    """Products of one input. Each array has its batch axes, and then its two of M, K and N.
 
-    A grouped product may come with `w_blocks`, which is `w.mT` in the recipe's square blocks. Then
-    `w` itself only takes the gradient.
+    Several must be of matrices on one device. If it `joins` them, they are one launch. A grouped
+    product may come with `w_blocks`, which is `w.mT` in the recipe's square blocks. Then `w` itself
+    only takes the gradient.
     """
+    setups = tuple(_setup(op, recipe, out_sharding, per_shard, w_blocks is not None) for op in ops)
+    dense = reverse_only((ops[0].lhs, [op.rhs for op in ops]))
+    return _multiply(setups, joins, *varying_alike((*dense, ops[0].group_sizes, w_blocks)))
+
+
+def _setup(
+    op: Product, recipe: Recipe, sharding: object, per_shard: bool, has_form: bool
+) -> _Setup:
     x, w, types = op.lhs, op.rhs, (jax.typeof(op.lhs), jax.typeof(op.rhs))
     mesh, block = mesh_of(types), recipe.activations.block_length(1)
     x_role, w_role = (
@@ -115,13 +140,12 @@ def quantized_product(
         for own, labels in zip(types, op.axes, strict=False)
     )
     may_be_gathered = any(explicit_spec(w)[-2:]) or auto_devices(mesh) > 1
-    one_form = (may_be_gathered and recipe.weights.block_rows > 1) or w_blocks is not None
+    one_form = (may_be_gathered and recipe.weights.block_rows > 1) or has_form
     if op.group_sizes is not None:
         features = (x, -1), (w, -2), (w, -1)
         per_shard = any(may_cut(v.shape[i], explicit_spec(v)[i], mesh, block) for v, i in features)
-    out = _Role(op.out_labels, op.dtype, out_sharding)
-    setup = _Setup(recipe, op.precision, x_role, w_role, out, one_form, per_shard)
-    return _multiply(setup, *varying_alike((*reverse_only((x, w)), op.group_sizes, w_blocks)))
+    out = _Role(op.out_labels, op.dtype, sharding)
+    return _Setup(recipe, op.precision, x_role, w_role, out, one_form, per_shard)
 
 
 def grouped_gradient(op: Product, recipe: Recipe, out_sharding: object = None) -> jax.Array:
@@ -139,23 +163,37 @@ def grouped_gradient(op: Product, recipe: Recipe, out_sharding: object = None) -
 
 
 def _forward(
-    setup: _Setup,
+    setups: tuple[_Setup, ...],
+    joins: bool,
     x: jax.Array,
-    w: jax.Array,
+    weights: list[jax.Array],
     sizes: _Sizes,
     w_blocks: Blocks | None,
     needs_dx: bool = False,
     needs_dw: bool = False,
-) -> tuple[jax.Array, _Saved]:
+) -> tuple[list[jax.Array], _Saved]:
+    first = setups[0]
     # With groups, blocks along M must start anew in each, so the backward pass makes them.
     for_dw, for_dx = M if needs_dw and sizes is None else K, N if needs_dx else K
-    xs, along = setup.forms(x, setup.x, tuple({K: 0, for_dw: 0})), tuple({K: 0, for_dx: 0})
-    ws = setup.forms(w, setup.w, along) if w_blocks is None else dict.fromkeys(along, w_blocks)
-    out = setup.multiply(K, (xs[K], setup.x), (ws[K], setup.w), setup.out, sizes)
-    saved = ws[for_dx]
-    if sizes is not None:
+    xs, along = first.forms(x, first.x, tuple({K: 0, for_dw: 0})), tuple({K: 0, for_dx: 0})
+    ws = [
+        setup.forms(w, setup.w, along) if w_blocks is None else dict.fromkeys(along, w_blocks)
+        for setup, w in zip(setups, weights, strict=True)
+    ]
+
+    def multiply(setup: _Setup, w: Operand) -> jax.Array:
+        return setup.multiply(K, (xs[K], setup.x), (w, setup.w), setup.out, sizes)
+
+    forward, rows = [w[K] for w in ws], first.recipe.weights.block_rows
+    if joins and not any(w.shape[0] % max(rows, _ALIGNMENT) for w in forward):
+        out = multiply(first, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *forward))
+        outs = list(lax.split(out, [w.shape[0] for w in forward], 1))
+    else:
+        outs = list(map(multiply, setups, forward))
+    saved = [_if_needed(w[for_dx], needs_dx) for w in ws]
+    if sizes is not None and needs_dx:
         saved = jax.tree.map(functools.partial(checkpoint_name, name=QUANTIZED_WEIGHTS), saved)
-    return out, (_if_needed(xs[for_dw], needs_dw), _if_needed(saved, needs_dx), sizes, layout_of(w))
+    return outs, (_if_needed(xs[for_dw], needs_dw), saved, sizes, list(map(layout_of, weights)))
 
 
 def _if_needed(form: Operand, is_needed: bool) -> Operand:
@@ -163,33 +201,37 @@ def _if_needed(form: Operand, is_needed: bool) -> Operand:
     return form if is_needed else jax.tree.map(lambda leaf: np.zeros(0, leaf.dtype), form)
 
 
-def _forward_and_save(setup: _Setup, *primals: CustomVJPPrimal) -> tuple[jax.Array, _Saved]:
-    x, w, sizes, w_blocks = custom_vjp_primal_tree_values(primals)
-    return _forward(setup, x, w, sizes, w_blocks, primals[0].perturbed, primals[1].perturbed)
+def _forward_and_save(
+    setups: tuple[_Setup, ...], joins: bool, *primals: Any
+) -> tuple[list[jax.Array], _Saved]:
+    x, weights, sizes, w_blocks = custom_vjp_primal_tree_values(primals)
+    needs = primals[0].perturbed, any(w.perturbed for w in primals[1])
+    return _forward(setups, joins, x, weights, sizes, w_blocks, *needs)
 
 
-def _backward(setup: _Setup, saved: _Saved, dy: jax.Array) -> tuple[jax.Array | None, ...]:
-    (x, w, sizes, layout), dx, dw = saved, None, None
-    if isinstance(dy, SymbolicZero):
-        return None, None, None, None
-    along = (M,) * (x.ndim > 1 and sizes is None) + (N,) * (w.ndim > 1)
-    dys = setup.forms(dy, setup.out, along)
-    if N in along:
-        dx = setup.multiply(N, (dys[N], setup.out), (w, setup.w), setup.x, sizes)
-    if M in along:
-        # The operand that has the gradient's rows comes first.
-        factors = oriented(
-            ((marked(x, layout), setup.x), (dys[M], setup.out)), setup.w.labels[-1] == K
-        )
-        dw = setup.multiply(M, factors[0], factors[1], setup.w, None)
-    elif x.ndim > 1:
-        axes = Axes(setup.x.labels, setup.out.labels, setup.w.labels)
-        op = Product.of(
-            x, marked(dy, layout), axes, setup.w.dtype, setup.precision, group_sizes=sizes
-        )
-        dw = grouped_gradient(op, setup.recipe, setup.w.sharding)
-    return dx, dw, None, None
+def _backward(
+    setups: tuple[_Setup, ...], _: bool, saved: _Saved, cotangents: list[jax.Array]
+) -> tuple[object, ...]:
+    (x, weights, sizes, layouts), dx, dws = saved, None, list[jax.Array | None]()
+    for setup, w, layout, dy in zip(setups, weights, layouts, cotangents, strict=True):
+        dws.append(None)
+        if isinstance(dy, SymbolicZero):
+            continue
+        along = (M,) * (x.ndim > 1 and sizes is None) + (N,) * (w.ndim > 1)
+        dys = setup.forms(dy, setup.out, along)
+        if N in along:  # The accumulator takes in the other weights' terms.
+            dx = setup.multiply(N, (dys[N], setup.out), (w, setup.w), setup.x, sizes, dx)
+        if M in along:
+            # The operand that has the gradient's rows comes first.
+            factors = (marked(x, layout), setup.x), (dys[M], setup.out)
+            a, b = oriented(factors, setup.w.labels[-1] == K)
+            dws[-1] = setup.multiply(M, a, b, setup.w, None)
+        elif x.ndim > 1:
+            axes, dy = Axes(setup.x.labels, setup.out.labels, setup.w.labels), marked(dy, layout)
+            op = Product.of(x, dy, axes, setup.w.dtype, setup.precision, group_sizes=sizes)
+            dws[-1] = grouped_gradient(op, setup.recipe, setup.w.sharding)
+    return dx, dws, None, None
 
 
-_multiply = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
+_multiply = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0, 1))
 _multiply.defvjp(_forward_and_save, _backward, symbolic_zeros=True)

@@ -4,6 +4,7 @@ The input is then read and quantized once, and its gradients are summed in the a
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,76 +12,131 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from jaxgemm._api.linear import linear
+from jaxgemm._api.training import recipe_products
 from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.resize import resized
-from jaxgemm._primitives.deferred import Use, deferred
-from jaxgemm._program.recipe import Recipe
+from jaxgemm._primitives.bilinear import gradient_operands, jvp_of, total
+from jaxgemm._primitives.deferred import Mapped, deferred
 from jaxgemm._spec.axes import Axes, Labels, N, positions
 from jaxgemm._spec.precision import Precision
 from jaxgemm._transform.graph import Evaluator, Graph, Op, Operand, Value
+from jaxgemm._transform.moves import MOVES
 from jaxgemm._transform.products import Product, has_tokens, is_alone, open_product, origin_of
 
-# With this many tokens for each summed element, a copy of the weights is lost in their product. A
-# backward pass repays it sooner, since it no longer adds up the input's gradients.
-_TOKENS_TO_HIDE_A_COPY, _IN_TRAINING = 8, 1
+# With this many tokens for each summed element, a copy of the weights is lost in their product.
+_TOKENS_TO_HIDE_A_COPY = 8
 _ALIGNMENT = 8
+# XLA fuses a slice of the joined result into its own operations, but must copy it for these.
+_OPAQUE = ("custom_vjp_call", "ffi_call", "pallas_call")
 Projection = tuple[jax.Array, jax.Array | None]  # A weight, and a bias of its features' shape.
 
 
 class _Setup(NamedTuple):
     axes: tuple[Axes, ...]
-    is_copied: bool  # The weights are cast or quantized, and so joining them costs nothing more.
-    options: tuple[Recipe | None, Precision, np.dtype, None, bool]  # As `linear` takes them.
+    may_join: bool
+    is_copied: bool  # The weights are cast anyway, and so joining them costs nothing more.
+    precision: Precision
+    dtype: np.dtype
+    yields: bool
+
+    def multiply(
+        self, x: jax.Array, w: jax.Array, axes: Axes, **terms: jax.Array | None
+    ) -> jax.Array:
+        options = None, self.precision, self.dtype, None, self.yields
+        return linear(x, w, axes, Epilogue().replace(**terms), *options)
 
 
 @dataclasses.dataclass(eq=False)
 class Joined:
     products: list[Product]
+    may_join: bool = True
 
     def __call__(self, evaluator: Evaluator, op: Op, arrays: list[Operand]) -> list[Operand]:
         operands, first = dict(zip(op.inputs, arrays, strict=True)), self.products[0]
+        x, each = first.data(evaluator, operands), tuple(x.axes for x in self.products)
         given = [(operands[x.weight], x.bias(evaluator, operands)) for x in self.products]
-        options = first.recipe, first.precision, first.result.dtype, None, first.yields
-        setup = _Setup(tuple(x.axes for x in self.products), first.copies_its_weight, options)
-        return deferred(_multiply, first.data(evaluator, operands), given, setup)
+        options = first.precision, first.result.dtype
+        if first.recipe is None:
+            setup = _Setup(each, self.may_join, first.copies_its_weight, *options, first.yields)
+            return deferred(_dense, x, given, setup)
+        weights, biases = zip(*given, strict=True)
+        outs = deferred(
+            recipe_products, x, list(weights), each, first.recipe, *options, None, self.may_join
+        )
+        terms = (Epilogue(bias=_as_term(*x)) for x in zip(biases, each, strict=True))
+        return [term.after(out.astype, out.dtype) for term, out in zip(terms, outs, strict=True)]
 
 
-def _multiply(use: Use, x: jax.Array, given: list[Projection], setup: _Setup) -> list[jax.Array]:
-    """Only here is it known how many tokens `vmap` brings, and which weights are trained."""
-    each = [axes.with_tokens(len(use.mapped)) for axes in setup.axes]
+def _as_term(bias: jax.Array | None, axes: Axes) -> jax.Array | None:
+    tokens = [axis for axis, label in enumerate(axes.out) if label in axes.lhs]
+    return None if bias is None else jnp.expand_dims(bias, tokens)
+
+
+def _dense(mapped: Mapped, x: jax.Array, given: list[Projection], setup: _Setup) -> list[jax.Array]:
+    each = tuple(axes.with_tokens(len(mapped)) for axes in setup.axes)
+    return _forward(setup._replace(axes=each), x, given)
+
+
+def _apart(mapped: Mapped, x: jax.Array, given: list[Projection], setup: _Setup) -> list[jax.Array]:
+    each = zip(given, (axes.with_tokens(len(mapped)) for axes in setup.axes), strict=True)
+    return [setup.multiply(x, w, axes, bias=_as_term(bias, axes)) for (w, bias), axes in each]
+
+
+def _input_gradient(
+    dtype: np.dtype,
+    mapped: Mapped,
+    cotangents: list[jax.Array | None],
+    given: list[Projection],
+    setup: _Setup,
+) -> jax.Array | None:
+    """Joining the cotangents would take a pass, so each product adds to the one before it."""
+    dx, setup = None, setup._replace(dtype=dtype)
+    for dy, (w, _), own in zip(cotangents, given, setup.axes, strict=True):
+        if dy is not None:
+            lhs, rhs, out = own.with_tokens(len(mapped))
+            dy, factor = gradient_operands(dy, w, dtype, setup.precision)
+            dx = setup.multiply(dy, jnp.asarray(factor), Axes(out, rhs, lhs), c=dx)
+    return dx
+
+
+def _jvp(setup: _Setup, primals: tuple, tangents: tuple) -> tuple[list[jax.Array], list[jax.Array]]:
+    (x, given), outs = primals, _forward(setup, *primals)
+    dx, moves = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
+    terms = [jvp_of(lambda given: _apart((), x, given, setup), given, moves)[1]]
+    if dx is not None:
+        bare, transposed = (
+            [(w, None) for w, _ in given],
+            functools.partial(_input_gradient, x.dtype),
+        )
+        terms.append(deferred(_apart, dx, bare, setup, transposed=transposed))
+    sums = map(total, zip(*terms, strict=True))
+    return outs, [
+        jnp.zeros_like(out) if t is None else t for out, t in zip(outs, sums, strict=True)
+    ]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _forward(setup: _Setup, x: jax.Array, given: list[Projection]) -> list[jax.Array]:
+    each = setup.axes
     lhs, summed = each[0].lhs, each[0].summed
     depth = math.prod(x.shape[axis] for axis in positions(summed, lhs))
-    is_trained = (
-        {w for w, _ in jax.tree.structure(given).unflatten(use.moving)} if use.moving else {False}
-    )
-    enough = has_tokens(x, depth, _IN_TRAINING if use.moving else _TOKENS_TO_HIDE_A_COPY)
-
-    def multiply(projection: Projection, axes: Axes) -> jax.Array:
-        w, bias = projection
-        tokens = [axis for axis, label in enumerate(axes.out) if label in axes.lhs]
-        epilogue = Epilogue(bias=bias if bias is None else jnp.expand_dims(bias, tokens))
-        return linear(x, w, axes, epilogue, *setup.options)
-
-    if len(is_trained) > 1 or not (setup.is_copied or enough):
-        return list(map(multiply, given, each))
+    if not setup.may_join or not (setup.is_copied or has_tokens(x, depth, _TOKENS_TO_HIDE_A_COPY)):
+        return _apart((), x, given, setup)
     # The joined weight has its features first or last, as the first one is stored.
     axis = 0 if each[0].rhs[-1] in summed else len(summed)
-    # Each weight starts on a block, so that it is quantized as it would be alone.
-    block = recipe.activations.block_length(1) if (recipe := setup.options[0]) else _ALIGNMENT
-    weights, biases = zip(
-        *(_flat(*x, axis, block) for x in zip(given, each, strict=True)), strict=True
-    )
-    present = [bias for bias in biases if bias is not None]
-    widths = [w.shape[axis] for w in weights]
-    filled = (
-        jnp.zeros(n, present[0].dtype) if b is None else b
-        for b, n in zip(biases, widths, strict=True)
-    )
-    joined = jnp.concatenate(weights, axis), jnp.concatenate(list(filled)) if present else None
+    weights, biases = zip(*map(functools.partial(_flat, axis), given, each), strict=True)
+    widths, bias = [w.shape[axis] for w in weights], None
+    if present := [x for x in biases if x is not None]:
+        pairs = zip(biases, widths, strict=True)
+        bias = jnp.concatenate(
+            [jnp.zeros(n, present[0].dtype) if x is None else x for x, n in pairs]
+        )
     rows = tuple(label for label in lhs if label not in summed)
-    out = multiply(joined, Axes(lhs, (*summed[:axis], N, *summed[axis:]), (*rows, N)))
+    axes = Axes(lhs, (*summed[:axis], N, *summed[axis:]), (*rows, N))
+    out = setup.multiply(x, jnp.concatenate(weights, axis), axes, bias=_as_term(bias, axes))
 
     def result(piece: jax.Array, projection: Projection, axes: Axes) -> jax.Array:
         order = (*(x for x in axes.lhs if x in axes.out), *_features(axes, axes.rhs))
@@ -92,16 +148,19 @@ def _multiply(use: Use, x: jax.Array, given: list[Projection], setup: _Setup) ->
     return list(map(result, jax.lax.split(out, widths, len(rows)), given, each))
 
 
+_forward.defjvp(_jvp, symbolic_zeros=True)
+
+
 def _features(axes: Axes, order: Labels) -> Labels:
     return tuple(label for label in order if label not in axes.lhs)
 
 
-def _flat(projection: Projection, axes: Axes, axis: int, multiple: int) -> Projection:
-    """With all its features along that one axis, which is padded to a multiple."""
+def _flat(axis: int, projection: Projection, axes: Axes) -> Projection:
+    """With all its features along that one axis, padded so that the next one is aligned."""
     (w, bias), own = projection, _features(axes, axes.rhs)
     w = w.transpose(positions((*axes.summed[:axis], *own, *axes.summed[axis:]), axes.rhs))
     w = jax.lax.collapse(w, axis, axis + len(own))
-    width = w.shape[axis] + -w.shape[axis] % multiple
+    width = w.shape[axis] + -w.shape[axis] % _ALIGNMENT
     if bias is not None:
         bias = resized(bias.transpose(positions(own, _features(axes, axes.out))).ravel(), [width])
     return resized(w, (*w.shape[:axis], width, *w.shape[axis + 1 :])), bias
@@ -116,6 +175,7 @@ def join_products(graph: Graph) -> None:
         if product and (key := _kind(product)):
             groups.setdefault(key, {})[op] = product
     moved: dict[Op, float] = {}
+    read_whole = {_before_moves(x) for op in graph.ops if op.name in _OPAQUE for x in op.inputs}
     for group in groups.values():
         (first, product), *others = group.items()
         joined = Joined([product])
@@ -129,11 +189,17 @@ def join_products(graph: Graph) -> None:
                     first,
                     [],
                 )
+        joined.may_join = not read_whole.issuperset(first.outputs)
         for product in joined.products if joined.products[1:] else ():
             names = ", ".join(str(x.parameter) for x in joined.products if x is not product)
             product.outcome, product.remark = "converted", f"sharing its input with {names}"
     graph.ops.sort(key=(places | moved).__getitem__)
     graph.prune()
+
+
+def _before_moves(value: Value) -> Value:
+    op = value.producer
+    return _before_moves(op.inputs[0]) if op and op.name in MOVES and not op.rewrite else value
 
 
 def _kind(product: Product) -> object:

@@ -166,10 +166,19 @@ def masters(p):
     return jax.tree.map(lambda w: w.astype(F32), p)
 
 
-def test_products_of_one_input_are_one_launch(p, x):
+def test_products_of_one_input_are_one_launch(x):
     fast = jaxgemm.accelerate(projections, "fp8_block", where=every)
-    assert custom_calls(cuda_text(fast, masters(p), x)) == ["quantize", "quantize", "gemm"]
+    p = {"rows": jnp.ones((256, D)), "v": jnp.ones((D, 4, 32)), "heads": jnp.ones((2, D, 64))}
+    p["vb"] = jnp.ones((4, 32))
+    assert custom_calls(cuda_text(fast, p, x)) == ["quantize", *["quantize_affine"] * 3, "gemm"]
     assert all("sharing its input with" in each for each in outcomes(fast, p, x))
+
+
+@pytest.mark.parametrize("choice", ["dense", "fp8_block"])
+def test_their_gradients_are_summed_in_the_accumulator(p, x, choice):
+    fast = jaxgemm.accelerate(projections, where=lambda *_: choice)
+    report = jaxgemm.explain(with_gradients(fast, 1), masters(p), x)
+    assert sum(", c bfloat16" in title for title in report.products) == 2
 
 
 @pytest.mark.parametrize("recipe", [None, "fp8_block", "mxfp8"])
@@ -189,18 +198,22 @@ def test_a_frozen_weight_gets_no_gradient_for_sharing_an_input(p, x):
     p, fast = masters(p), jaxgemm.accelerate(projections)
     gradient = jax.grad(lambda v: sum(jnp.sin(y).astype(F32).sum() for y in fast(p | {"v": v}, x)))
     report = str(jaxgemm.explain(gradient, p["v"]))
-    products = re.findall(r"\n\d+\. .*", report)  # They are v's own, and its gradient.
-    assert len(products) == 2 and "[64,4,12]" in products[0]
+    assert len(re.findall(r"\n\d+\. .*", report)) == 2  # They are the joined one, and v's gradient.
 
 
-@pytest.mark.parametrize(
-    ("tokens", "trains", "count"), [(1, False, 2), (8, False, 1), (1, True, 2)]
-)
-def test_stored_weights_are_joined_where_the_copy_pays(p, tokens, trains, count):
+@pytest.mark.parametrize(("examples", "count"), [(1, 2), (8, 1)])
+def test_stored_weights_are_joined_where_the_copy_pays(p, examples, count):
     fast = jax.vmap(jaxgemm.accelerate(lambda p, x: (x @ p["gate"]) * (x @ p["up"])), (None, 0))
-    function = jax.grad(lambda p, x: fast(p, x).astype(F32).sum()) if trains else fast
-    x = jax.ShapeDtypeStruct((tokens, D, D), BF16)
-    assert cuda_text(function, p, x).count("dot_general ") == count
+    x = jax.ShapeDtypeStruct((examples, D, D), BF16)
+    assert cuda_text(fast, p, x).count("dot_general ") == count
+
+
+def test_joined_products_have_a_forward_derivative(p, x):
+    arguments = masters(p), x
+    fast, plain = (
+        jax.jvp(f, arguments, arguments) for f in (jaxgemm.accelerate(projections), projections)
+    )
+    assert_alike(fast, plain, 3e-2)
 
 
 def test_a_weight_that_depends_on_the_first_product_is_not_joined(p, x):
