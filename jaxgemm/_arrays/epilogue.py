@@ -24,6 +24,12 @@ def accumulator_dtype(result: np.dtype) -> np.dtype:
     return result if result == np.float64 else F32
 
 
+def derivative_of(activation: str, x: jax.Array) -> jax.Array:
+    """In `x`'s dtype. If a gradient ended in a cast, XLA would write out its float32 form."""
+    wide = x.astype(accumulator_dtype(x.dtype))
+    return jax.jvp(ACTIVATIONS[activation], (wide,), (jnp.ones_like(wide),))[1].astype(x.dtype)
+
+
 class Epilogue(Node):
     """`activation(alpha * accumulator + beta * c + bias)`, without the parts that are None.
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxgemm._arrays.epilogue import ACTIVATIONS, accumulator_dtype
-from jaxgemm._program.gating import GATINGS, Gating, GatingFunction, capped
+from jaxgemm._program.gating import GATINGS, Gating, GatingFunction, Names, capped
 from jaxgemm._spec.errors import ShapeError
 
 
@@ -17,6 +17,7 @@ from jaxgemm._spec.errors import ShapeError
 class Activation:
     function: str | GatingFunction
     limit: float | None
+    names: Names = dataclasses.field(default_factory=Names)
 
     @classmethod
     def checked(cls, function: str | GatingFunction, limit: float | None, has_gate: bool) -> Self:

@@ -14,7 +14,7 @@ from jaxgemm._api.straight_through import with_derivative_of
 from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.meshes import auto_devices, mesh_of, varying_alike
 from jaxgemm._arrays.node import types_of
-from jaxgemm._layers.layer import Options, Projection, Weights
+from jaxgemm._layers.layer import Options, Projection, Transposed, Weights
 from jaxgemm._primitives.bilinear import ANY_SHARDING
 from jaxgemm._primitives.deferred import Mapped, deferred, reverse_only
 from jaxgemm._primitives.experts import operation
@@ -30,7 +30,7 @@ from jaxgemm._program.recipe import Recipe
 from jaxgemm._program.steps.gate import g_and_u
 from jaxgemm._program.steps.gate_gradient import GateGradient
 from jaxgemm._scaled.array import ScaledArray
-from jaxgemm._spec.axes import G, K, Labels, M, N
+from jaxgemm._spec.axes import G, K, Labels, M, N, oriented
 from jaxgemm._spec.formats import BF16, F32, I32
 from jaxgemm._spec.precision import is_highest
 
@@ -73,8 +73,8 @@ def obstacle(
         ),
         "only 'fp8_block' is fused": recipe and not recipe.activations.is_block_fp8,
         "gate and up differ in their formats or layouts": weights.gate
-        and jax.tree.flatten(types_of(weights.gate.weight))
-        != jax.tree.flatten(types_of(weights.up.weight)),
+        and jax.tree.flatten(types_of(weights.gate._replace(bias=None)))
+        != jax.tree.flatten(types_of(weights.up._replace(bias=None))),
         "a recipe is fused only if all weights are dense, or none": recipe
         and 0 < len(frozen) < len(present),
         "a recipe is fused only on one device, or inside `shard_map`": recipe and on_mesh,
@@ -88,12 +88,14 @@ def _gated(options: Options, tokens: Labels, weights: Weights, c: jax.Array | No
     def weight(projection: Projection, labels: Labels, c: jax.Array | None) -> Weight:
         w, bias, quantized = projection
         if w.ndim == 2:
+            labels = oriented(labels, isinstance(projection, Transposed))
             return Weight(*stored(w, labels), terms(len(tokens) + 1, bias=bias, c=c))
         w = w if quantized is None else quantized
         return Weight(*stored(w, (G, *labels)), Epilogue(bias=bias))
 
-    assert options.activation.name
-    gating = Gating(options.activation.name, options.activation.limit, weights.gate is not None)
+    activation = options.activation
+    assert activation.name
+    gating = Gating(activation.name, activation.limit, weights.gate is not None, activation.names)
     given = zip(weights, _LABELS, (None, None, c), strict=True)
     each = tuple(weight(w, labels, c) for w, labels, c in given if w)
     dtype = getattr(c, "dtype", BF16)
@@ -151,7 +153,11 @@ def _mlp_forward(recipe: Recipe, _: Gated, x: jax.Array, layer: Gated) -> tuple[
     layer, backward = layer.quantized(bind, for_gradients=True)
     out, *pre_activations = layer.forward(bind, rows, saves=True)
     without_terms = tuple(Weight(w.values, w.labels) for w in backward.weights)
-    return out, (columns, backward.replace(weights=without_terms), *g_and_u(pre_activations))
+    return out, (
+        columns,
+        backward.replace(weights=without_terms),
+        *g_and_u(layer.gating.names.of_pre_activations(pre_activations)),
+    )
 
 
 def _mlp_backward(

@@ -30,6 +30,10 @@ class Projection(NamedTuple):
         return self if isinstance(w, ScaledArray) else self._replace(weight=w.astype(dtype))
 
 
+class Transposed(Projection):
+    """Its weight is dense, and stored `[out, in]`. A scan would save a copy of `w.mT`."""
+
+
 class Weights(NamedTuple):
     gate: Projection | None
     up: Projection

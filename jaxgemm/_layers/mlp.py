@@ -17,6 +17,7 @@ from jaxgemm._layers.activation import Activation, GatingFunction
 from jaxgemm._layers.layer import (
     Options,
     Projection,
+    Transposed,
     Weights,
     checked_weights,
     floats,
@@ -25,7 +26,9 @@ from jaxgemm._layers.layer import (
 )
 from jaxgemm._layers.recording import layer_jit
 from jaxgemm._primitives.bilinear import ANY_SHARDING
+from jaxgemm._program.steps.gate import g_and_u
 from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._spec.axes import oriented
 
 
 def mlp(
@@ -103,7 +106,8 @@ def _hidden(options: Options, x: jax.Array, weights: Weights) -> jax.Array:
     dtype = activation.input_dtype(x.dtype)
     u = project(x, weights.up, dtype)
     g = weights.gate and project(x, weights.gate, dtype, sharding_like(jax.typeof(u)))
-    return activation.hidden(g, u, x.dtype)
+    g, u = g_and_u(activation.names.of_pre_activations(jax.tree.leaves((g, u))))
+    return activation.names.of_hidden(activation.hidden(g, u, x.dtype))
 
 
 def _project(
@@ -117,6 +121,8 @@ def _project(
     weight, bias, _ = projection
     sharding = ANY_SHARDING if out_sharding is None else out_sharding
     epilogue = fused.terms(x.ndim, bias=bias, **more)
-    axes = matmul_axes(x.shape, weight.shape)
+    is_transposed = isinstance(projection, Transposed)
+    axes = matmul_axes(x.shape, oriented(weight.shape, is_transposed))
+    axes = axes._replace(rhs=oriented(axes.rhs, is_transposed))
     choices = options.recipe, options.precision, dtype, sharding, options.yields
     return linear(x, weight, axes, epilogue, *choices)

@@ -4,14 +4,15 @@ Those are g and u, the results of the gate's and of the up product. A layer with
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxgemm._arrays.epilogue import ACTIVATIONS, accumulator_dtype
+from jaxgemm._arrays.epilogue import ACTIVATIONS, accumulator_dtype, derivative_of
 from jaxgemm._spec.formats import BF16
 
 GatingFunction = Callable[[jax.Array, jax.Array], jax.Array]
@@ -32,12 +33,34 @@ def capped(
     return g.astype(dtype), u.astype(dtype)
 
 
+class Names(NamedTuple):
+    """What the user's code called a layer's arrays, for a checkpoint's policy."""
+
+    pre_activations: tuple[tuple[str, ...], ...] = ()  # The names of any g, and those of u.
+    hidden: tuple[str, ...] = ()
+    are_saved: bool = False  # The policy is known to save the pre-activations.
+
+    def of_pre_activations(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        each = self.pre_activations or [()] * len(arrays)
+        return list(map(_named, each, arrays))
+
+    def of_hidden(self, hidden: jax.Array) -> jax.Array:
+        """One kernel gives all of them, so saving only g and u would not spare a rerun."""
+        more = () if self.are_saved else sum(self.pre_activations, ())
+        return _named(self.hidden + more, hidden)
+
+
+def _named(names: tuple[str, ...], x: jax.Array) -> jax.Array:
+    return functools.reduce(checkpoint_name, names, x)
+
+
 class Gating(NamedTuple):
     """It takes g and u in bf16, as csrc/epilogue/gate.cuh does."""
 
     name: str
     limit: float | None = None
     has_gate: bool = True
+    names: Names = Names()
 
     def __str__(self) -> str:
         return self.name if self.limit is None else f"{self.name}, limit {self.limit:g}"
@@ -70,8 +93,10 @@ class Gating(NamedTuple):
         With `scores`, those rows are `hidden * scores`, and the scores' gradient comes last.
         """
         hidden, pullback = jax.vjp(self.hidden, g, u)
+        if g is None:
+            return dh * derivative_of(self.name, u), hidden
         if scores is None:
-            return *jax.tree.leaves(pullback(dh))[::-1], hidden
+            return *pullback(dh)[::-1], hidden
         hidden, dh = hidden.astype(scores.dtype), dh.astype(scores.dtype)
         dg, du = pullback((dh * scores).astype(u.dtype))
         return du, dg, (hidden * scores).astype(u.dtype), (hidden * dh).sum(-1, keepdims=True)

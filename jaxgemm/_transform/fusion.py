@@ -8,23 +8,23 @@ from jaxgemm._spec.formats import BF16, F16, F32
 from jaxgemm._transform.activations import Formula
 from jaxgemm._transform.graph import Graph, Op, is_private
 from jaxgemm._transform.losses import fuse_losses
-from jaxgemm._transform.mlps import fuse_mlps
+from jaxgemm._transform.mlps import Policy, fuse_mlps
 from jaxgemm._transform.products import Product, Term, is_alone, open_product
 from jaxgemm._transform.shared_inputs import join_products
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, policy: Policy = None) -> None:
     """Rewrites the graph and its bodies, but for a `shard_map`'s, which needs its mesh entered."""
     for op in graph.ops:
         if op.kind and op.kind != "shard_map":
             for body in op.bodies:
-                fuse(body)
+                fuse(body, op.params["policy"] if op.kind == "checkpoint" else policy)
     if not any(op.rewrite or op.candidate for op in graph.ops):
         return
     fuse_losses(graph)
     _skip_transposes(graph)
     _fuse_epilogues(graph, activates=False)  # An MLP has the first claim on an activation.
-    fuse_mlps(graph)
+    fuse_mlps(graph, policy)
     _fuse_epilogues(graph, activates=True)
     join_products(graph)
 

@@ -4,19 +4,21 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import Recompute
 
 from jaxgemm._arrays.epilogue import ACTIVATIONS, accumulator_dtype
 from jaxgemm._arrays.meshes import explicit_axes_of, sharding_like, with_partitions
 from jaxgemm._layers.activation import Activation
-from jaxgemm._layers.layer import Options, Projection, Weights
+from jaxgemm._layers.layer import Options, Projection, Transposed, Weights
 from jaxgemm._layers.mlp import run
-from jaxgemm._program.gating import GATINGS
+from jaxgemm._program.gating import GATINGS, Names
 from jaxgemm._spec.axes import Axes, K, M, N, oriented, positions
+from jaxgemm._spec.formats import BF16
 from jaxgemm._transform.activations import Formula
 from jaxgemm._transform.constants import known
 from jaxgemm._transform.graph import Evaluator, Graph, Op, Operand, Value, is_private
@@ -33,6 +35,7 @@ from jaxgemm._transform.quantized import Quantized
 from jaxgemm._transform.stored import as_stored
 from jaxgemm._transform.view import Part, Unsupported, View
 
+Policy = Callable[..., object] | None
 _LARGEST_FREE_COPY = 2**19  # So many elements are copied in the time of the launch that is saved.
 
 
@@ -87,18 +90,17 @@ class _Branch(NamedTuple):
             bias = bias if bias is None else _sliced(bias, product.features.index(each), *cut)
         is_transposed = product.axes.rhs.index(label) < product.axes.rhs.index(*product.axes.summed)
         shape = oriented((product.depth, part.size), is_transposed)
-        if isinstance(weight, Quantized):
-            if weight.factor is not None:
-                raise Unsupported("it has a factor")
-            axes = Axes((M, K), oriented((K, N), is_transposed), (M, N))
-            weight = as_stored(
-                weight if weight.view.shape == shape else weight.reshaped(shape), axes
-            )
-        else:
+        bias = bias if bias is None else bias.ravel()
+        if not isinstance(weight, Quantized):
             weight = weight.reshape(shape)
-        return Projection(
-            weight.mT if is_transposed else weight, bias if bias is None else bias.ravel()
-        )
+            if is_transposed and not product.recipe:  # A recipe saves only the quantized forms.
+                return Transposed(weight, bias)
+        elif weight.factor is not None:
+            raise Unsupported("it has a factor")
+        else:
+            weight = weight if weight.view.shape == shape else weight.reshaped(shape)
+            weight = as_stored(weight, Axes((M, K), oriented((K, N), is_transposed), (M, N)))
+        return Projection(weight.mT if is_transposed else weight, bias)
 
 
 def _sliced(x: Operand, axis: int, start: int, size: int, stride: int) -> Operand:
@@ -112,8 +114,7 @@ def _sliced(x: Operand, axis: int, start: int, size: int, stride: int) -> Operan
 class Mlp:
     first: list[_Branch]  # They are any gate, and up.
     down: _Branch
-    activation: str
-    names: tuple[str, ...]  # `checkpoint_name` gave these to what lies between the products.
+    activation: Activation
     unfused: Graph
 
     def __call__(self, evaluator: Evaluator, op: Op, arrays: list[Operand]) -> list[Operand]:
@@ -134,9 +135,7 @@ class Mlp:
             splits = (sharding.spec.partitions[axis] for axis in positions(labels, down.axes.out))
             sharding = with_partitions(sharding, splits)
         yields = all(each.product.yields for each in (*self.first, self.down))
-        options = Options(
-            Activation(self.activation, None), down.recipe, down.precision, sharding, yields
-        )
+        options = Options(self.activation, down.recipe, down.precision, sharding, yields)
         residual = down.epilogue(evaluator, operands, labels).c
         if residual is None and x.ndim == 1:  # With one token, a residual looks like a bias.
             residual, last = last.bias, last._replace(bias=None)
@@ -144,11 +143,12 @@ class Mlp:
         return [out.astype(x.dtype).transpose(positions(down.axes.out, labels))]
 
 
-def fuse_mlps(graph: Graph) -> None:
+def fuse_mlps(graph: Graph, policy: Policy) -> None:
+    """`policy` is that of the checkpoint which the graph is in."""
     order = {op: position for position, op in enumerate(graph.ops)}
     for op in graph.ops:
         try:
-            first, activation, ops = _layer_ending_at(op)
+            first, activation, ops = _layer_ending_at(op, policy)
         except Unsupported:
             continue
         down = cast(Product, op.rewrite)
@@ -156,12 +156,11 @@ def fuse_mlps(graph: Graph) -> None:
         unfused = copy.copy(graph)
         unfused.inputs, unfused.outputs = inputs, op.outputs
         unfused.ops = [*sorted(ops, key=order.__getitem__), dataclasses.replace(op)]
-        names = tuple(x.params["name"] for x in unfused.ops if x.name == "name")
-        op.rewrite, op.inputs = Mlp(first, _whole(down), activation, names, unfused), inputs
+        op.rewrite, op.inputs = Mlp(first, _whole(down), activation, unfused), inputs
     graph.prune()
 
 
-def _layer_ending_at(op: Op) -> tuple[list[_Branch], str, set[Op]]:
+def _layer_ending_at(op: Op, policy: Policy) -> tuple[list[_Branch], Activation, set[Op]]:
     """The branches, the activation, and all the operations before the last product."""
     down = open_product(op.outputs[0], op) if op.outputs else None
     if not down or down.activation or len(down.features) != 1 or down.weight.aval.ndim != 2:
@@ -191,9 +190,33 @@ def _layer_ending_at(op: Op) -> tuple[list[_Branch], str, set[Op]]:
         and first[0].token_axes(axis) is not None
         and is_private(ops - formula.constants, dataclasses.replace(op, inputs=[down.x]))
     )
-    if not holds or not _pays(first):
+    names = _names(formula, arguments, first, policy)
+    # In other dtypes `mlp` is only an epilogue, which would lose them.
+    if not holds or not _pays(first) or (names != Names() and dtype != BF16):
         raise Unsupported("the products do not make a layer")
-    return first, activation, ops
+    return first, Activation(activation, None, names), ops
+
+
+def _names(formula: Formula, arguments: list[Value], first: list[_Branch], policy: Policy) -> Names:
+    """A name on the activated gate serves as one on g, which is as large."""
+    before, after = [[op for op in each.ops if op.name == "name"] for each in first], []
+    for op in (op for op in formula.ops if op.name == "name"):
+        part = Formula.of(op.outputs[0], _changes_nothing)
+        is_bare = {x.name for x in part.ops} <= {"name", "convert_element_type"}
+        if len(part.arguments) == 1 and (is_bare or arguments[1:]):
+            before[arguments.index(part.arguments[0])].append(op)
+        else:
+            after.append(op)
+
+    def is_saved(op: Op) -> bool:
+        answer = policy and policy(op.equation.primitive, op.inputs[0].aval, **op.params)
+        return bool(answer) and answer is not Recompute
+
+    *of_first, of_hidden = (
+        tuple(sorted(op.params["name"] for op in ops)) for ops in (*before, after)
+    )
+    are_saved = all(any(map(is_saved, ops)) for ops in before)
+    return Names(tuple(of_first) * any(of_first), of_hidden, are_saved)
 
 
 def _activation(formula: Formula, branches: dict[Value, _Branch]) -> tuple[list[Value], str]:

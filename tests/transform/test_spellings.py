@@ -11,6 +11,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jaxgemm
+from tests.jaxprs import primitives
 from tests.reference import BF16, F32, cuda_text, custom_calls, normal
 from tests.transform.helpers import (
     assert_alike,
@@ -151,6 +152,24 @@ def test_a_large_weight_is_not_copied_for_a_few_tokens():
     p = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in p.items()}
     few, many = (outcomes(function, p, jax.ShapeDtypeStruct((n, 1024), BF16)) for n in (8, 4096))
     assert "so few tokens" in few[0] and many[0] == "fused into mlp: joined"
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block", "mxfp8"])
+@pytest.mark.parametrize(("saved", "reruns"), [(("g", "u"), False), (("hidden",), True)])
+def test_a_checkpoint_saves_what_it_names(p, x, recipe, saved, reruns):
+    policy = jax.checkpoint_policies.save_only_these_names(*saved)
+    function = jax.checkpoint(functools.partial(layer, named), policy=policy)
+    fast = jaxgemm.accelerate(function, recipe)
+    kept = jax.tree.leaves(jax.eval_shape(lambda p, x: jax.vjp(fast, p, x)[1], p, x))
+    assert sum(leaf.size == x.size // D * N for leaf in kept) <= len(saved)
+    everything = jaxgemm.accelerate(functools.partial(layer, named), recipe)
+
+    def products(function):
+        names = primitives(jax.make_jaxpr(with_gradients(function, (0, 1)))(p, x).jaxpr)
+        return names.count("jaxgemm_product") + names.count("jaxgemm_block")
+
+    assert (products(fast) > products(everything)) == reruns
+    assert_alike(*(with_gradients(f, (0, 1))(p, x) for f in (fast, everything)), 1e-2)
 
 
 def projections(p, x):

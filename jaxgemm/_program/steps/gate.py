@@ -57,8 +57,11 @@ class Gate(Step):
         self, fused: Callable[[Step], Outputs], tangents: Sequence[jax.Array]
     ) -> tuple[Outputs, "GateTangent"]:
         # ReLU's derivative shows in its result, which then stands in for u.
-        saves = self.saves or self.gating != Gating("relu", has_gate=False)
-        hidden, *saved = fused(self.replace(saves=saves))
+        names, is_relu = self.gating.names, self.gating[:3] == ("relu", None, False)
+        hidden, *saved = fused(self.replace(saves=self.saves or names.are_saved or not is_relu))
+        saved = names.of_pre_activations(saved) if saved else saved
+        # What a policy saves must be enough for the backward pass, which reads the hidden rows too.
+        hidden = names.of_hidden(self.gating.hidden(*g_and_u(saved)) if names.are_saved else hidden)
         linear = GateTangent(tuple(tangents), tuple(saved or [hidden]), self.gating)
         return (hidden, *saved * self.saves), linear
 
