@@ -25,6 +25,7 @@ from jaxgemm._cuda import device, library, lower, offers
 from jaxgemm._cuda.emit import conversions, operands, product, routing
 from jaxgemm._cuda.families import mx
 from jaxgemm._primitives import define
+from jaxgemm._transform import sizes
 from tests import emulator, families, gpus, handlers, reference
 
 ACCEPTED_CALLS = set()
@@ -177,6 +178,15 @@ def backend(request):
         if has_library() and repr(described) not in ACCEPTED_CALLS:
             assert handlers.ACCEPTED in handlers.verdict(*described)
             ACCEPTED_CALLS.add(repr(described))
+
+
+@pytest.fixture(autouse=True)
+def converts_at_any_size(request):
+    """On a GPU, `accelerate` would leave the tests' small products as they are."""
+    with pytest.MonkeyPatch.context() as patches:
+        if not request.node.get_closest_marker("sized"):
+            patches.setattr(sizes, "may_gain", lambda *_: True)
+        yield
 
 
 @pytest.fixture

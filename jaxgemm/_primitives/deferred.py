@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
@@ -17,6 +18,7 @@ from jaxgemm._primitives.bilinear import jvp_of
 
 Arrays = list[jax.Array]
 primitive, _reverse_only = Primitive("jaxgemm_deferred"), Primitive("jaxgemm_reverse_only")
+_examples = Primitive("jaxgemm_examples")  # Its result is empty, and has the count in its shape.
 
 
 # For each axis that `vmap` has put in front of the tokens, any Explicit mesh axes that split it.
@@ -64,6 +66,17 @@ def deferred(
 def reverse_only(arguments: Tree) -> Tree:
     """A `custom_vjp`'s arguments. Forward mode then raises with the fix, ahead of JAX's error."""
     return jax.tree.map(lambda x: _reverse_only.bind(x, is_tangent=False), arguments)
+
+
+def examples_in(arrays: Sequence[object]) -> int:
+    """How many examples the `vmap`s around the caller map over, as far as no `jit` hides them."""
+    tracers = [x for x in arrays if isinstance(x, jax.core.Tracer)]
+    return _examples.bind(*tracers, count=1).shape[1] if tracers else 1
+
+
+def _batch_examples(axis: Any, arrays: Arrays, dims: Sequence[object], count: int) -> tuple:
+    is_mapped = isinstance(axis.size, int) and any(dim is not None for dim in dims)
+    return _examples.bind(*arrays, count=count * axis.size if is_mapped else count), None
 
 
 def _run(*leaves: jax.Array, jaxpr: ClosedJaxpr, call: _Call) -> Arrays:
@@ -133,3 +146,12 @@ batching.primitive_batchers[_reverse_only] = lambda xs, dims, is_tangent: (
 )
 ad.defjvp(_reverse_only, lambda tangent, _, **__: _reverse_only.bind(tangent, is_tangent=True))
 ad.primitive_transposes[_reverse_only] = lambda cotangent, _, is_tangent: [cotangent]
+
+_examples.def_impl(lambda *_, count: np.zeros((0, count), bool))
+_examples.def_abstract_eval(lambda *_, count: jax.core.ShapedArray((0, count), np.bool_))
+mlir.register_lowering(_examples, mlir.lower_fun(_examples.impl, multiple_results=False))
+batching.fancy_primitive_batchers[_examples] = _batch_examples
+ad.primitive_jvps[_examples] = lambda arrays, _, count: (
+    out := _examples.bind(*arrays, count=count),
+    ad.Zero(jax.typeof(out).to_tangent_aval()),
+)

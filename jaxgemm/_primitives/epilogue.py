@@ -9,7 +9,7 @@ import numpy as np
 from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgemm._arrays.epilogue import ACTIVATIONS, Epilogue, accumulator_dtype
+from jaxgemm._arrays.epilogue import Epilogue, accumulator_dtype, derivative_of
 from jaxgemm._arrays.meshes import not_reduced, sharding_like
 from jaxgemm._primitives.bilinear import total
 from jaxgemm._spec.axes import Labels, positions
@@ -35,17 +35,21 @@ def jvp(
     tangents: Epilogue,
     operands_term: jax.Array | None,
     dtype: np.dtype,
+    is_jaxs: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The result and its tangent, from one call of `multiply(epilogue=..., dtype=...)`.
 
     `saving(activation)` may serve instead: it gives the result, and the same before its activation.
-    `operands_term` is `alpha` times the accumulator's tangent. None stands for zero.
+    `operands_term` is `alpha` times the accumulator's tangent. None stands for zero. If the product
+    `is_jaxs` own, its terms' gradients are summed as they were there, so that XLA fuses them alike.
     """
     wide, activation = accumulator_dtype(dtype), epilogue.activation
     affine = epilogue.replace(activation=None)
     terms = [operands_term, tangents.bias]
     if tangents.c is not None:
-        terms.append(tangents.c.astype(wide) * (1 if epilogue.beta is None else epilogue.beta))
+        terms.append(
+            tangents.c if epilogue.beta is None else tangents.c.astype(wide) * epilogue.beta
+        )
     if tangents.beta is not None:
         terms.append(tangents.beta * epilogue.c_as_read(wide))
 
@@ -56,7 +60,7 @@ def jvp(
         terms.append(tangents.alpha * accumulator)
         out = affine.apply(accumulator)
     elif activation is None or activation == "relu":
-        out = multiply(epilogue=epilogue, dtype=dtype)
+        result = out = multiply(epilogue=epilogue, dtype=dtype)
     elif saving is not None:
         result, out = saving(activation)
     else:
@@ -65,22 +69,20 @@ def jvp(
     like_out = functools.partial(
         jnp.broadcast_to, shape=out.shape, out_sharding=sharding_like(jax.typeof(out))
     )
-    tangent = total(like_out(x.astype(wide)) for x in terms if x is not None)
-    if result is not None and activation is not None:
-        return result, None if tangent is None else _through(activation, out, tangent)
-    if activation is not None:
-        activated, derivative = jax.jvp(ACTIVATIONS[activation], (out,), (jnp.ones_like(out),))
-        is_fused = activation == "relu" and tangents.alpha is None
-        out = out if is_fused else activated
-        tangent = None if tangent is None else tangent * derivative.astype(wide)
-    return out.astype(dtype), None if tangent is None else tangent.astype(dtype)
+    given = [x for x in terms if x is not None]
+    summed_in = dtype if is_jaxs and {x.dtype for x in given} == {dtype} else wide
+    tangent = total(like_out(x.astype(summed_in)) for x in given)
+    if result is None:
+        result = Epilogue(activation=activation).apply(out).astype(dtype)
+    if tangent is not None and activation is not None:
+        tangent = _through(activation, out, tangent.astype(out.dtype))
+    return result, None if tangent is None else tangent.astype(dtype)
 
 
-# The backward pass then saves the bf16 pre-activation, and not its float32 derivative.
+# The backward pass then saves the pre-activation, and not its float32 derivative.
 @functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
 def _through(activation: str, saved: jax.Array, tangent: jax.Array) -> jax.Array:
-    wide = saved.astype(tangent.dtype)
-    return jax.jvp(ACTIVATIONS[activation], (wide,), (tangent,))[1].astype(saved.dtype)
+    return tangent * derivative_of(activation, saved)
 
 
 def transposed_terms(

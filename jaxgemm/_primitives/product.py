@@ -108,7 +108,8 @@ def _jvp(op: Product, tangents: Product, sharding: Sharding) -> tuple[Outputs, O
         return bind(op, sharding), (product_tangent(term, *operands),)
     saves = saving if op.dtype == BF16 and op.kernel is None else None
     moved = product_tangent(term, *operands)
-    out, tangent = epilogue_rules.jvp(primal, saves, epilogue, tangents.epilogue, moved, op.dtype)
+    moves = tangents.epilogue, moved
+    out, tangent = epilogue_rules.jvp(primal, saves, epilogue, *moves, op.dtype, op.yields)
     return (out,), (tangent,)
 
 

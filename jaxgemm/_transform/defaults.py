@@ -14,11 +14,10 @@ from jaxgemm._primitives import deferred
 from jaxgemm._transform.constants import counts_along
 from jaxgemm._transform.graph import Graph, Op, Parameter, Value
 from jaxgemm._transform.moves import MOVES
-from jaxgemm._transform.products import Product, origin_of
+from jaxgemm._transform.products import Product
 
 VOCABULARY, ROUTER, THIN, ADAPTER = "a vocabulary", "a router", "thin", "an adapter"
 FEWEST_WORDS, MOST_EXPERTS, MOST_THIN = 16384, 1024, 32
-MOST_NARROW, MANY_TOKENS = 512, 8192
 
 JAX_PRODUCTS = ("dot_general", "ragged_dot_general")
 _CHOICES = ("top_k", "approx_top_k", "argmax", "argmin", "sort")
@@ -68,24 +67,6 @@ def spared_weights(graph: Graph, products: Sequence[Product]) -> dict[Parameter,
         elif not all(_is_at_least(size, MOST_THIN + 1) for size in (summed, outputs)):
             spared.setdefault(parameter, THIN)
     return spared
-
-
-def narrow_products(products: Sequence[Product]) -> set[Product]:
-    """Those that memory bounds. Products of one input quantize it once, and so count as one.
-
-    A small model keeps its recipe, so that it shows the numbers that a large one would.
-    """
-    dense = [x for x in products if x.op.name == "dot_general" and not x.parameter.is_quantized]
-    outputs = collections.Counter[object]()
-    for product in dense:
-        outputs[origin_of(product.x)] += product.extent("free")
-
-    def is_narrow(x: Product) -> bool:
-        is_wide = all(_is_at_least(n, MOST_NARROW + 1) for n in (x.depth, outputs[origin_of(x.x)]))
-        tokens = x.x.aval.size // (x.depth or 1)
-        return not is_wide and isinstance(tokens, int) and tokens >= MANY_TOKENS
-
-    return set(filter(is_narrow, dense))
 
 
 def _is_at_least(size: int, bound: int) -> bool:

@@ -14,6 +14,8 @@ from jaxgemm._api.blocked_axis import users_level
 from jaxgemm._api.inlined import inlined_jit
 from jaxgemm._api.notes import note
 from jaxgemm._api.recipes import find_recipe
+from jaxgemm._cuda import device
+from jaxgemm._primitives.deferred import examples_in
 from jaxgemm._transform import nnx_graphs
 from jaxgemm._transform.arguments import (
     Skeleton,
@@ -25,7 +27,7 @@ from jaxgemm._transform.arguments import (
 from jaxgemm._transform.defaults import JAX_PRODUCTS
 from jaxgemm._transform.graph import Op, Operand, Parameter, Path, Weight
 from jaxgemm._transform.places import place_of
-from jaxgemm._transform.products import Product
+from jaxgemm._transform.products import FUSED_WITH_LOSS, Product
 from jaxgemm._transform.quantized import Quantized
 from jaxgemm._transform.rewriting import Trace
 from jaxgemm._transform.selection import Selection, Where
@@ -55,6 +57,7 @@ class _Key:
 
     value: Hashable
     skeleton: Skeleton = dataclasses.field(compare=False)
+    examples: int = 1
 
 
 def accelerated(
@@ -64,7 +67,7 @@ def accelerated(
 
     def rewritten(key: _Key, arrays: list[jax.Array]) -> tuple[Skeleton, list[jax.Array]]:
         leaves = key.skeleton.leaves(arrays)
-        results = _run(fn, options, key.skeleton.structure.unflatten(leaves))
+        results = _run(fn, options, key.skeleton.structure.unflatten(leaves), key.examples)
         # What comes back as it went in is neither copied by XLA nor taken from an older call.
         known = {id(leaf): _Argument(index) for index, leaf in enumerate(leaves)}
         return Skeleton.of(jax.tree.map(lambda leaf: known.get(id(leaf), leaf), results))
@@ -79,6 +82,8 @@ def accelerated(
             skeleton, arrays = Skeleton.of(split, traces_counters=True)
             with _declining(options.may_decline):
                 key = _key_of(fn, skeleton) if caches else _Key(None, skeleton)
+            if device.local_gpu():  # Only there does the size of a product decide anything.
+                key = dataclasses.replace(key, examples=examples_in(arrays))
             out, out_arrays = compiled(key, arrays)
             if not out.structure.num_leaves:
                 raise Declined
@@ -178,11 +183,12 @@ def _check_results(results: Iterable[object], arguments: Iterable[object]) -> No
             )
 
 
-def _run(fn: Callable[..., object], options: Options, call: Call) -> object:
+def _run(fn: Callable[..., object], options: Options, call: Call, examples: int) -> object:
     parameters = parameters_among(call, options.positions, options.rename)
     trace, stand_ins = traced(fn, call, parameters, True, options.may_decline)
     recipe = None if options.recipe is None else find_recipe(options.recipe)
     selection = trace.selection(recipe, options.where)
+    selection.examples = examples
     is_idle = not any(map(selection.converts, trace.products))
     if options.may_decline and is_idle and not any(x.is_quantized for x in parameters.values()):
         _report(name_of(fn), trace, selection, expects_products=False)
@@ -212,6 +218,8 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
             return f"left, since {product}"
         if not selection.converts(product):
             return f"left, since {selection.refusal(product.parameter)}"
+        if product in selection.small and product.outcome != FUSED_WITH_LOSS:
+            return f"left, since XLA is as quick at this size: {product.parameter}"
         is_spared = is_quantizing and not product.parameter.is_quantized
         reason = selection.exemption(product) if is_spared else None
         remarks = (
@@ -223,7 +231,8 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
         )
 
     lines = [f"{_title_of(op, product)}: {outcome(product)}" for op, product in trace.found]
-    count = sum(map(selection.converts, trace.products))
+    found = list(filter(selection.converts, trace.products))
+    count = sum(x not in selection.small or x.outcome == FUSED_WITH_LOSS for x in found)
     if any(isinstance(x, Product) and "transpose(" in str(op.names) for op, x in trace.found):
         lines.append(
             "It takes a gradient. With that outside `accelerate`, more products convert and fuse."
@@ -237,7 +246,7 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
         or (x.name, x.kind) == ("custom_vjp_call", None)
         for x in ops
     )
-    if expects_products and not count and not is_hidden:
+    if expects_products and not found and not is_hidden:
         warnings.warn(
             f"accelerate found no product to convert in {name}. One operand must come from the "
             "arguments that `weights=` names, not from a closure. `jaxgemm.explain` says more.",

@@ -6,11 +6,13 @@ from collections.abc import Callable, Collection, Sequence
 import jax
 
 from jaxgemm._api.recipes import RECIPES
+from jaxgemm._cuda import device
 from jaxgemm._program.recipe import Recipe
 from jaxgemm._spec.precision import is_highest
-from jaxgemm._transform.defaults import JAX_PRODUCTS, ROUTER, narrow_products
+from jaxgemm._transform.defaults import ROUTER
 from jaxgemm._transform.graph import Op, Parameter, Path
 from jaxgemm._transform.products import FUSED_WITH_LOSS, Product
+from jaxgemm._transform.sizes import sizes_of
 
 Where = Callable[[Path, jax.ShapeDtypeStruct], bool | str | None]
 DENSE = "dense"
@@ -23,6 +25,8 @@ class Selection:
     recipe: Recipe | None
     where: Where | None
     spared: dict[Parameter, str]
+    examples: int = 1  # A `vmap` around the call maps over so many.
+    small: set[Product] = dataclasses.field(default_factory=set)  # These stay in JAX.
     _narrow: set[Product] = dataclasses.field(default_factory=set)
     _answers: dict[Parameter, bool | str] = dataclasses.field(default_factory=dict)
 
@@ -31,18 +35,30 @@ class Selection:
 
         The `linear` ones act on tangents. JAX will transpose those, which a recipe does not allow.
         """
-        self._narrow |= narrow_products(products)
+        sizes, gpu = sizes_of(products), device.local_gpu()
+        self._narrow |= {product for product, size in sizes.items() if size.is_narrow}
         for product in products:
             if not self.converts(product):
                 # A classifier that reports its accuracy looks like a router, but has a loss.
                 product.op.candidate = product if self.where is None else None
                 continue
-            product.op.rewrite = product.op.rewrite or product  # A layer has its own.
-            is_jaxs = product.op.name in JAX_PRODUCTS and not product.parameter.is_quantized
-            product.yields = is_jaxs and self.answer(product.parameter) != DENSE
+            answer = self.answer(product.parameter)
             if product.op not in linear and not product.blocks and not self.exemption(product):
-                answer = self.answer(product.parameter)
                 product.recipe = self.recipe if answer is True else self._named_recipe(answer)
+            size = sizes.get(product)
+            product.yields = size is not None and answer != DENSE
+            # The planner would hand it back, but only JAX's own equations keep all XLA's fusions.
+            if (
+                gpu
+                and size
+                and product.yields
+                and not product.recipe
+                and not size.may_gain(gpu, self.examples)
+            ):
+                product.op.candidate = product
+                self.small.add(product)
+            else:
+                product.op.rewrite = product.op.rewrite or product  # A layer has its own.
 
     def converts(self, product: Product) -> bool:
         is_needed = product.parameter.is_quantized or product.outcome == FUSED_WITH_LOSS

@@ -8,10 +8,12 @@ import pytest
 from jax import lax
 
 import jaxgemm
+from jaxgemm._cuda.device import H100
 from tests.gpu_compiler import compiled_for_gpu, needs_plugin
-from tests.jaxprs import equations
+from tests.gpus import pretend
+from tests.jaxprs import equations, primitives
 from tests.reference import BF16, F32, cuda_text, normal
-from tests.transform.helpers import assert_alike, weights, with_gradients
+from tests.transform.helpers import assert_alike, outcomes, weights, with_gradients
 
 LAST_BY_FIRST = (((1,), (0,)), ((), ()))
 SIZES = jnp.array([100, 156])
@@ -86,6 +88,8 @@ def saved_shapes(function, *args):
     "layer",
     [
         lambda p, x: jnp.tanh(x @ p["up"].T) @ p["down"].T,
+        lambda p, x: jax.nn.gelu(x @ p["up"].T) @ p["down"].T,
+        lambda p, x: (jax.nn.silu(x @ p["up"].T) * (x @ p["down"])) @ p["down"].T,
     ],
 )
 def test_a_scan_saves_no_copy_of_a_frozen_transposed_weight(rng, layer):
@@ -175,6 +179,38 @@ def test_xla_keeps_what_it_runs_as_quickly(tokens, width, is_ours):
     assert ("custom_call" in text, "XLA: computes the product" not in report) == (is_ours, is_ours)
     assert not re.search(r"dot_general.*-> tensor<[\dx]+f32>", text)
     assert "custom_call" in cuda_text(accelerated(relu_layer), p, x)
+
+
+@needs_plugin
+@pytest.mark.library
+@pytest.mark.optimized
+@pytest.mark.parametrize("between", [lambda h: h, lambda h: h * h[:, ::-1]])
+def test_no_float32_array_of_the_hidden_width_is_written(between):
+    width = 1024
+
+    def layer(p, x):
+        return between(jax.nn.gelu(x @ p["up"] + p["b"])) @ p["down"]
+
+    shapes = {"up": (width, 4096), "b": (4096,), "down": (4096, width)}
+    p = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in shapes.items()}
+    x = jax.ShapeDtypeStruct((8192, width), BF16)
+    text = compiled_for_gpu(gradient_of(jaxgemm.accelerate(layer)), p, x).as_text()
+    assert not re.search(r"f32\[(1,)*8192,4096\]", text[text.index("\nENTRY") :])
+
+
+@pytest.mark.sized
+@pytest.mark.parametrize(("examples", "is_left"), [(1, True), (64, False)])
+def test_on_a_gpu_a_small_product_keeps_its_own_equations(monkeypatch, examples, is_left):
+    pretend(monkeypatch, H100)
+    shapes = {"up": (1024, 4096), "b": (4096,), "down": (4096, 1024)}
+    p = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in shapes.items()}
+    x = jax.ShapeDtypeStruct((examples, 128, 1024), BF16)
+    fast, plain = (
+        gradient_of(jax.vmap(f, (None, 0))) for f in (jaxgemm.accelerate(relu_layer), relu_layer)
+    )
+    ours, theirs = (set(primitives(jax.make_jaxpr(f)(p, x).jaxpr)) for f in (fast, plain))
+    assert (ours - {"jaxgemm_examples"} == theirs) == is_left
+    assert all(("as quick" in outcome) == is_left for outcome in outcomes(fast, p, x))
 
 
 def test_what_xla_keeps_is_right(backend, rng):

@@ -4,13 +4,22 @@ On its own, such a product is only level with XLA's, which also fuses what lies 
 So the kernels keep it where they fuse more than XLA can, or where they are measured to be ahead.
 """
 
+import math
+
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.launch import Offer
 from jaxgemm._spec.formats import F64
 
 # The least side and the fewest microseconds at which a product gains, with and without fusion.
 _FUSED, _ALONE = (256, 20), (1024, 150)
+_FLOPS_A_MICROSECOND = 6e8  # A short product in 16 bits reaches about this.
 _ALIGNMENT = 16  # On rows of other lengths in bytes, XLA pads, or runs a far slower kernel.
+
+
+def may_gain(gpu: Gpu, batch: int, *sides: int) -> bool:
+    """Whether any product of that size could, even with all that follows it fused."""
+    microseconds = 2 * batch * math.prod(sides) / _FLOPS_A_MICROSECOND
+    return gpu.is_hopper and min(sides) >= _FUSED[0] and microseconds >= _FUSED[1]
 
 
 def why_xla_is_quicker(offer: Offer, gpu: Gpu) -> str | None:
