@@ -11,6 +11,8 @@ class Case(NamedTuple):
     in_mean: bool = True
     trains: bool = False  # For whole layers: with the gradients.
     top_k: int = 1
+    layers: int = 1
+    vocabulary: int = 0
 
     @property
     def name(self) -> str:
@@ -21,7 +23,11 @@ def shrunk(cases: list[Case]) -> list[Case]:
     """A tiny case of each kind, for checking the benchmarks themselves on a CPU."""
     last_of_each_kind = {(case.kind, case.axis): case for case in cases}
     return [
-        case._replace(sizes=tuple(map(min, case.sizes, (2, 32, 384, 512))))
+        case._replace(
+            sizes=tuple(map(min, case.sizes, (2, 32, 384, 512))),
+            layers=1,
+            vocabulary=min(case.vocabulary, 256),
+        )
         for case in last_of_each_kind.values()
     ]
 
@@ -156,7 +162,7 @@ TRAINING = [
 
 # Sequences, the tokens in each, the MLP's width and the model's, which are Llama-3-8B's.
 DECODING = [Case("mxfp4", (batch, 256, 14336, 4096)) for batch in (1, 16)]
-TRAINING_STEP = [Case(recipe, (4, 2048, 14336, 4096)) for recipe in ("fp8_block", "mxfp8")]
+
 
 # The sizes are 1, the tokens, the vocabulary and the model's width.
 LOSS = [
@@ -209,7 +215,20 @@ MOE = [
 ACCELERATE = [
     *(case._replace(label="decoding") for case in DECODING),
     *(
-        Case(kind, TRAINING_STEP[0].sizes, "training", trains=True)
+        Case(kind, (4, 2048, 14336, 4096), "training", trains=True)
         for kind in ("bfloat16+fp8_block", "bfloat16")
     ),
 ]
+
+# The sizes are the batch, the tokens of each example, the MLP's width and the model's.
+_GEMMA = Case("bfloat16", (8, 1024, 6912, 1152), "gemma", layers=6, vocabulary=262144)
+_QWEN = Case("bfloat16", (16, 512, 6144, 2048), "qwen", layers=4, vocabulary=151936)
+_VIT = Case("bfloat16", (128, 196, 4096, 1024), "vit", layers=4)
+MODELS = [
+    *(_GEMMA, _QWEN, _VIT),
+    *(case._replace(kind="fp8_block") for case in (_VIT, _QWEN, _GEMMA)),
+    _QWEN._replace(kind="mxfp8"),
+]
+
+# The sizes are the models, the rows of each, and a layer's width twice.
+ENSEMBLES = [Case("bfloat16", x, layers=3) for x in ((10, 256, 512, 512), (1024, 128, 64, 64))]

@@ -10,6 +10,7 @@ from benchmarks import (
     grouped,
     layers,
     loss,
+    models,
     portable,
     scaled,
     training,
@@ -131,11 +132,18 @@ SUITES = {
         accelerated.PEERS,
         axes=_BLOCK_AXES,
     ),
-    "step": Suite(
-        "Training step, one Llama-3-8B block",
-        cases.TRAINING_STEP,
-        training.block_step,
-        ("bf16",),
+    "models": Suite(
+        "accelerate, on whole training steps",
+        cases.MODELS,
+        models.training_step,
+        (models.PEER,),
         axes=_BLOCK_AXES,
+    ),
+    "ensembles": Suite(
+        "accelerate, on the gradients of MLPs under vmap",
+        cases.ENSEMBLES,
+        models.ensemble,
+        (models.PEER,),
+        axes="models x rows x in x out",
     ),
 }

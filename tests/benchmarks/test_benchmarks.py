@@ -120,5 +120,5 @@ def test_quick_runs_only_the_peers(made_up_suite):
 def test_a_page_without_markers_is_refused_before_anything_runs(tmp_path, capsys):
     (tmp_path / "page.md").write_text("<!-- mx -->\n<!-- end -->\n")
     with pytest.raises(SystemExit):
-        main(["mx", "step", "--write", str(tmp_path / "page.md")])
-    assert "for step" in capsys.readouterr().err
+        main(["mx", "models", "--write", str(tmp_path / "page.md")])
+    assert "for models" in capsys.readouterr().err
