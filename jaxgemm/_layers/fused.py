@@ -18,7 +18,7 @@ from jaxgemm._layers.layer import Options, Projection, Transposed, Weights
 from jaxgemm._primitives.bilinear import ANY_SHARDING
 from jaxgemm._primitives.deferred import Mapped, deferred, reverse_only
 from jaxgemm._primitives.experts import operation
-from jaxgemm._primitives.gradient_layout import layout_of, marked
+from jaxgemm._primitives.gradient_layout import layout_of, marked, transposed_layout
 from jaxgemm._primitives.product import bind
 from jaxgemm._program.conversions import BOTH
 from jaxgemm._program.experts import Experts, ExpertsBackward
@@ -37,6 +37,7 @@ from jaxgemm._spec.precision import is_highest
 # This is the same layer as separate products, which JAX can differentiate.
 Composed = Callable[..., jax.Array]
 MoeArguments = tuple[jax.Array, jax.Array, jax.Array, Weights]  # x, experts, scores and weights.
+_Stored = tuple[Gated, tuple[bool, ...]]  # The types, and whether up and down are Transposed.
 _LABELS = (K, N), (K, N), (N, OUT)
 
 
@@ -136,18 +137,23 @@ def _trained_mlp(
         is_row = residual.size == width[0]
         residual = residual if is_row else jnp.broadcast_to(residual, tokens + width)
         residual = residual.reshape(1 if is_row else math.prod(tokens), *width)
+    swapped = tuple(isinstance(each, Transposed) for each in weights[1:])
+    weights = Weights._make(each and each.plain() for each in weights)
     layer, x = _gated(options, (M,), weights, residual), x.reshape(math.prod(tokens), x.shape[-1])
-    out = _mlp_in_fp8(options.recipe, types_of(layer), *varying_alike(reverse_only((x, layer))))
+    arguments = varying_alike(reverse_only((x, layer)))
+    out = _mlp_in_fp8(options.recipe, (types_of(layer), swapped), *arguments)
     return out.reshape(*tokens, out.shape[-1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _mlp_in_fp8(recipe: Recipe, _: Gated, x: jax.Array, layer: Gated) -> jax.Array:
-    layer, _ = layer.quantized(bind, for_gradients=False)
+def _mlp_in_fp8(recipe: Recipe, _: _Stored, x: jax.Array, layer: Gated) -> jax.Array:
+    layer = layer.quantized(bind, for_gradients=False)[0]
     return layer.forward(bind, bind(recipe.rows(x))[0], saves=False)[0]
 
 
-def _mlp_forward(recipe: Recipe, _: Gated, x: jax.Array, layer: Gated) -> tuple[jax.Array, Outputs]:
+def _mlp_forward(
+    recipe: Recipe, _: _Stored, x: jax.Array, layer: Gated
+) -> tuple[jax.Array, Outputs]:
     rows, columns = bind(recipe.rows(x, BOTH))
     columns = columns, [layout_of(w.values) for w in layer.weights[-2:]]
     layer, backward = layer.quantized(bind, for_gradients=True)
@@ -161,9 +167,11 @@ def _mlp_forward(recipe: Recipe, _: Gated, x: jax.Array, layer: Gated) -> tuple[
 
 
 def _mlp_backward(
-    recipe: Recipe, types: Gated, saved: Outputs, dy: jax.Array
+    recipe: Recipe, stored: _Stored, saved: Outputs, dy: jax.Array
 ) -> tuple[jax.Array, Gated]:
     ((x, layouts), layer, g, u), (dy_rows, dy_columns) = saved, bind(recipe.rows(dy, BOTH))
+    types, swapped = stored
+    layouts = (transposed_layout() if s else x for s, x in zip(swapped, layouts, strict=True))
     x, dy_columns = map(marked, (x, dy_columns), layouts)
     step, columns = GateGradient(g, u, None, layer.gating), {"x": x, "dy": dy_columns}
     has_biases = any(w.epilogue.terms for w in types.weights[:-1])

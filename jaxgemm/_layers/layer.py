@@ -25,6 +25,10 @@ class Projection(NamedTuple):
     # This is the recipe's form of a dense weight, if it was made before the weight was gathered.
     quantized: ScaledArray | None = None
 
+    def plain(self) -> "Projection":
+        """With a weight of `[in, out]`."""
+        return Projection(self.weight.mT, self.bias) if isinstance(self, Transposed) else self
+
     def cast(self, dtype: jnp.dtype) -> "Projection":
         w = self.weight
         return self if isinstance(w, ScaledArray) else self._replace(weight=w.astype(dtype))

@@ -26,6 +26,11 @@ def layout_of(operand: jax.Array) -> jax.Array:
     return _layout.bind(lax.stop_gradient(operand))
 
 
+def transposed_layout() -> jax.Array:
+    """That record for an operand which is known to be swapped. No `jit` can come between."""
+    return layout_of(jnp.zeros((0, 1)).T)
+
+
 def marked(factor: Tree, layout: jax.Array) -> Tree:
     """The same factor. Its product comes out in the layout that was recorded."""
     first, *others = jax.tree.leaves(factor)

@@ -140,7 +140,7 @@ class Product(Op[Outputs]):
 
     def transposed(self) -> Self | None:
         """The product whose result is this one's `.mT`, or None if there is no such product."""
-        if self.steps or self.epilogue.terms:
+        if self.steps or self.epilogue.terms or len(self.out_labels) < 2:
             return None
         if self.group_sizes is None:
             return self.replace(out_labels=swap_last_two(self.out_labels))

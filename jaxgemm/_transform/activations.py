@@ -37,13 +37,19 @@ class Formula(NamedTuple):
     ops: set[Op]
 
     @classmethod
-    def of(cls, result: Value, passes: Callable[[Op], bool]) -> "Formula":
-        """It reaches back through casts, and through the identities that `passes`."""
+    def of(
+        cls,
+        result: Value,
+        passes: Callable[[Op], bool],
+        stops: Callable[[Op], object] = lambda _: False,
+    ) -> "Formula":
+        """It reaches back through casts, and the identities that it `passes`, until it `stops`."""
         arguments: dict[Value, None] = {}
         ops, waiting = set[Op](), [result]
         while waiting:
             op = (value := waiting.pop()).producer
-            if op and len(ops) < _MOST_OPERATIONS and (_is_arithmetic(op) or passes(op)):
+            is_part = op and (_is_arithmetic(op) or passes(op)) and not stops(op)
+            if op and is_part and len(ops) < _MOST_OPERATIONS:
                 waiting += () if op in ops else op.inputs
                 ops.add(op)
             elif op not in ops and not _is_number(value):

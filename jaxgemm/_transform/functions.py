@@ -82,7 +82,7 @@ def accelerated(
             skeleton, arrays = Skeleton.of(split, traces_counters=True)
             with _declining(options.may_decline):
                 key = _key_of(fn, skeleton) if caches else _Key(None, skeleton)
-            if device.local_gpu():  # Only there does the size of a product decide anything.
+            if options.recipe or device.local_gpu():  # Only then does a product's size matter.
                 key = dataclasses.replace(key, examples=examples_in(arrays))
             out, out_arrays = compiled(key, arrays)
             if not out.structure.num_leaves:

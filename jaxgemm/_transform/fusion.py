@@ -3,10 +3,11 @@
 import jax.numpy as jnp
 
 from jaxgemm._arrays.epilogue import ACTIVATIONS, accumulator_dtype
-from jaxgemm._spec.axes import positions
+from jaxgemm._spec.axes import Labels
 from jaxgemm._spec.formats import BF16, F16, F32
 from jaxgemm._transform.activations import Formula
-from jaxgemm._transform.graph import Graph, Op, is_private
+from jaxgemm._transform.graph import Graph, Op, Value, is_private
+from jaxgemm._transform.layouts import restore_layouts
 from jaxgemm._transform.losses import fuse_losses
 from jaxgemm._transform.mlps import Policy, fuse_mlps
 from jaxgemm._transform.products import Product, Term, is_alone, open_product
@@ -22,25 +23,11 @@ def fuse(graph: Graph, policy: Policy = None) -> None:
     if not any(op.rewrite or op.candidate for op in graph.ops):
         return
     fuse_losses(graph)
-    _skip_transposes(graph)
+    restore_layouts(graph)
     _fuse_epilogues(graph, activates=False)  # An MLP has the first claim on an activation.
     fuse_mlps(graph, policy)
     _fuse_epilogues(graph, activates=True)
     join_products(graph)
-
-
-def _skip_transposes(graph: Graph) -> None:
-    """A product takes `w` in place of `w.T`, which a scan would save a copy of for its gradient."""
-    for op in graph.ops:
-        product = op.rewrite
-        while isinstance(product, Product) and not product.group_sizes:
-            if not (move := product.weight.producer) or move.name != "transpose":
-                break
-            order = positions(range(len(product.axes.rhs)), move.params["permutation"])
-            product.axes = product.axes._replace(rhs=tuple(product.axes.rhs[i] for i in order))
-            product.weight = move.inputs[0]
-            op.inputs = product.inputs
-    graph.prune()
 
 
 def _fuse_epilogues(graph: Graph, activates: bool) -> None:
@@ -89,10 +76,19 @@ def _taking_in(op: Op) -> Product | None:
         free = [name for name in ("bias", "c") if name not in product.terms]
         is_same = (value.aval.shape, value.aval.dtype) == (result.shape, result.dtype)
         if is_same and free and not product.activation:
-            term = Term(op.inputs[1 - side], product.axes.out)
+            term = _term(op.inputs[1 - side], product.axes.out)
             product.terms[free[0] if product.is_along_features(term) else free[-1]] = term
             return product
     return None
+
+
+def _term(value: Value, labels: Labels) -> Term:
+    """Some layers first broadcast their bias to the result's shape."""
+    op = value.producer
+    if not op or op.name != "broadcast_in_dim" or op.rewrite or value.aval.ndim != len(labels):
+        return Term(value, labels)
+    kept = tuple(labels[axis] for axis in op.params["broadcast_dimensions"])
+    return Term(op.inputs[0], (*(label for label in labels if label not in kept), *kept))
 
 
 def _narrows(product: Product, dtype: jnp.dtype) -> bool:

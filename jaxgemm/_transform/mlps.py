@@ -16,6 +16,7 @@ from jaxgemm._arrays.meshes import explicit_axes_of, sharding_like, with_partiti
 from jaxgemm._layers.activation import Activation
 from jaxgemm._layers.layer import Options, Projection, Transposed, Weights
 from jaxgemm._layers.mlp import run
+from jaxgemm._primitives.bilinear import total
 from jaxgemm._program.gating import GATINGS, Names
 from jaxgemm._spec.axes import Axes, K, M, N, oriented, positions
 from jaxgemm._spec.formats import BF16
@@ -46,6 +47,7 @@ class _Branch(NamedTuple):
     view: View
     starts: tuple[int, ...]
     ops: frozenset[Op]  # These lie between.
+    late_bias: Value | None = None  # It is added only after a cast, a name or a reshape.
 
     def transposed(self, order: Sequence[int]) -> Self:
         return self._replace(view=self.view.transposed(order))
@@ -59,11 +61,8 @@ class _Branch(NamedTuple):
         start = known(start) if isinstance(start, Value) else start
         if start is None or len(self.view.axes[axis]) != 1:
             raise Unsupported("the slice is not known")
-        axes, starts, ((stored, step, whole),) = (
-            [*self.view.axes],
-            [*self.starts],
-            self.view.axes[axis],
-        )
+        axes, starts = list(self.view.axes), list(self.starts)
+        ((stored, step, whole),) = axes[axis]
         starts[stored] += step * min(max(int(start), 0), whole - size)
         axes[axis] = (Part(stored, step * stride, size),) * (size != 1)
         return self._replace(view=View(tuple(axes)), starts=tuple(starts))
@@ -85,6 +84,8 @@ class _Branch(NamedTuple):
         label = product.axes.out[part.axis]
         cuts[label] = cuts[label][0], part.size, part.stride
         weight, bias = operands[product.weight], product.bias(evaluator, operands)
+        if self.late_bias:
+            bias = evaluator.dense(operands[self.late_bias], "it is a bias").ravel()
         for each, cut in cuts.items():
             weight = _sliced(weight, product.axes.rhs.index(each), *cut)
             bias = bias if bias is None else _sliced(bias, product.features.index(each), *cut)
@@ -92,14 +93,11 @@ class _Branch(NamedTuple):
         shape = oriented((product.depth, part.size), is_transposed)
         bias = bias if bias is None else bias.ravel()
         if not isinstance(weight, Quantized):
-            weight = weight.reshape(shape)
-            if is_transposed and not product.recipe:  # A recipe saves only the quantized forms.
-                return Transposed(weight, bias)
-        elif weight.factor is not None:
+            return (Transposed if is_transposed else Projection)(weight.reshape(shape), bias)
+        if weight.factor is not None:
             raise Unsupported("it has a factor")
-        else:
-            weight = weight if weight.view.shape == shape else weight.reshaped(shape)
-            weight = as_stored(weight, Axes((M, K), oriented((K, N), is_transposed), (M, N)))
+        weight = weight if weight.view.shape == shape else weight.reshaped(shape)
+        weight = as_stored(weight, Axes((M, K), oriented((K, N), is_transposed), (M, N)))
         return Projection(weight.mT if is_transposed else weight, bias)
 
 
@@ -136,11 +134,14 @@ class Mlp:
             sharding = with_partitions(sharding, splits)
         yields = all(each.product.yields for each in (*self.first, self.down))
         options = Options(self.activation, down.recipe, down.precision, sharding, yields)
-        residual = down.epilogue(evaluator, operands, labels).c
-        if residual is None and x.ndim == 1:  # With one token, a residual looks like a bias.
-            residual, last = last.bias, last._replace(bias=None)
+        terms = down.epilogue(evaluator, operands, labels)
+        if x.ndim == 1:  # With one token a residual looks like a bias, and `vmap` may map it.
+            last = last._replace(bias=None)
+        residual = total([terms.c, terms.bias if last.bias is None else None])
+        if (dtype := down.result.dtype) != x.dtype:  # `mlp` gives its residual's dtype.
+            residual = jnp.asarray(0 if residual is None else residual, dtype)
         out = run(options, x, Weights._make([None, *first, last][-3:]), residual)
-        return [out.astype(x.dtype).transpose(positions(down.axes.out, labels))]
+        return [out.astype(dtype).transpose(positions(down.axes.out, labels))]
 
 
 def fuse_mlps(graph: Graph, policy: Policy) -> None:
@@ -152,10 +153,10 @@ def fuse_mlps(graph: Graph, policy: Policy) -> None:
         except Unsupported:
             continue
         down = cast(Product, op.rewrite)
-        inputs = [x for each in first for x in each.product.inputs] + down.inputs[1:]
         unfused = copy.copy(graph)
-        unfused.inputs, unfused.outputs = inputs, op.outputs
         unfused.ops = [*sorted(ops, key=order.__getitem__), dataclasses.replace(op)]
+        inputs = [x for each in unfused.ops for x in each.inputs if x.producer not in ops]
+        unfused.inputs, unfused.outputs = inputs, op.outputs
         op.rewrite, op.inputs = Mlp(first, _whole(down), activation, unfused), inputs
     graph.prune()
 
@@ -168,7 +169,7 @@ def _layer_ending_at(op: Op, policy: Policy) -> tuple[list[_Branch], Activation,
     hidden, moves = down.x, list[Op]()
     while (move := hidden.producer) and move.name in ("reshape", "transpose") and _is_move(move):
         hidden, moves = move.inputs[0], [move, *moves]
-    formula, axis = Formula.of(hidden, _changes_nothing), _hidden_axis(down)
+    formula, axis = Formula.of(hidden, _changes_nothing, _row_added), _hidden_axis(down)
     if not 1 <= len(formula.arguments) <= 2:
         raise Unsupported("it is no activation")
     branches = {x: functools.reduce(_after, moves, _branch(x, op)) for x in formula.arguments}
@@ -176,12 +177,9 @@ def _layer_ending_at(op: Op, policy: Policy) -> tuple[list[_Branch], Activation,
     arguments, activation = _activation(formula, branches)
     first, dtype = [branches[x] for x in arguments], down.x.aval.dtype
     products = [*(each.product for each in first), down]
-    dtypes = {
-        x.aval.dtype for each in first for op in each.ops for x in op.outputs
-    } | formula.dtypes
+    dtypes = {x.aval.dtype for each in first for op in each.ops for x in op.outputs}
     holds = (
-        dtypes <= {dtype, accumulator_dtype(dtype)}
-        and down.result.dtype == dtype
+        dtypes | formula.dtypes | {down.result.dtype} <= {dtype, accumulator_dtype(dtype)}
         and not down.result.weak_type
         and all(_is_projection(each, dtype, down) for each in products)
         and all(len(each.view.axes[axis]) == 1 for each in first)
@@ -201,7 +199,7 @@ def _names(formula: Formula, arguments: list[Value], first: list[_Branch], polic
     """A name on the activated gate serves as one on g, which is as large."""
     before, after = [[op for op in each.ops if op.name == "name"] for each in first], []
     for op in (op for op in formula.ops if op.name == "name"):
-        part = Formula.of(op.outputs[0], _changes_nothing)
+        part = Formula.of(op.outputs[0], _changes_nothing, _row_added)
         is_bare = {x.name for x in part.ops} <= {"name", "convert_element_type"}
         if len(part.arguments) == 1 and (is_bare or arguments[1:]):
             before[arguments.index(part.arguments[0])].append(op)
@@ -253,11 +251,24 @@ def _is_move(op: Op) -> bool:
     return op.name == "transpose" or not any(explicit_axes_of(op.inputs[0].aval.sharding.spec, 0))
 
 
+def _row_added(op: Op) -> Value | None:
+    """For an addition of the same vector to every token, that vector."""
+    shape = op.outputs[0].aval.shape if op.name == "add" else None
+    smaller = (x for x in op.inputs if shape and x.aval.shape != shape and x.aval.size != 1)
+    return next((x for x in smaller if x.aval.size in x.aval.shape), None)
+
+
 def _branch(value: Value, end: Op) -> _Branch:
     if (op := value.producer) and (product := open_product(value, end)):
         return _whole(product, op)
     if not op or op.rewrite:
         raise Unsupported("it comes from no product")
+    if row := _row_added(op):
+        branch = _branch(op.inputs[op.inputs[0] is row], end)
+        product, parts = branch.product, branch.view.axes[row.aval.shape.index(row.aval.size)]
+        whole = [_whole(product).view.axes[product.axes.out.index(x)] for x in product.features]
+        if [parts] == whole and not (branch.late_bias or product.terms or product.activation):
+            return _after(branch, op)._replace(late_bias=row)
     if not (_is_move(op) or op.name == "convert_element_type" or _changes_nothing(op)):
         raise Unsupported("it is computed from a product")
     return _after(_branch(op.inputs[0], end), op, op.outputs.index(value))
@@ -269,14 +280,14 @@ def _after(branch: _Branch, op: Op, position: int = 0) -> _Branch:
 
 
 def _is_projection(product: Product, dtype: jnp.dtype, down: Product) -> bool:
-    """Whether it is rows in `dtype` times one weight, with at most a bias and down's residual."""
-    terms = {"bias", "c"} if product is down else {"bias"}
+    """Whether it is rows in `dtype` times one weight, with at most a bias and down's residuals."""
     is_plain = len(product.axes.summed) == 1 and not product.axes.shared and not product.blocks
     is_alike = (product.recipe, product.precision) == (down.recipe, down.precision)
     has_dtype = product.weight.aval.dtype == dtype or product.parameter.is_quantized
-    is_row = "bias" not in product.terms or product.is_along_features(product.terms["bias"])
-    fits = product.terms.keys() <= terms and product.x.aval.dtype == dtype
-    return is_plain and is_alike and has_dtype and is_row and fits
+    has_terms = product.has_only_a_bias or (
+        product is down and product.terms.keys() <= {"bias", "c"}
+    )
+    return is_plain and is_alike and has_dtype and has_terms and product.x.aval.dtype == dtype
 
 
 def _pays(first: list[_Branch]) -> bool:

@@ -86,6 +86,10 @@ class Product:
         is_converted = bool(self.recipe) or self.weight.aval.dtype != self.parameter.dtype
         return is_converted and not self.parameter.is_quantized
 
+    @property
+    def has_only_a_bias(self) -> bool:
+        return all(name == "bias" and self.is_along_features(x) for name, x in self.terms.items())
+
     def is_along_features(self, term: Term) -> bool:
         sizes = zip(term.labels[::-1], term.value.aval.shape[::-1], strict=False)
         return all(size == 1 or label in self.features for label, size in sizes)
@@ -138,7 +142,8 @@ class Product:
     def bias(self, evaluator: Evaluator, operands: Operands) -> jax.Array | None:
         """A bias that lies along the features, with their shape."""
         tokens = tuple(label for label in self.axes.out if label not in self.features)
-        if (bias := self.epilogue(evaluator, operands, tokens + self.features).bias) is None:
+        bias = self.epilogue(evaluator, operands, tokens + self.features).bias
+        if bias is None or not self.is_along_features(self.terms["bias"]):
             return None
         shape = [self.result.shape[axis] for axis in positions(self.features, self.axes.out)]
         return jnp.broadcast_to(bias.squeeze(range(len(tokens))), shape)
@@ -160,19 +165,7 @@ class Product:
         options = self.recipe, self.precision, self.result.dtype, sharding_like(self.result)
         if isinstance(weight, Quantized):
             return times_stored(x, weight, self.axes, epilogue, *options)
-        weight, axes = self._in_stored_order(jnp.asarray(weight))
-        return linear(x, weight, axes, epilogue, *options, self.yields)
-
-    def _in_stored_order(self, weight: jax.Array) -> tuple[jax.Array, Axes]:
-        """Undoes any transposes that are left, so that the gradient is laid as the parameter is."""
-        view = self.weight.weight and self.weight.weight.view
-        if not view or (order := view.stored_order()) == sorted(order):
-            return weight, self.axes
-        sharding = sharding_like(jax.typeof(weight.transpose(order)))
-        # The product's lowering would look past a plain transpose.
-        shape = [weight.shape[axis] for axis in order]
-        weight = jax.lax.reshape(weight, shape, order, out_sharding=sharding)
-        return weight, self.axes._replace(rhs=tuple(self.axes.rhs[axis] for axis in order))
+        return linear(x, jnp.asarray(weight), self.axes, epilogue, *options, self.yields)
 
     def _grouped(
         self, x: jax.Array, weight: Operand, sizes: jax.Array, axes: Axes, sharding: OutSharding

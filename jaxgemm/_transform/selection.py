@@ -35,7 +35,7 @@ class Selection:
 
         The `linear` ones act on tangents. JAX will transpose those, which a recipe does not allow.
         """
-        sizes, gpu = sizes_of(products), device.local_gpu()
+        sizes, gpu = sizes_of(products, self.examples), device.local_gpu()
         self._narrow |= {product for product, size in sizes.items() if size.is_narrow}
         for product in products:
             if not self.converts(product):
@@ -46,15 +46,9 @@ class Selection:
             if product.op not in linear and not product.blocks and not self.exemption(product):
                 product.recipe = self.recipe if answer is True else self._named_recipe(answer)
             size = sizes.get(product)
-            product.yields = size is not None and answer != DENSE
+            product.yields = bool(size or product.op.params.get("yields")) and answer != DENSE
             # The planner would hand it back, but only JAX's own equations keep all XLA's fusions.
-            if (
-                gpu
-                and size
-                and product.yields
-                and not product.recipe
-                and not size.may_gain(gpu, self.examples)
-            ):
+            if gpu and size and product.yields and not product.recipe and not size.may_gain(gpu):
                 product.op.candidate = product
                 self.small.add(product)
             else:

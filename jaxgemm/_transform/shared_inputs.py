@@ -18,10 +18,12 @@ from jaxgemm._api.linear import linear
 from jaxgemm._api.training import recipe_products
 from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.resize import resized
+from jaxgemm._layers.recording import is_recording
 from jaxgemm._primitives.bilinear import gradient_operands, jvp_of, total
 from jaxgemm._primitives.deferred import Mapped, deferred
 from jaxgemm._spec.axes import Axes, Labels, N, positions
 from jaxgemm._spec.precision import Precision
+from jaxgemm._transform.defaults import JAX_PRODUCTS
 from jaxgemm._transform.graph import Evaluator, Graph, Op, Operand, Value
 from jaxgemm._transform.moves import MOVES
 from jaxgemm._transform.products import Product, has_tokens, is_alone, open_product, origin_of
@@ -56,6 +58,9 @@ class Joined:
 
     def __call__(self, evaluator: Evaluator, op: Op, arrays: list[Operand]) -> list[Operand]:
         operands, first = dict(zip(op.inputs, arrays, strict=True)), self.products[0]
+        if is_recording.value:  # An outer `accelerate` must see each of them, and will join them.
+            operands |= {product.x: operands[first.x] for product in self.products}
+            return [product.run(evaluator, operands) for product in self.products]
         x, each = first.data(evaluator, operands), tuple(x.axes for x in self.products)
         given = [(operands[x.weight], x.bias(evaluator, operands)) for x in self.products]
         options = first.precision, first.result.dtype
@@ -103,7 +108,7 @@ def _input_gradient(
 
 
 def _jvp(setup: _Setup, primals: tuple, tangents: tuple) -> tuple[list[jax.Array], list[jax.Array]]:
-    (x, given), outs = primals, _forward(setup, *primals)
+    (x, given), outs = primals, _joined(setup, *primals)
     dx, moves = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
     terms = [jvp_of(lambda given: _apart((), x, given, setup), given, moves)[1]]
     if dx is not None:
@@ -118,8 +123,7 @@ def _jvp(setup: _Setup, primals: tuple, tangents: tuple) -> tuple[list[jax.Array
     ]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _forward(setup: _Setup, x: jax.Array, given: list[Projection]) -> list[jax.Array]:
+def _joined(setup: _Setup, x: jax.Array, given: list[Projection]) -> list[jax.Array]:
     each = setup.axes
     lhs, summed = each[0].lhs, each[0].summed
     depth = math.prod(x.shape[axis] for axis in positions(summed, lhs))
@@ -148,6 +152,7 @@ def _forward(setup: _Setup, x: jax.Array, given: list[Projection]) -> list[jax.A
     return list(map(result, jax.lax.split(out, widths, len(rows)), given, each))
 
 
+_forward = jax.custom_jvp(_joined, nondiff_argnums=(0,))
 _forward.defjvp(_jvp, symbolic_zeros=True)
 
 
@@ -169,14 +174,9 @@ def _flat(axis: int, projection: Projection, axes: Axes) -> Projection:
 def join_products(graph: Graph) -> None:
     """A joined product runs where the first one did, and the others' weights move up to there."""
     places = {op: position for position, op in enumerate(graph.ops)}
-    groups: dict[object, dict[Op, Product]] = {}
-    for op in graph.ops:
-        product = open_product(op.outputs[0], op) if op.outputs else None
-        if product and (key := _kind(product)):
-            groups.setdefault(key, {})[op] = product
     moved: dict[Op, float] = {}
     read_whole = {_before_moves(x) for op in graph.ops if op.name in _OPAQUE for x in op.inputs}
-    for group in groups.values():
+    for group in _groups(graph):
         (first, product), *others = group.items()
         joined = Joined([product])
         for op, product in others:
@@ -184,17 +184,30 @@ def join_products(graph: Graph) -> None:
                 moved = dict.fromkeys(needed, places[first] - 0.5) | moved
                 joined.products.append(product)
                 first.rewrite, first.inputs = joined, first.inputs + product.inputs[1:]
-                first.outputs, op.outputs[0].producer, op.outputs = (
-                    first.outputs + op.outputs,
-                    first,
-                    [],
-                )
+                op.outputs[0].producer = first
+                first.outputs, op.outputs = first.outputs + op.outputs, []
         joined.may_join = not read_whole.issuperset(first.outputs)
         for product in joined.products if joined.products[1:] else ():
             names = ", ".join(str(x.parameter) for x in joined.products if x is not product)
             product.outcome, product.remark = "converted", f"sharing its input with {names}"
     graph.ops.sort(key=(places | moved).__getitem__)
     graph.prune()
+
+
+def _groups(graph: Graph) -> list[dict[Op, Product]]:
+    """Any other product ends a group, or all layers' cross-attention would be in memory at once."""
+    groups: list[dict[Op, Product]] = []
+    last = None
+    for op in graph.ops:
+        product = open_product(op.outputs[0], op) if op.outputs else None
+        if product and (kind := _kind(product)):
+            weights = (origin_of(x.weight) for x in groups[-1].values()) if groups else ()
+            if kind != last or origin_of(product.weight) in weights:
+                groups.append({})
+            groups[-1][op], last = product, kind
+        elif op.rewrite or op.name in JAX_PRODUCTS or op.kind not in (None, "custom_jvp"):
+            last = None
+    return groups
 
 
 def _before_moves(value: Value) -> Value:
@@ -205,10 +218,10 @@ def _before_moves(value: Value) -> Value:
 def _kind(product: Product) -> object:
     """What products must have in common to be joined, or None for one that stays alone."""
     axes, bias, result = product.axes, product.terms.get("bias"), product.result
-    is_plain = not (product.blocks or product.activation or product.terms.keys() - {"bias"})
+    is_plain = product.has_only_a_bias and not (product.blocks or product.activation)
     is_linear = product.features and axes.summed and not axes.shared and not result.weak_type
     is_sized = all(isinstance(size, int) and size for size in product.weight.aval.shape)
-    if not (is_plain and is_linear and is_sized) or (bias and not product.is_along_features(bias)):
+    if not (is_plain and is_linear and is_sized):
         return None
     # On a mesh, the weights may be split along the axis that would be joined.
     if product.parameter.is_quantized or not is_alone(product.op.outputs[0]):

@@ -31,11 +31,13 @@ class Size(NamedTuple):
         """
         return self.is_known and min(self[2:]) <= MOST_NARROW and self.tokens >= MANY_TOKENS
 
-    def may_gain(self, gpu: Gpu, examples: int) -> bool:
-        return not self.is_known or may_gain(gpu, self.batch, examples * self.tokens, *self[2:])
+    def may_gain(self, gpu: Gpu) -> bool:
+        return not self.is_known or may_gain(gpu, *self)
 
 
-def sizes_of(products: Sequence[Product]) -> dict[Product, Size]:
+def sizes_of(products: Sequence[Product], examples: int) -> dict[Product, Size]:
+    """A `vmap` around the function maps over so many `examples`."""
+
     def extent(product: Product, labels: Sequence[int]) -> int:
         return math.prod(product.result.shape[i] for i in positions(labels, product.axes.out))
 
@@ -46,7 +48,7 @@ def sizes_of(products: Sequence[Product]) -> dict[Product, Size]:
 
     def size(product: Product) -> Size:
         axes = product.axes
-        tokens = extent(product, [label for label in axes.out if label not in axes.rhs])
+        tokens = examples * extent(product, [label for label in axes.out if label not in axes.rhs])
         return Size(
             extent(product, axes.shared), tokens, product.depth, outputs[origin_of(product.x)]
         )

@@ -262,5 +262,7 @@ def test_a_recipe_spares_narrow_products_of_many_tokens(tokens, width, outputs, 
     x = jax.ShapeDtypeStruct((tokens, width), jnp.bfloat16)
     for outcome in outcomes(jaxgemm.accelerate(model, "fp8_block"), types, x):
         assert ("so narrow" in outcome, "in fp8_block" in outcome) == (is_spared, not is_spared)
+    mapped = jax.vmap(jaxgemm.accelerate(model, "fp8_block"), (None, 0))
+    assert all(("so narrow" in outcome) == is_spared for outcome in outcomes(mapped, types, x))
     picked = jaxgemm.accelerate(model, "fp8_block", where=lambda *_: True)
     assert all("in fp8_block" in outcome for outcome in outcomes(picked, types, x))

@@ -93,6 +93,18 @@ HIDDEN = {
     "exact": (lambda p, x: gelu(x @ p["up"], approximate=False), "gelu_exact"),
     "erf": (lambda p, x: (y := x @ p["up"]) * 0.5 * (1 + erf(y / math.sqrt(2))), "gelu_exact"),
     "flattened": (flattened, "gelu"),
+    "bias after a reshape": (
+        lambda p, x: gelu((x.reshape(-1, D) @ p["up"]).reshape(2, 16, N) + p["b"]),
+        "gelu",
+    ),
+    "bias in float32": (
+        lambda p, x: gelu((x @ p["up"]).astype(F32) + p["b"].astype(F32)).astype(x.dtype),
+        "gelu",
+    ),
+    "broadcast bias": (
+        lambda p, x: gelu(x @ p["up"] + jnp.broadcast_to(p["b"], (2, 16, N))),
+        "gelu",
+    ),
 }
 
 
@@ -116,6 +128,33 @@ def test_a_spelling_fuses(p, x, name):
     assert {each.split(":")[0] for each in outcomes(fast, p, x)} == {"fused into mlp"}
     assert re.search(rf"mlp: .*; {activation}\n", report)
     assert_like_float32(fast, function, p, x)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda h, w, x: h @ w + jnp.sin(x) + x,
+        lambda h, w, x: jnp.dot(h, w, preferred_element_type=F32),
+        lambda h, w, x: jnp.dot(h, w, preferred_element_type=F32) + x.astype(F32),
+    ],
+)
+def test_an_ending_fuses(p, x, ending):
+    def function(p, x):
+        return ending(stacked(p, x), p["down"], x)
+
+    assert all("fused into mlp" in each for each in outcomes(jaxgemm.accelerate(function), p, x))
+    assert jax.eval_shape(jaxgemm.accelerate(function), p, x) == jax.eval_shape(function, p, x)
+    assert_like_float32(jaxgemm.accelerate(function), function, p, x)
+
+
+def test_a_layer_that_cannot_take_its_quantized_weight_runs_unfused(p, x):
+    def hidden(p, x):
+        both = x @ (p["joined"] * 0.5)
+        return silu(lax.dynamic_slice_in_dim(both, jnp.int32(N), N, 2)) * both[..., :N]
+
+    function = functools.partial(layer, hidden)
+    small = quantized(function, p, x, format="mxfp8")
+    assert_alike(jaxgemm.accelerate(function)(small, x), function(decoded(small, p), x), 3e-2)
 
 
 @pytest.mark.parametrize("name", ["stacked", "up first", "interleaved"])
@@ -255,3 +294,28 @@ def test_joined_products_are_linear(p, x):
         return jax.linear_transpose(functools.partial(function, p), x)(function(p, x))
 
     assert_alike(transposed(jaxgemm.accelerate(function)), transposed(function), 1e-2)
+
+
+def test_a_policy_saves_joined_products(p, x):
+    policy = jax.checkpoint_policies.dots_saveable
+    fast = jaxgemm.accelerate(
+        jax.checkpoint(lambda p, x: jax.tree.map(jnp.sin, projections(p, x)), policy=policy)
+    )
+    jaxpr = jax.make_jaxpr(jax.grad(lambda x: sum(y.sum() for y in fast(masters(p), x))))(x)
+    assert primitives(jaxpr.jaxpr).count("jaxgemm_product") == 1 + 3
+
+
+def test_other_products_between_keep_products_apart(p, x):
+    def cross_attention(p, x, context):
+        for name in ("gate", "up"):
+            x = x @ (context @ p[name].astype(x.dtype))[..., :D].mT @ context
+        return x
+
+    found = outcomes(jaxgemm.accelerate(cross_attention), masters(p), x, x)
+    assert not any("sharing" in each for each in found)
+
+
+def test_an_outer_accelerate_sees_each_joined_product(p, x):
+    twice = jaxgemm.accelerate(jaxgemm.accelerate(projections), "fp8_block", where=every)
+    once = jaxgemm.accelerate(projections, "fp8_block", where=every)
+    assert_alike(twice(masters(p), x), once(masters(p), x), 1e-3)

@@ -34,6 +34,12 @@ TRANSPOSING = {
     ),
     "mlp": lambda w, x: jaxgemm.mlp(x, w.T, w.T, lax.stop_gradient(w)),
     "mlp recipe": lambda w, x: jaxgemm.mlp(x, w.T, w.T, lax.stop_gradient(w), recipe="fp8_block"),
+    "joined": jax.jit(
+        accelerated(lambda w, x: (x @ w.T.astype(BF16)) * (x @ (2 * w.T).astype(BF16)))
+    ),
+    "layer": jax.jit(
+        accelerated(lambda w, x: jax.nn.gelu(x @ w.T.astype(BF16)) @ w.astype(BF16), "fp8_block")
+    ),
     "scaled": accelerated(lambda w, x: x @ (2 * w.T).astype(BF16)),
     "heads": accelerated(lambda w, x: jnp.tensordot(x, w.T.astype(BF16).reshape(128, 6, 64), 1)),
     "outside": accelerated(
@@ -78,10 +84,11 @@ def test_xla_transposes_nothing_in_the_optimizer(name):
     assert " transpose(" not in compiled_for_gpu(step, w, w, x).as_text()
 
 
-def saved_shapes(function, *args):
-    return [
-        x.shape for x in jax.tree.leaves(jax.eval_shape(lambda *x: jax.vjp(function, *x)[1], *args))
-    ]
+def test_a_second_derivative_of_one_token_lowers():
+    gradient = gradient_of(TRANSPOSING["matmul"])
+    penalty = jax.grad(lambda w, x: jnp.square(gradient(w, x)).sum(), (0, 1))
+    w, x = jax.ShapeDtypeStruct((384, 128), F32), jax.ShapeDtypeStruct((128,), BF16)
+    assert "custom_call" in cuda_text(penalty, w, x)
 
 
 @pytest.mark.parametrize(
