@@ -193,7 +193,9 @@ def _forward(
     saved = [_if_needed(w[for_dx], needs_dx) for w in ws]
     if sizes is not None and needs_dx:
         saved = jax.tree.map(functools.partial(checkpoint_name, name=QUANTIZED_WEIGHTS), saved)
-    return outs, (_if_needed(xs[for_dw], needs_dw), saved, sizes, list(map(layout_of, weights)))
+    # With its blocks given, nothing else reads `w`, and a mesh need not gather it.
+    layouts = [layout_of(w if w_blocks is None else jnp.zeros(0)) for w in weights]
+    return outs, (_if_needed(xs[for_dw], needs_dw), saved, sizes, layouts)
 
 
 def _if_needed(form: Operand, is_needed: bool) -> Operand:
