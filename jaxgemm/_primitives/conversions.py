@@ -1,5 +1,7 @@
 """The quantize and dequantize primitives."""
 
+from typing import Any
+
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -84,10 +86,9 @@ def _refuse(op: Quantizing, *_: object) -> tuple[object, object]:
     raise not_differentiable("through `quantize`" if is_alone else "twice through a recipe")
 
 
-def _without_unused_form(
-    used: list[bool], equation: JaxprEqn
-) -> tuple[list[bool], JaxprEqn | None]:
+def _without_unused_form(used: list[bool], *more: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Under remat each pass has the code of both, but may read only one of the two forms."""
+    equation = more[-1]  # From jax 0.12.2 on, the live inputs come before it.
     op, half = op_of((x.aval for x in equation.invars), **equation.params), len(used) // 2
     forms = [form for form in BOTH if any(used[form * half :][:half])]
     if isinstance(op, Quantize) and op.forms == BOTH and len(forms) == 1:

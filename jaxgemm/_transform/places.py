@@ -11,12 +11,16 @@ _LIBRARIES = ("equinox", "flax", "haiku", "jax", "jaxgemm", "keras", "optax")
 
 
 def place_of(op: Op) -> str:
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
-    folders, standard = [Path(x).parent for x in files if x], Path(sysconfig.get_path("stdlib"))
-    for equation in op.callers:
-        for name, line, function in frames_of(equation):
-            path = Path(name)
-            is_standard = path.parent == standard or name.startswith("<frozen")
-            if not is_standard and not any(map(path.is_relative_to, folders)):
+    """If all the code is a library's, its layer's line stands in."""
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES}
+    folders = {name: Path(file).parent for name, file in files.items() if file}
+    standard, frames = (
+        Path(sysconfig.get_path("stdlib")),
+        [x for y in op.callers for x in frames_of(y)],
+    )
+    for skipped in (folders.values(), (folders["jax"], folders["jaxgemm"])):
+        for name, line, function in frames:
+            is_standard = Path(name).parent == standard or name.startswith("<frozen")
+            if not is_standard and not any(map(Path(name).is_relative_to, skipped)):
                 return f"{name}:{line} ({function})"
     return "an unknown place"
