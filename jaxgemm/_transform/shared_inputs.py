@@ -224,7 +224,8 @@ def _kind(product: Product) -> object:
     if not (is_plain and is_linear and is_sized):
         return None
     # On a mesh, the weights may be split along the axis that would be joined.
-    if product.parameter.is_quantized or not is_alone(product.op.outputs[0]):
+    is_on_mesh = result.sharding.mesh.explicit_axes or not is_alone(product.op.outputs[0])
+    if product.parameter.is_quantized or is_on_mesh:
         return None
     dtypes = product.weight.aval.dtype, result.dtype, (bias.value.aval if bias else result).dtype
     choices = product.recipe, product.precision, product.yields, product.copies_its_weight

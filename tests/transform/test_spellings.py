@@ -319,3 +319,17 @@ def test_an_outer_accelerate_sees_each_joined_product(p, x):
     twice = jaxgemm.accelerate(jaxgemm.accelerate(projections), "fp8_block", where=every)
     once = jaxgemm.accelerate(projections, "fp8_block", where=every)
     assert_alike(twice(masters(p), x), once(masters(p), x), 1e-3)
+
+
+def test_products_stay_apart_on_an_explicit_mesh_of_one_device(p, x):
+    def function(p, x):
+        return (x @ p["gate"]) * (x @ p["up"])
+
+    with jax.set_mesh(jax.make_mesh((1,), ("x",))):
+        p = {name: jax.device_put(p[name], jax.P(None, "x")) for name in ("gate", "up")}
+        ours, theirs = (
+            jax.jit(jax.grad(lambda p, f=f: f(p, x).sum()))(p)
+            for f in (jaxgemm.accelerate(function), function)
+        )
+        assert outcomes(jaxgemm.accelerate(function), p, x) == ["converted: gate", "converted: up"]
+        assert_alike(ours, theirs, 1e-2)
