@@ -108,6 +108,10 @@ _IN_LAYERS = [
             "gathering_sloping",
         )
     ),
+    *(
+        (1.2, InLayer(name, recipe="fp8_block", trains=True, is_grouped=True), _EXPERTS)
+        for name in (r"fp8_block_\d", "block_paired", "block_gathering", "gated_gathering")
+    ),
 ]
 _PER_FAMILY = 2, 11  # The fewest offers of a family within reach, and the most.
 _REACH = 2.2, 1.25  # Of the quickest prediction: for a family's first few, and for its others.

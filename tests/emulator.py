@@ -140,7 +140,7 @@ def _requantize(inputs, results, attributes):
 def _quantize_derivatives(inputs, results, attributes):
     gating = Gating(attributes["gating"], attributes.get("limit"))
     step = GateGradient(inputs.get("g"), inputs["u"], inputs.get("scores"), gating)
-    options = attributes["scale_rounding"], "u_gradient_sums" in results
+    options = attributes["scale_rounding"], "u_gradient_sums" in results, "hidden" not in results
     op = QuantizedGateGradient(step, inputs["hidden_gradient"], *options)
     return dict(zip(results, jax.tree.leaves(in_plain_jax(op)), strict=True))
 

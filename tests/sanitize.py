@@ -150,7 +150,9 @@ def experts(x, w):
         return jaxgemm.moe(x, chosen, x[:, :2], *weights, biases=biases, recipe=recipe)
 
     in_fp8 = functools.partial(layer, recipe="fp8_block")
-    return gradients(layer, x, weights), gradients(in_fp8, x, weights), in_fp8(x, weights)
+    wide = jnp.tile(w, 6)[..., :384]  # Only such experts get their weights' gradients in FP8.
+    trained = (gradients(in_fp8, x, each) for each in (weights, (wide, wide, wide.mT)))
+    return gradients(layer, x, weights), *trained, in_fp8(x, weights)
 
 
 def loss(x, w):

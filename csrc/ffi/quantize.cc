@@ -79,7 +79,7 @@ void prepare_quantize_derivatives(const Call&) { load_quantize_derivatives(); }
 
 void run_quantize_derivatives(const Call& call) {
   const Matrix g = call.optional_matrix("g"), u = call.matrix("u");
-  const Matrix scores = call.optional_matrix("scores");
+  const Matrix scores = call.optional_matrix("scores"), hidden = call.optional_matrix("hidden");
   const auto form = [&](const std::string& name, const Matrix& dense) {
     if (!dense) return QuantizeProblem{};
     const Conversion c{dense, call.matrix(name + "values"), call.matrix(name + "scales"), {}, 1,
@@ -87,7 +87,10 @@ void run_quantize_derivatives(const Call& call) {
     return QuantizeProblem{c, {}, read_rounding(call)};
   };
   const auto transposed_form = [&](const std::string& name, const Matrix& dense) {
-    return form(name + "transposed_", dense.transposed());
+    return hidden ? QuantizeProblem{} : form(name + "transposed_", dense.transposed());
+  };
+  const auto dense_form = [&](const char* name, const Matrix& like) {
+    return hidden && like ? call.matrix(name) : Matrix{};
   };
   const QuantizeDerivatives problem{
       read_gate(call),
@@ -97,6 +100,7 @@ void run_quantize_derivatives(const Call& call) {
       {form("g_gradient_", g), form("u_gradient_", u)},
       {transposed_form("g_gradient_", g), transposed_form("u_gradient_", u),
        transposed_form("hidden_", u)},
+      {dense_form("g_gradient", g), dense_form("u_gradient", u), hidden},
       scores,
       scores ? call.matrix("score_parts") : Matrix{},
       {g ? call.optional_matrix("g_gradient_sums") : Matrix{},

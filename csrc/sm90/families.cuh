@@ -6,6 +6,7 @@
 #include "sm90/load/feed_skewed.cuh"
 #include "sm90/load/feed_tf32.cuh"
 #include "sm90/load/feed_weights.cuh"
+#include "sm90/mainloop/gathering_fp8.cuh"
 #include "sm90/mainloop/half.cuh"
 #include "sm90/mainloop/pingpong.cuh"
 #include "sm90/mainloop/promoted.cuh"
@@ -164,6 +165,12 @@ template <int kRows, int kCols>
 using half_gathering_sloping =
     WithStep<half_gathering<kRows, kCols>, LayerStep::Kind::kGateDerivative,
              /*kUnderNextTile=*/true, /*kTakesScores=*/true>;
+
+template <int kRows, int kCols>
+using fp8_block_gathering = GatheringFp8Mainloop<kRows, kCols>;
+
+template <int kRows, int kCols>
+using fp8_block_gated_gathering = gated<GatheringFp8Mainloop<kRows, kCols, LayerStep::Kind::kGate>>;
 
 template <int kRows, int kCols>
 using half_scored_sloping = WithStep<half<kRows, kCols>, LayerStep::Kind::kGateDerivative,

@@ -137,7 +137,7 @@ ScaleParams make_scales(const KernelTraits& kernel, const Matrix& m, const Matri
 GatherParams make_gather(const GemmProblem& p) {
   const Matrix& m = p.gather.side == Gather::Side::kB ? p.b : p.a;
   return {p.gather.indices, static_cast<const char*>(m.data), uint32_t(p.gather.source_rows),
-          2u * (m.row_major() ? m.cols : m.rows)};
+          bit_width(m.dtype) / 8u * (m.row_major() ? m.cols : m.rows)};
 }
 
 // Whether the result's memory holds `c`, and adding to it is all that is left of the fusion.

@@ -100,16 +100,18 @@ def _pays(way: _Prologue, operand: Any) -> bool:
     if way.terms and math.prod(operand.type.shape) < _LEAST_WITH_TERMS:
         return False
     if way.is_moved:  # XLA fuses the move with any other source, and so would write it.
-        return growth > 0 and _is_argument(way.source)
+        return growth > 0 and _is_stored(way.source)
     if "factor" in way.names:  # A norm's statistics read the source too, so it is in memory.
         return growth <= 0
-    is_stored = _is_argument(way.source) or made_by(way.source) == "optimization_barrier"
-    return growth < 0 or (is_stored and bool(growth or way.terms))
+    return growth < 0 or (_is_stored(way.source) and bool(growth or way.terms))
 
 
-def _is_argument(value: Any) -> bool:
-    """That of an inner function may be a slice, such as a layer's weights under `scan`."""
-    return made_by(value) is None and (PASSES_SLICES or is_of_program(value))
+def _is_stored(value: Any) -> bool:
+    """Remat's backward pass gets its arguments through a barrier. The argument of an inner function
+    may be a slice, such as a layer's weights under `scan`, which an older XLA would copy."""
+    if made_by(value) is None:
+        return PASSES_SLICES or is_of_program(value)
+    return made_by(value) == "optimization_barrier"
 
 
 def _prologues(op: Quantize, way: _Prologue) -> Iterator[_Prologue]:

@@ -13,10 +13,11 @@ from jaxgemm._program.conversions import TRANSPOSED
 from jaxgemm._program.gated import OUT, Gated, Rows
 from jaxgemm._program.op import Op, Outputs, Run
 from jaxgemm._program.product import Weight
+from jaxgemm._program.recipe import Recipe
 from jaxgemm._program.routing import Combine, Gathered, Order, Sort, Spread, take
 from jaxgemm._program.steps.gate_gradient import GateGradient
 from jaxgemm._spec.axes import B, G, K, Labels, M, N
-from jaxgemm._spec.formats import BF16, F32
+from jaxgemm._spec.formats import BF16, F32, FP8_ROWS
 
 _LEAST_WIDTH = 8  # An operand this wide needs no padding.
 
@@ -29,8 +30,16 @@ class _Experts(Op[Outputs]):
 
     @property
     def variants(self) -> Sequence[Self]:
-        is_dense = not any(isinstance(w.values, Blocks) for w in self.layer.weights)
-        return [self.replace(gathers=x) for x in (False, True)] if is_dense else [self]
+        """The kernels that gather take dense weights, or those of a recipe."""
+        recipe, weights = self.layer.recipe, [w.values for w in self.layer.weights]
+        formats = {w.format if isinstance(w, Blocks) else None for w in weights}
+        has_kernels = formats == {recipe and recipe.weights}
+        return [self.replace(gathers=x) for x in (False, True)] if has_kernels else [self]
+
+    def _rows(self, run: Run, x: jax.Array, order: Order, recipe: Recipe | None) -> Rows:
+        if self.gathers:
+            return Gathered(run(recipe.rows(x))[0] if recipe else x, order.tokens)
+        return run(Spread(x, order.tokens, order.rows, recipe and recipe.rounding))
 
     def untransposed(self, operand: object, order: Labels) -> Self | None:
         weights = self.layer.weights
@@ -71,8 +80,8 @@ class Experts(_Experts):
     @property
     def _sort(self) -> Sort:
         # The weights' gradients sum along the rows, so in FP8 each group must start on a block.
-        recipe, (count,) = self.layer.recipe, self._shape(G)
-        multiple = recipe.activations.block_length(1) if self.saves and recipe else 1
+        pads, (count,) = self.saves and self.layer.sums_tokens_in_fp8, self._shape(G)
+        multiple = FP8_ROWS.block_length(1) if pads else 1
         x = None if self.gathers else self.x
         return Sort(self.experts, self.scores, count, multiple, x, self.layer.rounding)
 
@@ -84,7 +93,7 @@ class Experts(_Experts):
 
     def expand(self, run: Run) -> Outputs:
         order, copy = run(self._sort)
-        rows = Gathered(self.x, order.tokens) if copy is None else copy
+        rows = self._rows(run, self.x, order, self.layer.recipe) if copy is None else copy
         y, *saved = self._in_groups(order).forward(run, rows, self.saves)
         out = run(Combine(y[0], order.rows, self.scores, self.experts, self._biases[2]))
         return (out, order, *saved) if self.saves else (out,)
@@ -108,21 +117,24 @@ class ExpertsBackward(_Experts):
     def expand(self, run: Run) -> Outputs:
         order, recipe, layer = self.order, self.layer.recipe, self._in_groups(self.order)
 
-        def spread(x: jax.Array, transposed: bool) -> Rows:
-            if self.gathers:
-                return Gathered(x, order.tokens)
-            return run(Spread(x, order.tokens, order.rows, layer.rounding, transposed))
+        def columns(x: jax.Array) -> Rows:
+            if not layer.sums_tokens_in_fp8:
+                return self._rows(run, x, order, None)
+            return run(Spread(x, order.tokens, order.rows, layer.rounding, transposed=True))
 
         def summed(factors: jax.Array | int, cotangent: Rows) -> jax.Array:
             """Sums each group's rows with a product, which does that in a fixed order."""
             wide = jnp.full((1, order.tokens.size, _LEAST_WIDTH), factors, BF16)
-            columns = run(recipe.rows(wide, TRANSPOSED))[0] if recipe else wide
-            return layer.weight_gradient(run, columns, cotangent)[0, :, 0]
+            quantize = (
+                recipe.rows(wide, TRANSPOSED) if recipe and layer.sums_tokens_in_fp8 else None
+            )
+            left = run(quantize)[0] if quantize else wide
+            return layer.weight_gradient(run, left, cotangent)[0, :, 0]
 
-        dy_rows, scores = spread(self.dy, False), order.scores[None, :, None]
+        dy_rows, scores = self._rows(run, self.dy, order, recipe), order.scores[None, :, None]
         step = GateGradient(self.g, self.u, scores, layer.gating)
         dx, of_weights, cotangents, _, of_rows = layer.backward(
-            run, step, dy_rows, lambda name: spread(getattr(self, name), recipe is not None)
+            run, step, dy_rows, lambda name: columns(getattr(self, name))
         )
         factors: list[jax.Array | int] = [1, 1, scores]
         of_biases = [

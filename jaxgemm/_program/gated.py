@@ -29,6 +29,9 @@ from jaxgemm._spec.precision import Precision
 
 OUT = B - 1  # The label of the result's features. The input's is K, and the hidden rows' is N.
 Rows = Operand | Gathered
+# FP8 sums only along contiguous rows, so an expert's weight gradients need transposed copies of its
+# tokens. For an expert narrower than this, those cost more than FP8 saves.
+LEAST_FP8_EXPERT = 384
 
 
 class Gradients(NamedTuple):
@@ -52,6 +55,13 @@ class Gated(Node):
     @property
     def rounding(self) -> str | None:
         return self.recipe.rounding if self.recipe else None
+
+    @property
+    def sums_tokens_in_fp8(self) -> bool:
+        """Whether the weights' gradients follow the recipe. If not, they run in bf16."""
+        up = self.weights[-2]
+        is_narrow = G in up.labels and up.values.shape[up.labels.index(N)] < LEAST_FP8_EXPERT
+        return self.recipe is not None and not is_narrow
 
     def quantized(self, run: Run, for_gradients: bool) -> tuple[Self, Self]:
         """The layer with its weights in the recipe's form for the forward and the backward pass."""
@@ -97,7 +107,8 @@ class Gated(Node):
                 quantizing = QuantizingGateGradient(None, step.u, None, self.gating, *options)
                 found = run(of_hidden.replace(steps=(quantizing,)))
             else:
-                found = run(QuantizedGateGradient(step, run(of_hidden)[0], *options))
+                (dh,) = run(of_hidden)
+                found = run(QuantizedGateGradient(step, dh, *options, self.sums_tokens_in_fp8))
             forms, (hidden, *sums) = found[: 2 * count], found[2 * count :]
             rows, cotangents = forms[::2], [*forms[1::2], columns("dy")]
         else:
@@ -111,7 +122,7 @@ class Gated(Node):
 
     def weight_gradient(self, run: Run, x: Rows, dy: Rows) -> jax.Array:
         """Sums along the tokens, which in block FP8 are the operands' last axis."""
-        is_fp8, batch = self.recipe is not None, self.tokens[:-1]
+        is_fp8, batch = self.sums_tokens_in_fp8, self.tokens[:-1]
         lhs, rhs = (oriented((*batch, M, label), is_fp8) for label in (K, N))
         out = (K, N) if self.group_sizes is None else (B, G, K, N)
         product = Product.of(x, dy, Axes(lhs, rhs, out), BF16, self.precision)

@@ -190,12 +190,17 @@ class Product(Op[Outputs]):
         terms = [f"{k} {type_name(x)}" for w in self.weights for k, x in w.epilogue.terms.items()]
         parts = [*terms, *filter(None, [self.epilogue.activation]), *parts, *map(str, self.steps)]
         parts += [f"precision {self.precision}"] * (self.precision != lax.Precision.DEFAULT)
-        names = ("gathered " * (type(x) is Gathered) + type_name(x) for x in (self.lhs, self.rhs))
+        names = (
+            f"gathered {type_name(x.types)}" if type(x) is Gathered else type_name(x)
+            for x in (self.lhs, self.rhs)
+        )
         return ", ".join([f"{name}: {' x '.join(names)} -> {self.dtype}", *parts])
 
 
 def _copied(run: Run, x: Operand | Gathered) -> Operand:
-    return run(Spread(x.source, x.tokens)) if isinstance(x, Gathered) else x
+    if not isinstance(x, Gathered):
+        return x
+    return jax.tree.map(lambda leaf: run(Spread(leaf, x.tokens)), x.source)
 
 
 class Chain(Op[Outputs]):

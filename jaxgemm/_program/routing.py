@@ -1,6 +1,6 @@
 """The passes of a layer of experts, which sort tokens' choices and move rows to and fro."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ class Order(NamedTuple):
 class Gathered(Node):
     """An operand that stands for `take(source, tokens)[None]`. A kernel picks the rows itself."""
 
-    source: jax.Array
+    source: Any  # An Operand. Its only blocks are those of `fp8_1x128`.
     tokens: jax.Array
 
     @property
@@ -34,8 +34,9 @@ class Gathered(Node):
         return 1, *self.tokens.shape, self.source.shape[-1]
 
     @property
-    def dtype(self) -> jnp.dtype:
-        return self.source.dtype
+    def types(self) -> Operand:
+        """Those of the operand that it stands for."""
+        return jax.tree.map(lambda x: typed((*self.shape[:2], x.shape[-1]), x.dtype), self.source)
 
 
 class Spread(Op[Operand]):

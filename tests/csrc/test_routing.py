@@ -11,10 +11,12 @@ from jaxgemm._cuda import lower
 from jaxgemm._cuda.device import H100
 from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice
+from jaxgemm._program.conversions import Quantize
 from jaxgemm._program.op import in_plain_jax
-from jaxgemm._program.product import Product
+from jaxgemm._program.product import Product, _copied
 from jaxgemm._program.routing import Combine, Gathered, Sort, Spread
 from jaxgemm._spec.axes import Axes, grouped_axes, swap_last_two
+from jaxgemm._spec.formats import FP8_ROWS, FP8_SQUARES
 from tests.families import force, host_operand
 from tests.reference import BF16, F32, assert_close, same_bits, to_float64
 
@@ -95,3 +97,26 @@ def test_products(rng, monkeypatch, role, choice, in_pieces):
     arrays = (host_operand(rng, shape, BF16) for shape in ((1500, 424), (1, 40, 424, 520)))
     actual, wanted = both(program, *choices(rng, 1500, 3, 40), *arrays)
     assert_close(actual, to_float64(wanted), 4e-3)
+
+
+@pytest.mark.parametrize("schedule", [(), (2,), (2, 1, 3)], ids=str)
+@pytest.mark.parametrize("d", [400, 4880])
+def test_gathered_rows_in_fp8_give_the_bits_of_copied_ones(rng, monkeypatch, schedule, d):
+    """The longer rows have more scales than the kernel's slots hold at once."""
+
+    def product(kernel, rows):
+        force(monkeypatch, Choice(f"sm90_{kernel}_128x256", *schedule))
+
+        def program(run, experts, scores, x, w):
+            order, _ = run(Sort(experts, scores, 5, 1))
+            a, b = run(Quantize(x, FP8_ROWS, "up"))[0], run(Quantize(w, FP8_SQUARES, "up"))[0]
+            a = rows(run, Gathered(a, order.tokens))
+            options = {"group_sizes": order.sizes[None], "precision": lax.Precision.DEFAULT}
+            return run(Product.of(a, b, grouped_axes(True), np.dtype(BF16), **options))[0]
+
+        return jax.jit(functools.partial(program, functools.partial(lower.run, gpu=H100)))(*arrays)
+
+    x, w = (host_operand(rng, s, BF16) for s in ((300, d), (1, 5, 264, d)))
+    arrays = *choices(rng, 300, 3, 5), x * np.exp2(rng.integers(-9, 9, (300, 1))).astype(BF16), w
+    gathered = product("fp8_block_gathering", lambda _, x: x)
+    same_bits(gathered, product("fp8_block", _copied))

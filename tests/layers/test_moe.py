@@ -46,6 +46,7 @@ def differentiated(**options):
         (((), 32, 32, 32), {"kind": F32, "dtype": F32, "k": 8}, {"activation": jnp.multiply}),
         (SMALL, {"kind": "mxfp4", "biased": False}, {}),
         (((40,), 160, 136, 72), {"kind": F32}, {"recipe": "fp8_block"}),
+        (((40,), 160, 392, 72), {"kind": F32}, {"recipe": "fp8_block"}),
         (SMALL, {"kind": "fp8_128x128", "biased": False}, {"recipe": "fp8_block"}),
     ],
 )
@@ -70,6 +71,13 @@ def test_steps_inside_the_products(backend, rng, monkeypatch, gathers, transpose
     reference.check(rng, layer, reference.moe, given, activation="gpt_oss", limit=2)
 
 
+@pytest.mark.parametrize("family", ["gathering", "gated_gathering"])
+def test_the_products_gather_rows_in_fp8(backend, rng, monkeypatch, family):
+    always_gather(monkeypatch)
+    force(monkeypatch, Choice(f"sm90_fp8_block_{family}_128x256", 2))
+    check(rng, arguments(rng, (300,), 272, 384, 144, count=3), recipe="fp8_block")
+
+
 @pytest.mark.gpu
 def test_random_layers(monkeypatch, layer_seed):
     rng, seed = np.random.default_rng(layer_seed), layer_seed % 18
@@ -82,9 +90,11 @@ def test_random_layers(monkeypatch, layer_seed):
     check(rng, given, recipe="mxfp8" if seed == 8 else [None, "fp8_block", None][seed % 3])
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8_block", "mxfp8"])
-def test_idle_experts_and_padding_spoil_nothing(backend, rng, recipe):
-    given = arguments(rng, (24,), 32, 32, 32)
+@pytest.mark.parametrize(
+    ("recipe", "n"), [(None, 32), ("fp8_block", 32), ("fp8_block", 384), ("mxfp8", 32)]
+)
+def test_idle_experts_and_padding_spoil_nothing(backend, rng, recipe, n):
+    given = arguments(rng, (24,), 32, n, 32)
     given["experts"] = jnp.where(given["experts"] == 2, 0, given["experts"]).at[5].set(-1)
     spoilt = given | {name: given[name].at[5].set(jnp.nan) for name in ("x", "scores")}
     for name in ("gate", "up", "down", "biases"):
@@ -115,7 +125,7 @@ def test_nothing_to_do(rng, tokens, k):
 
 
 def test_tiny_gradients_keep_their_accuracy(backend, rng):
-    given, dy = for_recipe(arguments(rng, *SMALL)), normal(rng, (3, 8, 40)) * 1e-20
+    given, dy = for_recipe(arguments(rng, (24,), 32, 384, 40)), normal(rng, (24, 40)) * 1e-20
     actual = differentiated(recipe="fp8_block")(given, dy)
     wanted = expected(with_recipe(reference.moe, "fp8_block", given), given, dy)
     assert_matches(actual, wanted, "fp8_block")
@@ -336,7 +346,11 @@ def test_explain_says_what_is_fused(rng):
     for family in ("gathering_gated", "gathering_sloping", "gathering", "b_gathering", "paired"):
         assert f"sm90_half_{family}_" in text
     assert "any long group is summed in" in text
-    assert "sm90_half" not in explained(given, recipe="fp8_block")
+    # Only a narrow expert's weights get their gradients in bf16.
+    narrow = explained(given, recipe="fp8_block")
+    assert "grouped product: gathered fp8" in narrow and "outer product: fp8" not in narrow
+    wide = jax.eval_shape(lambda: arguments(rng, (32768,), 1024, 384, 1024, count=64, k=4))
+    assert "sm90_half" not in explained(wide, recipe="fp8_block")
     assert "XLA sorts" in explained(given, recipe="mxfp8")
 
 

@@ -137,6 +137,7 @@ CASTS = {
     "transposed after": (lambda w: w.astype(BF16).mT, "3,48,144"),
     "transposed before": (lambda w: w.mT.astype(BF16), "3,48,144"),
     "a layer of a stack": (lambda w: w.astype(BF16)[1], "48,144" * PASSES_SLICES),
+    "behind a barrier": (lambda w: lax.optimization_barrier(w).astype(BF16).mT, "3,48,144"),
     "and back": (lambda w: w.astype(BF16).astype(F32), None),
     "some columns": (lambda w: w.astype(BF16)[..., :64], None),
     "every other layer": (lambda w: lax.slice_in_dim(w.astype(BF16), 0, 3, 2), None),

@@ -65,7 +65,7 @@ void check_rescale(const Rescale& problem) {
 }
 
 void check_quantize_derivatives(const QuantizeDerivatives& p) {
-  for (const Matrix* m : {&p.g, &p.u, &p.hidden_gradient}) {
+  for (const Matrix* m : {&p.g, &p.u, &p.hidden_gradient, p.dense, p.dense + 1, p.dense + 2}) {
     require(!*m || (m->dtype == DType::kBF16 && same_layout(*m, p.u)), *m,
             " must be bf16, in the layout of ", p.u);
   }
@@ -73,7 +73,9 @@ void check_quantize_derivatives(const QuantizeDerivatives& p) {
   if (!p.g) check_without_gate(p.gate);
   require(p.g || !p.scores, "a layer with no gate takes no scores");
   for (int i = !p.g; i < 2; ++i) check_quantize(p.along_rows[i]);
-  for (int i = !p.g; i < 3; ++i) check_quantize(p.along_cols[i]);
+  for (int i = !p.g; i < 3; ++i) {
+    if (!p.dense[i]) check_quantize(p.along_cols[i]);
+  }
   for (const Matrix& sums : p.column_sums) check_column_sums(sums, kScaleBlock, p.u);
 }
 

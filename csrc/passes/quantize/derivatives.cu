@@ -1,4 +1,4 @@
-// The backward pass of a gate or an activation. It writes nothing but the FP8 forms that the
+// The backward pass of a gate or an activation. It writes nothing but the forms that the
 // gradients' products read, and partial sums for the biases' gradients.
 #include "common/device.h"
 #include "epilogue/gate.cuh"
@@ -82,6 +82,12 @@ JAXGEMM_DEVICE void sum_columns(int index, const Matrix& sums, const TileGrid::T
   }
 }
 
+JAXGEMM_DEVICE void store_shared_tile(int index, const Matrix& m, const TileGrid::Tile& tile) {
+  Patch<DType::kBF16, /*kTransposed=*/false, kUnitCols> patch(tile);
+  patch.load_copy([&](int row, int col) { return in_shared(index, row, col); });
+  patch.store(m, [&](int row, int col) { return patch.get(row, col); });
+}
+
 template <bool kHasGate>
 __global__ void __launch_bounds__(kTileThreads, 2)
     quantize_derivatives_kernel(const __grid_constant__ QuantizeDerivatives p,
@@ -97,7 +103,11 @@ __global__ void __launch_bounds__(kTileThreads, 2)
   }
 #pragma unroll 1
   for (int result = kFirst<kHasGate>; result < kResults; ++result) {
-    quantize_shared_tile<true>(result - kFirst<kHasGate>, p.along_cols[result], tile);
+    if (p.dense[result]) {
+      store_shared_tile(result - kFirst<kHasGate>, p.dense[result], tile);
+    } else {
+      quantize_shared_tile<true>(result - kFirst<kHasGate>, p.along_cols[result], tile);
+    }
   }
 }
 

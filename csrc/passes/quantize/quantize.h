@@ -38,6 +38,7 @@ struct QuantizeDerivatives {
   Matrix g, u, hidden_gradient;  // A layer with no gate has no g, and no gradient of it.
   // These are for the gradient of g, the gradient of u, and the hidden rows, in that order.
   QuantizeProblem along_rows[2], along_cols[3];
+  Matrix dense[3];  // If there are these, they get the three in bf16, in place of `along_cols`.
   Matrix scores, score_parts;  // These are optional, and mean what they do in a LayerStep.
   // These are optional. They sum each column of the two gradients over every kScaleBlock rows.
   Matrix column_sums[2];

@@ -1,4 +1,4 @@
-// Gathers the contiguous rows of a 16-bit operand, which TMA cannot do, on the producer's two idle
+// Gathers the contiguous rows of an operand, which TMA cannot do, on the producer's two idle
 // warps.
 //
 // The operand's part of a stage is 128 shared-memory rows, and each warp copies 64. If the operand
@@ -15,13 +15,13 @@ namespace jaxgemm::sm90 {
 
 constexpr int kGatheredRows = kCopierWarps * kSlabRows;
 
-template <class Stage, bool kOfB>
+template <class Stage, bool kOfB, bool kIsKMajor = false>
 class RowGatherer {
  public:
   JAXGEMM_DEVICE RowGatherer(const Params& params, int warp) : params_(params), warp_(warp) {}
 
   JAXGEMM_DEVICE void load_tile(const TileToLoad& tile) {
-    const bool along_k = kOfB || !params_.a().k_major;
+    const bool along_k = !kIsKMajor && (kOfB || !params_.a().k_major);
     const int first = along_k ? tile.operand_inner : tile.row;
     const uint32_t count = along_k ? tile.depth_origin + tile.k_range.end * kSlabRows
                                    : max(tile.row_end - tile.row, 0);

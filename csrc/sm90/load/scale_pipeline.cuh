@@ -59,6 +59,12 @@ class ScaleWriter {
       : params_(params), entry_((warp * kWarpSize + lane_index()) / Layout::kKTiles) {}
 
   JAXGEMM_DEVICE void load_tile(const Tile& tile) {
+    load_tile(tile, [](int) {});
+  }
+
+  // Calls `after_slot` with the first k-tile of each slot, once its copies are under way.
+  template <class F>
+  JAXGEMM_DEVICE void load_tile(const Tile& tile, F&& after_slot) {
 #pragma unroll 1
     for (int first = tile.k_range.begin; first < tile.k_range.end; first += Layout::kKTiles) {
       barriers().scales_empty[cursor_.index].wait(cursor_.phase ^ 1);
@@ -75,6 +81,7 @@ class ScaleWriter {
       cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&full));
       full.arrive();
       cursor_.advance(kScaleSlots);
+      after_slot(first);
     }
   }
 

@@ -17,7 +17,7 @@ namespace jaxgemm::sm90 {
 enum class Scaling { kNone, kPerBlock, kPerColumn };
 
 template <class Element, Scaling kScaling, int kRows, int kCols,
-          LayerStep::Kind kLayerStepKind = LayerStep::Kind::kNone>
+          LayerStep::Kind kLayerStepKind = LayerStep::Kind::kNone, bool kGathersA = false>
 class PromotedMainloop : public TileShape<kRows, kCols> {
   static constexpr bool kGated = kLayerStepKind == LayerStep::Kind::kGate;
   static constexpr bool kScaled = kScaling != Scaling::kNone;
@@ -35,13 +35,13 @@ class PromotedMainloop : public TileShape<kRows, kCols> {
 
  public:
   using Shape = TileShape<kRows, kCols>;
-  using Stage = StageLayout<kRows * kSmemRowBytes, kCols * kSmemRowBytes>;
+  using Stage = StageLayout<kRows * kSmemRowBytes, kCols * kSmemRowBytes, 0, kGathersA>;
   using Scales = ScaleLayout<Shape, kGroupCols, kLayerStepKind>;
   static constexpr int kTileK = kSmemRowBytes / sizeof(Element);
   static constexpr int kScaleBytes = kScaled ? Scales::kBytes : 0;
   static constexpr bool kIsPlain = false;
   static constexpr bool kTakesGroupsOfBlocks =
-      kScaled && kTileK == kScaleBlock && kLayerStepKind == LayerStep::Kind::kNone;
+      kScaled && kTileK == kScaleBlock && kLayerStepKind == LayerStep::Kind::kNone && !kGathersA;
   using Copier = std::conditional_t<kScaled, ScaleWriter<Scales, kScaleBlock / kTileK>, NoCopier>;
 
   static void check(const GemmProblem& p) {

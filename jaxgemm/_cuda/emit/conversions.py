@@ -68,13 +68,15 @@ def quantized_gate_gradient(op: QuantizedGateGradient) -> Outputs:
     """With scores, the rows are one matrix that needs no padding along them."""
     step = op.step
     named = {name: getattr(step, name) for name in op.gradients} | {"hidden_gradient": op.dh}
-    padded = {name: pad_to_multiples(x, RUN_LENGTH, RUN_LENGTH) for name, x in named.items()}
+    multiples = [RUN_LENGTH] * (1 + op.transposes)
+    padded = {name: pad_to_multiples(x, *multiples) for name, x in named.items()}
     arguments = {name: Buffer(_as_matrices(x, fold=False)) for name, x in padded.items()}
     arguments |= {} if step.scores is None else {"scores": Buffer(step.scores[None])}
-    forms = {
-        f"{name}_gradient_{'transposed_' * x}": x for name in op.gradients for x in (False, True)
-    }
-    forms["hidden_transposed_"] = True
+    suffix, second = ("_transposed_", True) if op.transposes else ("", None)
+    forms: dict[str, bool | None] = {}
+    for name in op.gradients:
+        forms |= {f"{name}_gradient_": False, f"{name}_gradient{suffix}": second}
+    forms[f"hidden{suffix}"] = second
     attributes = {"scale_rounding": op.rounding, **step.gating.attributes}
     sums = {f"{name}_gradient_sums": -2 for name in op.gradients if op.sums_columns}
     sums |= dict.fromkeys(step.row_sums, -1)
@@ -98,22 +100,28 @@ def _in_forms(
     attributes: Mapping[str, Attribute],
     like: jax.Array,
     format: Format,
-    forms: dict[str, bool],
+    forms: Mapping[str, bool | None],
     sums: Mapping[str, int] = {},
 ) -> Outputs:
     """Calls for several quantized results. `forms` says for each prefix if it is transposed.
 
-    `sums` has the axis of each further result that has a partial sum for each block along it.
+    None there names a dense result. `sums` has the axis of each further result that has a partial
+    sum for each block along it.
     """
     shape, results = next(iter(arguments.values())).array.shape, dict[str, Buffer]()
     for name, transposed in forms.items():
-        results |= _results(oriented(shape, transposed), format, name)
+        if transposed is None:
+            results[name] = Buffer(jax.ShapeDtypeStruct(shape, like.dtype))
+        else:
+            results |= _results(oriented(shape, transposed), format, name)
     for name, axis in sums.items():
         parts = oriented(format.scales_shape(oriented(shape, axis == -2)), axis == -2)
         results[name] = Buffer(jax.ShapeDtypeStruct(parts, F32))
     out = call(target, arguments, results, attributes)
     blocks = (
-        _restored(out[f"{name}values"], out[f"{name}scales"], oriented(like.shape, x), format)
+        _cut(out[name], like.shape)
+        if x is None
+        else _restored(out[f"{name}values"], out[f"{name}scales"], oriented(like.shape, x), format)
         for name, x in forms.items()
     )
     totals = (out[name].sum(axis, keepdims=True) for name, axis in sums.items())
@@ -131,12 +139,12 @@ def _results(shape: tuple[int, ...], format: Format, prefix: str = "") -> dict[s
 def _restored(
     values: jax.Array, scales: jax.Array, shape: tuple[int, ...], format: Format
 ) -> Blocks:
+    return Blocks(_cut(values, shape), _cut(scales, format.scales_shape(shape)), None, format)
+
+
+def _cut(matrices: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Cuts off the padding, and brings back the batch axes."""
-
-    def cut(matrices: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return cropped(matrices.reshape(*shape[:-2], -1, matrices.shape[-1]), shape)
-
-    return Blocks(cut(values, shape), cut(scales, format.scales_shape(shape)), None, format)
+    return cropped(matrices.reshape(*shape[:-2], -1, matrices.shape[-1]), shape)
 
 
 def decode(blocks: Blocks, dtype: np.dtype, gpu: Gpu) -> jax.Array:

@@ -21,7 +21,7 @@ from jaxgemm._cuda.plan.layout import View
 from jaxgemm._portable.grouped import group_ends
 from jaxgemm._program.op import Outputs
 from jaxgemm._program.product import Chain, Product
-from jaxgemm._program.routing import Gathered
+from jaxgemm._program.routing import Gathered, take
 from jaxgemm._spec.axes import M, positions
 from jaxgemm._spec.formats import BF16, F16, F32, FP8_ROWS, I4
 
@@ -153,7 +153,10 @@ def _add_operand(
     it: Call, name: str, x: planned.Buffer, given: Operand | Gathered, target: str, gpu: Gpu
 ) -> None:
     if isinstance(given, Gathered):
-        it.arguments[name] = Buffer(given.source[None, None], x.view.layout)
+        source, *scales = jax.tree.leaves(given.source)
+        it.arguments[name] = Buffer(source[None, None], x.view.layout)
+        if scales:  # They are few, so XLA picks them.
+            it.arguments[f"{name}_scales"] = Buffer(take(scales[0], given.tokens)[None, None])
         it.arguments[f"{name}_lines"] = Buffer(given.tokens[None, None, None])
         return
     values, scales, factors, zero_points, inexact = made(x.tensor, given, gpu)

@@ -272,7 +272,8 @@ class Gathering(Persistent):
 
     def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
         for launch in super().launches(gemm, gpu):  # type: ignore[safe-super]
-            if not any(x.repacked and x.tensor.is_gathered for x in (launch.a, launch.b)):
+            gathered = (x for x in (launch.a, launch.b) if x.tensor.is_gathered)
+            if not any(x.repacked or x.tensor.made_by for x in gathered):
                 yield launch
 
     def schedules(self, problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:

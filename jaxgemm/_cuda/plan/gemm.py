@@ -184,7 +184,9 @@ class Gemm:
 
 
 def _tensor(x: Operand | Gathered, labels: Labels, position: int) -> Tensor:
+    if isinstance(x, Gathered):
+        return dataclasses.replace(_tensor(x.types, labels, position), is_gathered=True)
     if not isinstance(x, Blocks):
-        return Tensor(labels, x.shape, x.dtype, position=position, is_gathered=type(x) is Gathered)
+        return Tensor(labels, x.shape, x.dtype, position=position)
     factors = None if x.tensor_scale is None else (*x.tensor_scale.shape, *[1] * x.ndim)[: x.ndim]
     return Tensor(labels, x.shape, x.format.element, x.format, x.prepared, factors, position)

@@ -127,7 +127,7 @@ def random_operands(types: Product) -> Product:
     def random(x: jax.Array | Blocks | Gathered) -> object:
         if isinstance(x, Gathered):
             tokens = rng.integers(x.source.shape[0], size=x.tokens.shape, dtype=np.int32)
-            return x.replace(source=filled(x.source, noise), tokens=tokens)
+            return x.replace(source=random(x.source), tokens=tokens)
         if not isinstance(x, Blocks):
             return filled(x, noise)
         is_float = jnp.issubdtype(x.values.dtype, jnp.floating)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxgemm._arrays.node import static
-from jaxgemm._program.conversions import BOTH, TRANSPOSED, Quantize
+from jaxgemm._arrays.node import static, types_of
+from jaxgemm._program.conversions import AS_STORED, BOTH, TRANSPOSED, Quantize
 from jaxgemm._program.gating import Gating
 from jaxgemm._program.op import Op, Outputs, Run
 from jaxgemm._program.steps.column_sums import ColumnSums
@@ -53,7 +53,7 @@ class QuantizedGateGradient(Op[Outputs]):
 
     Those are any g's gradient and its transpose, u's likewise, and the hidden rows' transpose. If
     it `sums_columns`, for the biases, each gradient's sums follow. With scores, their gradient
-    comes last.
+    comes last. Unless it `transposes`, each dense array stands in place of its transpose.
     """
 
     title = "the gate's derivative, quantized"
@@ -62,18 +62,22 @@ class QuantizedGateGradient(Op[Outputs]):
     dh: jax.Array
     rounding: str = static()
     sums_columns: bool = static(default=False)
+    transposes: bool = static(default=True)
 
     @property
     def gradients(self) -> tuple[str, ...]:
         """The names of the pre-activations that get one."""
         return ("u",) if self.step.g is None else ("g", "u")
 
-    def _quantize(self, x: jax.Array, forms: tuple[int, ...] = BOTH) -> Quantize:
-        return Quantize(x, FP8_ROWS, self.rounding, forms)
+    def _forms(self, run: Run, x: jax.Array, forms: tuple[int, ...] = BOTH) -> Outputs:
+        op = Quantize(x, FP8_ROWS, self.rounding, forms)
+        if self.transposes:
+            return run(op)
+        return (*run(op.replace(forms=AS_STORED)), x) if forms == BOTH else (x,)
 
     @property
     def outputs(self) -> Outputs:
-        both, count = self._quantize(self.dh).outputs, len(self.gradients)
+        both, count = self._forms(lambda op: op.outputs, types_of(self.dh)), len(self.gradients)
         sums = _DOWN_THE_ROWS.outputs(self.dh)[1:] * self.sums_columns
         return *both * count, both[1], *sums * count, *self.step.outputs(self.dh)[3:]
 
@@ -81,9 +85,9 @@ class QuantizedGateGradient(Op[Outputs]):
         step, count = self.step, len(self.gradients)
         found = step.gating.backward(step.g, step.u, self.dh, step.scores)
         gradients, (hidden, *scores) = found[:count][::-1], found[count:]
-        forms = *map(self._quantize, gradients), self._quantize(hidden, TRANSPOSED)
+        forms = *(self._forms(run, x) for x in gradients), self._forms(run, hidden, TRANSPOSED)
         sums = [_DOWN_THE_ROWS.apply(x.dtype, x)[1] for x in gradients if self.sums_columns]
-        return *(blocks for op in forms for blocks in run(op)), *sums, *scores
+        return *(x for each in forms for x in each), *sums, *scores
 
 
 class QuantizingGateGradient(GateGradient):
