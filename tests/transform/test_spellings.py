@@ -228,7 +228,12 @@ def test_products_of_one_input_are_one_launch(x):
     fast = jaxgemm.accelerate(projections, "fp8_block", where=every)
     p = {"rows": jnp.ones((256, D)), "v": jnp.ones((D, 4, 32)), "heads": jnp.ones((2, D, 64))}
     p["vb"] = jnp.ones((4, 32))
-    assert custom_calls(cuda_text(fast, p, x)) == ["quantize", *["quantize_affine"] * 3, "gemm"]
+    assert custom_calls(cuda_text(fast, p, x)) == [
+        "quantize",
+        *["quantize_affine"] * 2,
+        "quantize",
+        "gemm",
+    ]
     assert all("sharing its input with" in each for each in outcomes(fast, p, x))
 
 
