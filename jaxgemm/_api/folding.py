@@ -23,6 +23,7 @@ from jaxgemm._arrays.meshes import (
     where_even,
     with_partitions,
 )
+from jaxgemm._primitives.row_major import row_major
 from jaxgemm._spec.axes import Axes, K, Labels, M, N, positions
 
 _Sharding = NamedSharding | None
@@ -93,7 +94,7 @@ class Folding:
         if sharding is not None:
             spec = (sharding.spec.partitions[axis] for axis in positions(order, parts))
             sharding = with_partitions(sharding, spec)
-        out = self._reshaped(out, order, sharding).transpose(positions(parts, order))
+        out = row_major(self._reshaped(out, order, sharding)).transpose(positions(parts, order))
         return lax.reshape(out, self._shape, out_sharding=self._sharding)
 
     def _put_shards_first(self, fold: int, shards: dict[int, int]) -> None:

@@ -20,6 +20,7 @@ from jaxgemm._primitives.deferred import Mapped, deferred, reverse_only
 from jaxgemm._primitives.experts import operation
 from jaxgemm._primitives.gradient_layout import layout_of, marked, transposed_layout
 from jaxgemm._primitives.product import bind
+from jaxgemm._primitives.row_major import row_major
 from jaxgemm._program.conversions import BOTH
 from jaxgemm._program.experts import Experts, ExpertsBackward
 from jaxgemm._program.gated import OUT, Gated
@@ -142,7 +143,7 @@ def _trained_mlp(
     layer, x = _gated(options, (M,), weights, residual), x.reshape(math.prod(tokens), x.shape[-1])
     arguments = varying_alike(reverse_only((x, layer)))
     out = _mlp_in_fp8(options.recipe, (types_of(layer), swapped), *arguments)
-    return out.reshape(*tokens, out.shape[-1])
+    return row_major(out.reshape(*tokens, out.shape[-1]))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -84,6 +84,10 @@ def partitioned_devices(context: mlir.LoweringRuleContext) -> int:
     return getattr(context.module_context.axis_context, "num_devices", 1)
 
 
+def is_for_export(context: mlir.LoweringRuleContext) -> bool:
+    return context.module_context.lowering_parameters.for_export
+
+
 def program_devices(context: mlir.LoweringRuleContext) -> tuple[jax.Device, ...]:
     """XLA numbers devices by their place in the program, so any of the right count will do."""
     backend = context.module_context.backend
@@ -109,7 +113,7 @@ def with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
 
 def why_no_custom_partitioning(context: mlir.LoweringRuleContext) -> str | None:
     module = context.module_context
-    if module.lowering_parameters.for_export:
+    if is_for_export(context):
         return "in an exported function"
     if not isinstance(module.axis_context, mlir.ShardingContext):
         return "inside a `shard_map` over other axes"

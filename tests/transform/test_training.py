@@ -220,6 +220,12 @@ def test_on_a_gpu_a_small_product_keeps_its_own_equations(monkeypatch, examples,
     assert all(("as quick" in outcome) == is_left for outcome in outcomes(fast, p, x))
 
 
+def test_a_recipes_result_and_its_cotangent_stay_row_major():
+    w, x = jax.ShapeDtypeStruct((128, 384), BF16), jax.ShapeDtypeStruct((2, 64, 128), BF16)
+    gradient = gradient_of(accelerated(lambda w, x: x @ w, "fp8_block"))
+    assert cuda_text(gradient, w, x).count("@LayoutConstraint") == 2
+
+
 def test_what_xla_keeps_is_right(backend, rng):
     p, x = weights(rng, BF16, up=(64, 96), b=(96,), down=(96, 64)), normal(rng, (2, 8, 64)) / 4
     fast = jaxgemm.accelerate(relu_layer)
