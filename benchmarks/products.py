@@ -198,6 +198,9 @@ class InLayer(NamedTuple):
             if self.family.endswith(("activating", "differentiating")):
                 options = {"biases": (None, weights[1][0], None), "recipe": self.recipe}
                 return jaxgemm.mlp(x, None, *weights[1:], activation="gelu", **options)
+            if self.family == "residual":
+                options = {"residual": x, "recipe": self.recipe}
+                return jaxgemm.mlp(x, None, *weights[1:], **options)
             if self.is_grouped:
                 choices = jnp.zeros((tokens, 4), jnp.int32), x[:, :4]
                 return jaxgemm.moe(x, *choices, *weights, recipe=self.recipe)

@@ -78,6 +78,7 @@ _IN_LAYERS = [
     (1.5, InLayer("half_differentiating", trains=True), _LAYERS),
     (1.5, InLayer("fp8_block_activating", recipe="fp8_block", trains=True), _LAYERS),
     (1.5, InLayer("fp8_block_differentiating", recipe="fp8_block", trains=True), _LAYERS),
+    *((1, InLayer("residual", recipe=x), _LAYERS) for x in (None, "fp8_block")),
     (1, InLayer("squaring"), _LAYERS),
     *(
         (1.5, InLayer("exponentiating", recipe=x), (products.like_a_vocabulary,))

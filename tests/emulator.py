@@ -68,7 +68,7 @@ def _chain(*parts):
 def _with_step(inputs, results, attributes):
     """Rows past the last group give zeros, as do the activations and slopes of zeros."""
     step = attributes.get("step")
-    if step is None:
+    if step in (None, "residual"):
         return _gemm(inputs, results, attributes)
     u = _gemm(inputs, results, attributes | {"activation": "none"})["out"]
     if step == "keep":

@@ -185,9 +185,9 @@ def with_step(rng, name):
         )
 
 
-def transposing(rng, name):
-    for choice in (Choice(name), Choice(name, 2, 2, splits=2)):
-        layer_steps.check(choice, layer_steps.weight_gradient(rng, 259, 131, 1696, BF16))
+def without_step(rng, name):
+    for choice in (Choice(name), Choice(name, 2, 2, splits=1 + layer_steps.splits_k(name))):
+        layer_steps.check(choice, layer_steps.without_step(rng, name, 259, 131, 1696))
 
 
 def small_members(x, w):
@@ -247,11 +247,11 @@ if __name__ == "__main__":
         pieces._LEAST_WORK = 0
     others = [name for name in OTHERS if name not in unseen]
     runs = dict.fromkeys(OTHERS, other) | dict.fromkeys(STEP_KERNELS, with_step)
-    runs[layer_steps.TRANSPOSING] = transposing
+    runs |= dict.fromkeys(layer_steps.WITHOUT_STEP, without_step)
     for name in sys.argv[1:] or [
         *one_kernel_of_each_family(),
         *steps,
-        layer_steps.TRANSPOSING,
+        *layer_steps.WITHOUT_STEP,
         *others,
     ]:
         runs.get(name, product)(rng, name)

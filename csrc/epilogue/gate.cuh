@@ -107,13 +107,15 @@ class UngatedFunction {
     return pack_pair<DType::kBF16>(activated(us.x).value, activated(us.y).value);
   }
 
-  JAXGEMM_DEVICE GateGradients gradients(uint32_t, uint32_t u, float2 of_hidden) const {
+  // The derivative is rounded too, so that one instruction multiplies both numbers.
+  JAXGEMM_DEVICE uint32_t gradient(uint32_t u, uint32_t of_hidden) const {
+    if constexpr (kKind == Gate::Kind::kRelu) {
+      return of_hidden & __hgt2_mask(bit_cast<__nv_bfloat162>(u), __nv_bfloat162{});
+    }
     const float2 us = unpack_pair<DType::kBF16>(u);
-    const auto through = [&](float x, float gradient) {
-      if constexpr (kKind == Gate::Kind::kRelu) return x > 0 ? gradient : 0;
-      return gradient * activated(x).derivative;
-    };
-    return {0, pack_pair<DType::kBF16>(through(us.x, of_hidden.x), through(us.y, of_hidden.y))};
+    const auto derivatives =
+        __floats2bfloat162_rn(activated(us.x).derivative, activated(us.y).derivative);
+    return bit_cast<uint32_t>(__hmul2(bit_cast<__nv_bfloat162>(of_hidden), derivatives));
   }
 
  private:
@@ -146,13 +148,18 @@ struct GateDerivatives {
                                  float score) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      const float2 gradient = unpack_pair<DType::kBF16>(of_hidden[i]);
-      const float2 own = unpack_pair<DType::kBF16>(gate.hidden(gs[i], us[i]));
-      const auto both = gate.gradients(gs[i], us[i], {score * gradient.x, score * gradient.y});
-      g[i] = both.g;
-      u[i] = both.u;
-      hidden[i] = pack_pair<DType::kBF16>(score * own.x, score * own.y);
-      of_score += gradient.x * own.x + gradient.y * own.y;
+      if constexpr (Function::kHasGate) {
+        const float2 gradient = unpack_pair<DType::kBF16>(of_hidden[i]);
+        const float2 own = unpack_pair<DType::kBF16>(gate.hidden(gs[i], us[i]));
+        const auto both = gate.gradients(gs[i], us[i], {score * gradient.x, score * gradient.y});
+        g[i] = both.g;
+        u[i] = both.u;
+        hidden[i] = pack_pair<DType::kBF16>(score * own.x, score * own.y);
+        of_score += gradient.x * own.x + gradient.y * own.y;
+      } else {
+        u[i] = gate.gradient(us[i], of_hidden[i]);
+        hidden[i] = gate.hidden(gs[i], us[i]);
+      }
     }
   }
 

@@ -31,6 +31,7 @@ struct Gate {
   Kind kind = Kind::kSilu;
 };
 
+// A partial sum of a column covers this many rows, which one warp holds.
 constexpr int kSummedRows = 16;
 
 // g and u are the pre-activations of the gate and of the up projection, rounded to bf16. Every
@@ -49,6 +50,7 @@ struct LayerStep {
     kExponentials,  // See Exponentials, which has all but its `row_sums` and `out_scales`.
     kActivation,    // This and the next are kGate and kGateDerivative for a layer that has no gate.
     kActivationDerivative,
+    kResidual,  // Only adds `c`, which it reads as `u`, and any bias.
   };
 
   Kind kind = Kind::kNone;

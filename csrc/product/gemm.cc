@@ -131,9 +131,14 @@ void check_step(const GemmProblem& p) {
   require(s.kind == Kind::kSavePreActivation || p.a.dtype != DType::kF16,
           "a gate takes no f16 operands");
   const Fusion& f = p.fusion;
+  const bool is_residual = s.kind == Kind::kResidual;
+  require(!is_residual || (p.out.batch_size() == 1 && has_aligned_contiguous_rows(s.u) && !f.beta &&
+                           !f.row_factors && !f.col_factors),
+          "a residual must be one aligned matrix, and takes no factors, not ", s.u);
   require(s.kind == Kind::kSavePreActivation ||
-              (!f.alpha && !f.c && f.activation == Activation::kNone && f.bias.rows == 1 &&
-               s.gate_fusion.bias.rows == 1 && (makes_hidden_rows || !f.bias)),
+              (!f.alpha && (!f.c || is_residual) && f.activation == Activation::kNone &&
+               f.bias.rows == 1 && s.gate_fusion.bias.rows == 1 &&
+               (makes_hidden_rows || is_residual || !f.bias)),
           "a gate takes only factors and rows of biases, and its derivative only factors");
   check_scores(s.scores, s.row_sums, p.out);
   if (s.out_scales) {
@@ -142,9 +147,10 @@ void check_step(const GemmProblem& p) {
     check_blocks_of_rows(s.out_scales, p.out);
   }
   if (!has_gate && s.kind != Kind::kSavePreActivation) {
-    check_without_gate(s.gate);
-    require(p.groups.axis == Groups::Axis::kNone && f.bias.col_stride <= 1,
-            "a layer with no gate takes no groups, and only a contiguous bias");
+    if (!is_residual) check_without_gate(s.gate);
+    require(p.groups.axis == Groups::Axis::kNone &&
+                (!f.bias || (f.bias.cols == p.n() && f.bias.row_major())),
+            "a layer with no gate takes no groups, and only a whole, contiguous row as its bias");
   }
   if (s.kind == Kind::kActivationDerivative) {
     check_column_sums(s.row_sums, s.out_scales ? kScaleBlock : kSummedRows, p.out);

@@ -14,6 +14,7 @@
 #include "sm90/mainloop/widened.cuh"
 #include "sm90/store/exponentials.cuh"
 #include "sm90/store/quantized_derivatives.cuh"
+#include "sm90/store/residual.cuh"
 #include "sm90/store/sum_of_squares.cuh"
 #include "sm90/store/transposing.cuh"
 
@@ -87,6 +88,12 @@ using fp8_integers4 = widened</*kIntegers=*/true, kRows, kCols>;
 
 template <int kRows, int kCols>
 using fp8_block_transposing = Transposing<fp8_block<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using half_residual = WithResidual<half<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using fp8_block_residual = WithResidual<fp8_block<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using half_keeping = WithStep<half<kRows, kCols>, LayerStep::Kind::kSavePreActivation>;

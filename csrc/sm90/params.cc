@@ -265,10 +265,11 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
   require(p.gather.side == Gather::Side::kNone ||
               (p.gather.side == Gather::Side::kA ? s.cluster_n : s.cluster_m) == 1,
           "blocks cannot share a gathered operand");
-  const int max_splits = p.groups.divide_depth() || kernel.ping_pong_consumers > 1 ||
-                                 p.step.gate_a || p.transposed.values[0]
-                             ? 1
-                             : kMaxClusterSize / (s.cluster_m * s.cluster_n);
+  const bool loads_into_slots = p.transposed.values[0] || kernel.step == LayerStep::Kind::kResidual;
+  const int max_splits =
+      p.groups.divide_depth() || kernel.ping_pong_consumers > 1 || p.step.gate_a || loads_into_slots
+          ? 1
+          : kMaxClusterSize / (s.cluster_m * s.cluster_n);
   require(s.splits >= 1 && s.splits <= max_splits, "K can be split 1 to ", max_splits,
           " ways here, not ", s.splits);
   require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= 2, "an SM holds 1 or 2 blocks, not ",

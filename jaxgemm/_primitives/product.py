@@ -140,9 +140,8 @@ def _batch_block(to_front: ToFront, op: Product | Chain, dims: Any, sharding: Sh
     else:
         assert isinstance(op.first, GateTangent)
         terms = batched_terms(to_front, op.first.terms, dims.first.terms)
-        first = to_front(*(x.replace(terms=Epilogue()) for x in (op.first, dims.first))).replace(
-            terms=terms
-        )
+        others = (x.replace(terms=Epilogue()) for x in (op.first, dims.first))
+        first = to_front(*others).replace(terms=terms)
     return block(Chain(first, batched(to_front, op.then, dims.then, label)))
 
 

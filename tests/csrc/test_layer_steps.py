@@ -37,9 +37,10 @@ from tests.layers.reference import PLAIN
 from tests.reference import BF16, F32, assert_close, cuda_text, same_bits, to_float64
 
 AXES = Axes((0, 1), (2, 1), (0, 2))
-GATINGS = Gating("silu"), Gating("gpt_oss", 1.3), Gating("gelu_exact"), Gating("relu", 2.0)
+GATINGS = Gating("silu"), Gating("gpt_oss", 1.3), Gating("gelu"), Gating("relu", 2.0)
 UNGATED = [Gating(name, has_gate=False) for name in ("silu", "gelu_exact", "gelu", "relu")]
 TRANSPOSING = "sm90_fp8_block_transposing_128x256"
+WITHOUT_STEP = [TRANSPOSING, *(name for name in all_kernels() if "residual" in name)]
 CPU = jax.devices("cpu")[0]
 
 
@@ -96,11 +97,21 @@ def case(rng, name, gating, m, n, k, saves=True, rounding=None, format=None):
     return Product(tuple(inputs), tuple(weights), *described, tuple(steps))
 
 
-def weight_gradient(rng, m, n, k, dtype):
-    with jax.default_device(CPU):
-        rows = (quantize(host_operand(rng, (x, k), BF16), FP8_ROWS, "exact_up") for x in (m, n))
-        x, dy = jax.device_get(list(rows))
-    return Product.of(x, dy, AXES, np.dtype(dtype), jax.lax.Precision.DEFAULT, coarse_scales=True)
+def without_step(rng, name, m, n, k, dtype=BF16):
+    """A Product for a kernel that has a store of its own."""
+    options = AXES, np.dtype(dtype), jax.lax.Precision.DEFAULT
+    if name == TRANSPOSING:
+        with jax.default_device(CPU):
+            rows = (quantize(host_operand(rng, (x, k), BF16), FP8_ROWS, "exact_up") for x in (m, n))
+            return Product.of(*jax.device_get(list(rows)), *options, coarse_scales=True)
+    family, n = FAMILIES[all_kernels()[name].family.removesuffix("_residual")], n + -n % 8
+    a, b = (
+        stored(host_operand(rng, (x, k), kind), ())[0] for x, kind in ((m, family.a), (n, family.b))
+    )
+    c, bias = (
+        host_operand(rng, shape, BF16) * np.array(k**0.5, BF16) for shape in ((m, n), (1, n))
+    )
+    return Product.of(a, b, *options, epilogue=Epilogue(c=c, bias=bias if m % 2 else None))
 
 
 def splits_k(name):
@@ -191,16 +202,22 @@ def test_the_hidden_rows_are_quantized_as_quantize_would(name, n, splits):
     jax.tree.map(same_bits, outs[1], wanted)
 
 
+@pytest.mark.parametrize("name", WITHOUT_STEP)
+def test_the_planner_and_the_handler_take_those_without_a_step(backend, rng, name):
+    check(Choice(name), without_step(rng, name, 7, 33, 200))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("schedule", "m", "n", "k"),
-    [((1, 1, 1), 7, 33, 200), ((2, 1, 1), 520, 388, 512), ((1, 2, 2), 300, 130, 1280)],
+    ("name", "dtype"), [*((x, BF16) for x in WITHOUT_STEP), (TRANSPOSING, F32)]
 )
-@pytest.mark.parametrize("dtype", [BF16, F32])
-def test_a_weight_gradient_is_stored_transposed(backend, rng, schedule, m, n, k, dtype):
-    check(Choice(TRANSPOSING, *schedule), weight_gradient(rng, m, n, k, dtype))
+def test_edges_and_schedules_without_a_step(rng, name, dtype):
+    cases = ((2, 1, 1), (520, 388, 512)), ((1, 2, 1 + splits_k(name)), (301, 130, 1280))
+    for schedule, sizes in (*cases, ((1, 1, 1), (641, 7680, 160))):
+        check(Choice(name, *schedule), without_step(rng, name, *sizes, dtype))
 
 
-@pytest.mark.parametrize("gating", [*GATINGS, *UNGATED], ids=repr)
+@pytest.mark.parametrize("gating", [*GATINGS, Gating("gelu_exact"), *UNGATED], ids=repr)
 @pytest.mark.parametrize("shape", [(256, 384), (2, 70, 200)])
 def test_the_quantized_gate_gradient(backend, rng, gating, shape):
     g, u, dh = (host_operand(rng, shape, BF16) for _ in range(3))

@@ -44,7 +44,7 @@ JAXGEMM_DEVICE void find_gradients(const QuantizeDerivatives& p, const TileGrid:
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const GateDerivatives<kUnitCols> derivatives(gate, g[i].words, u[i].words, of_hidden[i].words,
-                                                   kHasGate ? scores[i] : 1);
+                                                   scores[i]);
       const auto put = [&](Result result, const uint32_t (&words)[4]) {
         *static_cast<uint4*>(in_shared(result - kFirst<kHasGate>, row_of(i), col)) = {
             words[0], words[1], words[2], words[3]};

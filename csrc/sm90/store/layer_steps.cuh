@@ -129,12 +129,14 @@ class EarlyBias {
   // The bits stay as they are, because converting them would wait for the loads.
   JAXGEMM_DEVICE void load(const Matrix& bias, const Tile& tile) {
     if (!bias) return;
+    const int col = tile.col + lane_index(), cols_left = bias.cols - col;
+    const int64_t offset = bias.offset(tile.batch) + col;
     with_constant(bias.dtype == DType::kF32, [&](auto is_f32) {
       using Bits = std::conditional_t<is_f32, uint32_t, uint16_t>;
-      const Bits* row = bias.at<const Bits>(tile.batch);
+      const Bits* first = opaque(static_cast<const Bits*>(bias.data) + offset);
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        bits_[i] = __ldg(row + min(tile.col + i * kWarpSize + lane_index(), bias.cols - 1));
+        if (i * kWarpSize < cols_left) bits_[i] = __ldg(first + i * kWarpSize);
       }
     });
   }
@@ -142,15 +144,23 @@ class EarlyBias {
   JAXGEMM_DEVICE void add_with_factors(float (&accum)[kCols / 2], const Fusion& f,
                                        const FragmentPlace& place) const {
     if (f.row_factors || f.col_factors) apply_factors(accum, f, place);
-    if (!f.bias) return;
+    add(accum, f.bias);
+  }
+
+  JAXGEMM_DEVICE void add(float (&accum)[kCols / 2], const Matrix& row) const {
+    if (!row) return;
+    float own[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      own[i] = row.dtype == DType::kF16
+                   ? unpack_pair<DType::kF16>(bits_[i]).x
+                   : __uint_as_float(bits_[i] << (row.dtype == DType::kF32 ? 0 : 16));
+    }
 #pragma unroll
     for (int i = 0; i < kCols / 2; i += i % 2 ? 3 : 1) {
       const int across = FragmentPlace::across(i);
-      const uint32_t bits = bits_[across / kWarpSize];
-      const float own = f.bias.dtype == DType::kF16
-                            ? unpack_pair<DType::kF16>(bits).x
-                            : __uint_as_float(f.bias.dtype == DType::kF32 ? bits : bits << 16);
-      const float bias = __shfl_sync(kAllLanes, own, across % kWarpSize + lane_index() % 4 * 2);
+      const float bias = __shfl_sync(kAllLanes, own[across / kWarpSize],
+                                     across % kWarpSize + lane_index() % 4 * 2);
       accum[i] += bias;
       accum[i + 2] += bias;
     }
@@ -211,12 +221,10 @@ JAXGEMM_DEVICE void clip_for_e4m3(uint32_t (&pairs)[kCount], float amax) {
 }
 
 // Each of the fragment's rows is one block of the format, and lies in one quad of lanes. This
-// stores
-// the scales, and passes `put` the codes as SlotRing::fill_bytes takes them.
+// stores the scales, and passes `put` the codes as SlotRing::fill_bytes takes them.
 template <class F>
-JAXGEMM_DEVICE void quantize_rows(uint32_t (&pairs)[kScaleBlock / 4], const StepParams& params,
-                                  const FragmentPlace& place, F&& put) {
-  const Rounding rounding = params.step.rounding;
+JAXGEMM_DEVICE void quantize_rows(uint32_t (&pairs)[kScaleBlock / 4], Rounding rounding,
+                                  const StepParams& params, const FragmentPlace& place, F&& put) {
   uint32_t most[2] = {};
 #pragma unroll
   for (int i = 0; i < kScaleBlock / 4; ++i) most[i % 2] = larger_pair(most[i % 2], pairs[i]);
@@ -300,7 +308,7 @@ class GatingEpilogue : public StepEpilogue<Shape> {
     });
     if constexpr (kCols == kScaleBlock) {
       if (step.out_scales) {
-        return quantize_rows(hidden, params, place, [&](auto&& codes) {
+        return quantize_rows(hidden, step.rounding, params, place, [&](auto&& codes) {
           this->ring_.put_bytes(codes, params.slot_map, params.output.out, place);
         });
       }

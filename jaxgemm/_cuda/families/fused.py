@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families.block_fp8 import Fp8Block
 from jaxgemm._cuda.families.persistent import Persistent, Tile
@@ -24,7 +25,7 @@ from jaxgemm._program.steps.pre_activation import SavePreActivation
 from jaxgemm._program.steps.quantize import QuantizeRows
 from jaxgemm._program.steps.sum_of_squares import SumOfSquares
 from jaxgemm._spec.axes import positions
-from jaxgemm._spec.formats import BF16, E4M3, F32, FP8_ROWS, I32, ceil_div
+from jaxgemm._spec.formats import BF16, E4M3, F16, F32, FP8_ROWS, I32, ceil_div
 
 _BLOCK = 128
 _SUMMED_ROWS = 16  # A partial sum of a column covers this many: see csrc/epilogue/layer_step.h.
@@ -263,6 +264,44 @@ class Fp8BlockWithGate(_Quantizing, WithGate, Fp8Block):
         starves = problem.row_groups > 0 and all_kernels()[choice.kernel].tile_n > _BLOCK
         efficiency = costs["memory_efficiency"] * (1 - costs["wide_gate"] * starves)
         return super().time(problem, gpu, choice, {**costs, "memory_efficiency": efficiency})
+
+
+class WithResidual(Persistent):
+    """A product with no step, whose Epilogue is a residual in bf16 and perhaps a bias."""
+
+    suffix, sums_groups_of_blocks = "residual", False
+
+    def is_built_for(self, gemm: Gemm) -> bool:
+        if gemm.is_grouped or not gemm.epilogue or not super().is_built_for(gemm):
+            return False
+        (c, bias), shape = (gemm.epilogue.c, gemm.epilogue.bias), gemm.out.shape
+        is_row = bias is None or bias.size == bias.shape[-1] == shape[-1]
+        is_whole = c is not None and (c.shape, c.dtype, gemm.out.dtype) == (shape, BF16, BF16)
+        return is_row and is_whole and gemm.epilogue == Epilogue(c=c, bias=bias)
+
+    def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+        for launch in super().launches(gemm, gpu):  # type: ignore[safe-super]
+            out, (a, b) = launch.out, (launch.a, launch.b)
+            is_matrix = out.view.layout[-1] == "c" and out.size("i") == out.size("j") == 1
+            is_plain = a.dtype != F16 and not any(x.tensor.factors for x in (a, b))
+            has_rows = out.view.group("c") == out.view.labels[-1:] and is_aligned(
+                out.size("c"), BF16
+            )
+            if (
+                is_matrix
+                and is_plain
+                and has_rows
+                and launch.gemm.epilogue
+                and not b.tensor.is_widened
+            ):
+                yield dataclasses.replace(launch, attributes={"step": "residual"})
+
+    def most_splits(self, problem: Problem, multicast_size: int) -> int:
+        return 1
+
+    def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
+        """The residual loads during the mainloop, so it costs only its traffic."""
+        return super().time(problem, gpu, choice, {**costs, "fuse_c": 0})
 
 
 class Gathering(Persistent):

@@ -13,7 +13,7 @@ Costs = Mapping[str, float]
 COSTS = resources.files("jaxgemm._cuda") / "costs.json"
 CYCLES_PER_MICROSECOND = 1700
 _LAUNCH_MICROSECONDS = 2
-_DECODED_BYTES = 21_600  # An SM that decodes reads and writes this much in a microsecond.
+_CONVERTED_BYTES = 21_600  # An SM that converts reads and writes this much in a microsecond.
 
 
 @functools.cache
@@ -32,13 +32,16 @@ def streaming_time(gpu: Gpu, size: float) -> float:
     return _LAUNCH_MICROSECONDS + size / (0.85 * gpu.memory_bandwidth / 1e6)
 
 
+def converting_time(gpu: Gpu, size: float) -> float:
+    """With memory quicker than an H100's, the SMs set the pace of a pass with much arithmetic."""
+    return max(streaming_time(gpu, size), size / (_CONVERTED_BYTES * gpu.sm_count))
+
+
 def work_before(launch: Launch, gpu: Gpu) -> Iterator[Work]:
     shared_launch = 0
     for x in (launch.a, launch.b):
         yield from rewrites(x.tensor, gpu)
-        time = streaming_time(gpu, x.tensor.bytes + x.bytes)
-        if x.is_decoded:  # With memory quicker than an H100's, the SMs set the pace.
-            time = max(time, (x.tensor.bytes + x.bytes) / (_DECODED_BYTES * gpu.sm_count))
+        time = (converting_time if x.is_decoded else streaming_time)(gpu, x.tensor.bytes + x.bytes)
         if x.repacked:  # One launch repacks both operands.
             time, shared_launch = time - shared_launch, _LAUNCH_MICROSECONDS
         if x.is_decoded:

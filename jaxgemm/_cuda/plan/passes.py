@@ -3,7 +3,7 @@
 import jax
 
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.plan.costs import streaming_time
+from jaxgemm._cuda.plan.costs import converting_time, streaming_time
 from jaxgemm._cuda.plan.gemm import size_in_bytes
 from jaxgemm._program.axpy import Axpy
 from jaxgemm._program.conversions import TRANSPOSED, Dequantize, Quantize, Requantize
@@ -43,4 +43,5 @@ def pass_time(op: Op, gpu: Gpu) -> float:
     # What XLA adds to a product reads an accumulator, which is twice as large as the result.
     read = op.outputs * 2 if isinstance(op, Product) else op
     leaves = jax.tree.leaves((read, op.outputs))
-    return streaming_time(gpu, sum(size_in_bytes(leaf.shape, leaf.dtype) for leaf in leaves))
+    time = converting_time if isinstance(op, QuantizedGateGradient) else streaming_time
+    return time(gpu, sum(size_in_bytes(leaf.shape, leaf.dtype) for leaf in leaves))
