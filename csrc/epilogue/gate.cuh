@@ -30,8 +30,21 @@ JAXGEMM_DEVICE Activated with_quintic(float x, float linear, float cubic, float 
   return times_sigmoid(x, x * polynomial(0.5f, 0.5f, 0.5f), polynomial(1, 3, 5));
 }
 
-// Most gates are plain SiLU with no limit, and those take half the instructions.
-template <bool kPlain>
+template <Gate::Kind kKind>
+JAXGEMM_DEVICE Activated activated_by(float x) {
+  // Unlike fmaxf, this keeps NaN.
+  if constexpr (kKind == Gate::Kind::kRelu) return {x < 0 ? 0 : x, 0};
+  if constexpr (kKind == Gate::Kind::kSilu) return times_sigmoid(x, 0.5f * x, 1);
+  if constexpr (kKind == Gate::Kind::kExactGelu)
+    return with_quintic(x, kErfLinear, kErfCubic, kErfQuintic);
+  constexpr float kLinear = kGeluLinear, kCubic = kGeluCubic;
+  return times_sigmoid(x, x * fmaf(x * x, kCubic / 2, kLinear / 2),
+                       fmaf(x * x, 3 * kCubic, kLinear));
+}
+
+// Most gates are plain: they have no limit, and a kind that is compiled in. Those take half the
+// instructions.
+template <bool kPlain, Gate::Kind kPlainKind = Gate::Kind::kSilu>
 class GateFunction {
  public:
   static constexpr bool kIsPlain = kPlain, kHasGate = true;
@@ -88,7 +101,7 @@ class GateFunction {
 
   JAXGEMM_DEVICE Activated activated(float g) const {
     const float quintic = gate_.kind == Gate::Kind::kExactGelu ? kErfQuintic : 0;
-    return kPlain ? times_sigmoid(g, 0.5f * g, 1)
+    return kPlain ? activated_by<kPlainKind>(g)
                   : with_quintic(g, gate_.linear, gate_.cubic, quintic);
   }
 
@@ -104,7 +117,8 @@ class UngatedFunction {
 
   JAXGEMM_DEVICE uint32_t hidden(uint32_t, uint32_t u) const {
     const float2 us = unpack_pair<DType::kBF16>(u);
-    return pack_pair<DType::kBF16>(activated(us.x).value, activated(us.y).value);
+    return pack_pair<DType::kBF16>(activated_by<kKind>(us.x).value,
+                                   activated_by<kKind>(us.y).value);
   }
 
   // The derivative is rounded too, so that one instruction multiplies both numbers.
@@ -113,21 +127,9 @@ class UngatedFunction {
       return of_hidden & __hgt2_mask(bit_cast<__nv_bfloat162>(u), __nv_bfloat162{});
     }
     const float2 us = unpack_pair<DType::kBF16>(u);
-    const auto derivatives =
-        __floats2bfloat162_rn(activated(us.x).derivative, activated(us.y).derivative);
+    const auto derivatives = __floats2bfloat162_rn(activated_by<kKind>(us.x).derivative,
+                                                   activated_by<kKind>(us.y).derivative);
     return bit_cast<uint32_t>(__hmul2(bit_cast<__nv_bfloat162>(of_hidden), derivatives));
-  }
-
- private:
-  static JAXGEMM_DEVICE Activated activated(float x) {
-    // Unlike fmaxf, this keeps NaN.
-    if constexpr (kKind == Gate::Kind::kRelu) return {x < 0 ? 0 : x, 0};
-    if constexpr (kKind == Gate::Kind::kSilu) return times_sigmoid(x, 0.5f * x, 1);
-    if constexpr (kKind == Gate::Kind::kExactGelu)
-      return with_quintic(x, kErfLinear, kErfCubic, kErfQuintic);
-    constexpr float kLinear = kGeluLinear, kCubic = kGeluCubic;
-    return times_sigmoid(x, x * fmaf(x * x, kCubic / 2, kLinear / 2),
-                         fmaf(x * x, 3 * kCubic, kLinear));
   }
 };
 
@@ -177,9 +179,16 @@ struct GateDerivatives {
   }
 };
 
-template <bool kHasGate = true, class F>
+// Only kernels for large products should ask for `kPlainGelu`, because short ones gain more from
+// shorter code.
+template <bool kHasGate = true, bool kPlainGelu = false, class F>
 JAXGEMM_DEVICE void with_gate(const Gate& gate, F&& body) {
-  if constexpr (kHasGate) {
+  if constexpr (kHasGate && kPlainGelu) {
+    if (gate.is_plain) return body(GateFunction<true>(gate));
+    if (gate.kind == Gate::Kind::kGelu && gate.limit == INFINITY)
+      return body(GateFunction<true, Gate::Kind::kGelu>(gate));
+    body(GateFunction<false>(gate));
+  } else if constexpr (kHasGate) {
     with_constant(gate.is_plain, [&](auto plain) { body(GateFunction<plain>(gate)); });
   } else if (gate.kind == Gate::Kind::kGelu) {
     body(UngatedFunction<Gate::Kind::kGelu>{});

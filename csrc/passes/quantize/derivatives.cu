@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(kTileThreads, 2)
                                 const TileScheduler grid) {
   const TileOrigin origin = grid.origin(blockIdx.x);
   const TileGrid::Tile tile{origin.batch, origin.row, origin.col};
-  with_gate<kHasGate>(p.gate, [&](auto gate) { find_gradients(p, tile, gate); });
+  with_gate<kHasGate, /*kPlainGelu=*/true>(p.gate,
+                                           [&](auto gate) { find_gradients(p, tile, gate); });
   __syncthreads();
 #pragma unroll 1
   for (int result = kFirst<kHasGate>; result < kHidden; ++result) {

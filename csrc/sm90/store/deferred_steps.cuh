@@ -91,8 +91,8 @@ class DeferredGate : public DeferringEpilogue<Shape, DeferredGate<Shape>> {
     offset_ = params.output.out.offset(place.batch, row, col);
     if constexpr (kHasGate) {
       add_terms_of_both(accum, params, place);
-      with_gate(params.step.gate,
-                [&](auto gate) { round_both(accum, gate, pairs, pairs + kCols / 4); });
+      with_gate<kHasGate, kHasPlainGelu<Shape>>(
+          params.step.gate, [&](auto gate) { round_both(accum, gate, pairs, pairs + kCols / 4); });
     } else {
       bias_.add_with_factors(accum, params.output.fusion, place);
       round_fragment(accum, pairs);
@@ -107,7 +107,7 @@ class DeferredGate : public DeferringEpilogue<Shape, DeferredGate<Shape>> {
     const auto g = this->template parked<4>(row, col),
                u = this->template parked<4>(row, kHasGate * kCols + col);
     auto hidden = g;
-    with_gate<kHasGate>(step.gate, [&](auto gate) {
+    with_gate<kHasGate, kHasPlainGelu<Shape>>(step.gate, [&](auto gate) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) hidden.words[i] = gate.hidden(g.words[i], u.words[i]);
     });
@@ -181,7 +181,7 @@ class DeferredGateDerivatives : public DeferringEpilogue<Shape, DeferredGateDeri
     const Unit accum =
         this->template parked<Own::kWords>(row(), across() + lane_index() * Own::kCols);
     Own derivatives;
-    with_gate<kHasGate>(step.gate, [&](auto gate) {
+    with_gate<kHasGate, kHasPlainGelu<Shape>>(step.gate, [&](auto gate) {
       derivatives = Own(gate, g_.words, u_.words, accum.words, Shape::kIsScored ? score_ : 1);
     });
     const auto put = [&](const Matrix& m, const uint32_t (&words)[Own::kWords]) {

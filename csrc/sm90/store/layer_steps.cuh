@@ -38,6 +38,11 @@ struct Paired : Mainloop {
   static constexpr LayerStep::Kind kLayerStep = LayerStep::Kind::kPair;
 };
 
+// Whether a kernel has code of its own for a gate of GELU: see `with_gate`.
+template <class Shape>
+constexpr bool kHasPlainGelu =
+    Shape::kCols == 256 && Shape::kGathers == Gather::Side::kNone && !Shape::kIsScored;
+
 // The base of each step's epilogue, which does all of its work in `store`.
 template <class Shape>
 class StepEpilogue : public Epilogue<Shape> {
@@ -296,7 +301,7 @@ class GatingEpilogue : public StepEpilogue<Shape> {
     const StepParams& params = this->params();
     const LayerStep& step = params.step;
     uint32_t hidden[kCols / 4];
-    with_gate<kHasGate>(step.gate, [&](auto gate) {
+    with_gate<kHasGate, kHasPlainGelu<Shape>>(step.gate, [&](auto gate) {
       round(gate);
       // These stores drain while the activation runs.
       if (kHasGate && step.g) {
