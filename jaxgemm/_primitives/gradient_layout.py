@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import stablehlo
@@ -67,8 +68,8 @@ def _is_swapped(value: Any) -> bool:
     return is_swap and not _is_swapped(value.owner.operands[0])
 
 
-def _empty(_: object) -> jax.Array:
-    return jnp.zeros(0, bool)
+def _empty(_: object) -> np.ndarray:
+    return np.zeros(0, bool)
 
 
 def _layout_type(operand: Any) -> jax.core.ShapedArray:
