@@ -11,7 +11,7 @@ from jaxgemm._cuda.emit.call import block_cols
 from jaxgemm._portable.dequantize import dequantize, scales_as_float32
 from jaxgemm._portable.quantize import quantize
 from jaxgemm._program import routing
-from jaxgemm._program.conversions import Affine, Quantize, Requantize
+from jaxgemm._program.conversions import Affine, Quantize, QuantizeAndSum, Requantize
 from jaxgemm._program.gating import Gating
 from jaxgemm._program.op import in_plain_jax
 from jaxgemm._program.softmax import Objective
@@ -20,7 +20,7 @@ from jaxgemm._program.steps.gate_gradient import GateGradient, QuantizedGateGrad
 from jaxgemm._spec.formats import BF16, E2M1, E4M3, F32, FORMATS, FP8_ROWS, I4
 
 _ROW_SUMS = "score_parts", "row_sums"
-_COLUMN_SUMS = "column_sums", "g_gradient_sums", "u_gradient_sums"
+_COLUMN_SUMS = "sums", "column_sums", "g_gradient_sums", "u_gradient_sums"
 
 
 def call(target, arguments, results, attributes, overwrites=None):
@@ -257,7 +257,8 @@ def _quantize_forms(inputs, results, attributes):
         dense = Affine(jnp.dtype(attributes["rounded_to"]), **terms).apply(inputs["x"])
     forms = tuple(int("transposed" in name) for name in results if name.endswith("values"))
     format = _format(next(iter(results.values())).array, attributes)
-    blocks = in_plain_jax(Quantize(dense, format, attributes["scale_rounding"], forms))
+    op = Quantize(dense, format, attributes["scale_rounding"], forms)
+    blocks = in_plain_jax(QuantizeAndSum(op) if "sums" in results else op)
     return dict(zip(results, jax.tree.leaves(blocks), strict=True))
 
 

@@ -21,7 +21,7 @@ from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import all_kernels, kernel_table
 from jaxgemm._layers.cross_entropy import cross_entropy
-from jaxgemm._program.conversions import AS_STORED, BOTH, Affine
+from jaxgemm._program.conversions import AS_STORED, BOTH, Affine, QuantizeAndSum
 from jaxgemm._program.gating import Gating
 from tests import gpus
 from tests.csrc import test_layer_steps as layer_steps
@@ -79,11 +79,12 @@ def training(x, w):
 
 
 def prologues(x, w):
-    """Every term, for each example too, and a bare cast."""
+    """Every term, for each example too, a bare cast, and a bias's gradient."""
     x, rows = jnp.tile(x, (2, 1))[:144], jnp.ones((144, 1))
     affines = Affine(BF16, rows, rows, x[:1], x[:3].astype(F32)), Affine(F32, gain=x[:9])
     ops = [RECIPES["fp8_block"].rows(x, BOTH).replace(affine=each) for each in affines]
     ops.append(RECIPES["mxfp8"].weight(w.mT.astype(F32), AS_STORED).replace(affine=Affine(BF16)))
+    ops.append(QuantizeAndSum(RECIPES["fp8_block"].rows(x[:139, :150], BOTH)))
     return list(map(lower.on_gpu(), ops))
 
 

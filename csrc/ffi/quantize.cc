@@ -36,7 +36,7 @@ void run_quantize(const Call& call) {
 void prepare_quantize_both(const Call& call) { load_quantize_both(read_conversion(call)); }
 
 void run_quantize_both(const Call& call) {
-  QuantizeBoth problem{read_quantize(call), read_quantize(call)};
+  QuantizeBoth problem{read_quantize(call), read_quantize(call), call.optional_matrix("sums")};
   Conversion& other = problem.along_cols.conversion;
   other.dense = other.dense.transposed();
   other.values = call.matrix("transposed_values");

@@ -75,6 +75,11 @@ class Folding:
         x = x.transpose(positions(self._within(folded), parts))
         return self._reshaped(x, folded, self._folded_sharding(sharding, labels, folded)), folded
 
+    def row(self, bias: jax.Array) -> jax.Array:
+        """Folds a bias that has the result's features, on one device, into `[1, N]`."""
+        features = tuple(label for label in self._axes.out if label in self._folds[N])
+        return bias.transpose(positions(self._folds[N], features)).reshape(1, -1)
+
     def may_cut_blocks(self, *folded: tuple[jax.Array, Labels]) -> bool:
         """Says whether some device's shard of M, K or N may start inside a block."""
         specs = [(explicit_spec(x), labels) for x, labels in folded]

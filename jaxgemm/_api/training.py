@@ -19,6 +19,7 @@ from jaxgemm._api.promotion import lax_rule, result_type
 from jaxgemm._api.ragged_dot import checked_sizes, ragged_product
 from jaxgemm._api.recipes import check_result, find_recipe
 from jaxgemm._api.signatures import OutSharding, dot_general_axes
+from jaxgemm._arrays.epilogue import Epilogue, accumulator_dtype
 from jaxgemm._arrays.limits import check_product
 from jaxgemm._arrays.meshes import not_reduced, with_partitions
 from jaxgemm._primitives.bilinear import result_sharding
@@ -136,13 +137,13 @@ def recipe_product(
     if sharding is None:
         x, w = not_reduced((x, w))
     options = (axes,), recipe, precision, result.dtype, sharding
-    return result.mark(deferred(recipe_products, x, [w], *options)[0])
+    return result.mark(deferred(recipe_products, x, [(w, None)], *options)[0])
 
 
 def recipe_products(
     mapped: Mapped,
     x: jax.Array,
-    weights: list[jax.Array],
+    projections: list[tuple[jax.Array, jax.Array | None]],
     each: tuple[Axes, ...],
     recipe: Recipe,
     precision: Precision,
@@ -150,11 +151,14 @@ def recipe_products(
     sharding: NamedSharding | None,
     joins: bool = False,
 ) -> list[jax.Array]:
-    """Folds the axes into M, K and N, so that blocks run across them, and multiplies."""
+    """Folds the axes into M, K and N, so that blocks run across them, and multiplies.
+
+    Each weight comes with any bias, which has the shape of the result's features.
+    """
     if sharding is not None:
         sharding = with_partitions(sharding, mapped + sharding.spec.partitions)
     foldings, ops = [], []
-    for w, own in zip(weights, each, strict=True):
+    for (w, bias), own in zip(projections, each, strict=True):
         axes = own.with_tokens(len(mapped))
         check_product(x, w, axes)
         sharding = sharding or result_sharding([(x, axes.lhs), (w, axes.rhs)], axes.out)
@@ -162,7 +166,9 @@ def recipe_products(
             folding := Folding(x, w, axes, sharding, recipe.activations.block_cols or 1)
         )
         (a, lhs), (b, rhs) = folding.folded(x, axes.lhs, M), folding.folded(w, axes.rhs, N)
-        ops.append(Product.of(a, b, Axes(lhs, rhs, folding.out), dtype, precision))
+        row = None if bias is None else folding.row(bias.astype(accumulator_dtype(dtype)))
+        op = Product.of(a, b, Axes(lhs, rhs, folding.out), dtype, precision)
+        ops.append(op.with_epilogue(Epilogue(bias=row)))
     per_shard = folding.may_cut_blocks((a, lhs), (b, rhs))
     outs = quantized_product(ops, recipe, folding.out_sharding, per_shard, joins=joins)
     return list(map(Folding.unfolded, foldings, outs))

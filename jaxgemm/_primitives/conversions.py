@@ -21,13 +21,22 @@ from jaxgemm._primitives.define import (
     not_differentiable,
     op_of,
 )
-from jaxgemm._program.conversions import AS_STORED, BOTH, TRANSPOSED, Dequantize, Quantize, in_form
+from jaxgemm._program.conversions import (
+    AS_STORED,
+    BOTH,
+    TRANSPOSED,
+    Dequantize,
+    Quantize,
+    QuantizeAndSum,
+    in_form,
+)
 from jaxgemm._program.op import Outputs, Run
 from jaxgemm._program.steps.gate_gradient import QuantizedGateGradient
 from jaxgemm._sharding.shard import Shard
 from jaxgemm._spec.axes import oriented
 
-Quantizing = Quantize | QuantizedGateGradient  # The second takes no Explicit mesh axes.
+# Only the first takes Explicit mesh axes.
+Quantizing = Quantize | QuantizeAndSum | QuantizedGateGradient
 
 
 def quantize(op: Quantizing) -> Outputs:
@@ -55,6 +64,8 @@ def _labelled(op: Quantizing | Dequantize) -> Labelled:
         return labelled((op.blocks, labels), results=[oriented(labels, op.transposed)])
     if isinstance(op, Quantize):
         forms = op.forms
+    elif isinstance(op, QuantizeAndSum):
+        forms = BOTH + AS_STORED
     else:
         count = len(op.gradients)
         forms = BOTH * count + TRANSPOSED + AS_STORED * count * op.sums_columns
@@ -72,7 +83,7 @@ def _on_shard(run: Run, shard: Shard, op: Quantizing) -> Outputs:
         if op.format.block_cols is None:
             op = op.replace(row_split=rows if op.forms[0] else cols)
         return run(op)
-    rows = shard.splits.get(op.dh.ndim - 2, ())
+    rows = shard.splits.get(jax.tree.leaves(op)[0].ndim - 2, ())
     return tuple(x if isinstance(x, Blocks) else lax.psum(x, rows) for x in run(op))
 
 
@@ -92,10 +103,8 @@ def _without_unused_form(used: list[bool], *more: Any) -> tuple[list[bool], Jaxp
     op, half = op_of((x.aval for x in equation.invars), **equation.params), len(used) // 2
     forms = [form for form in BOTH if any(used[form * half :][:half])]
     if isinstance(op, Quantize) and op.forms == BOTH and len(forms) == 1:
-        kept, shardings = (
-            slice(forms[0] * half, (forms[0] + 1) * half),
-            equation.params["out_sharding"],
-        )
+        kept = slice(forms[0] * half, (forms[0] + 1) * half)
+        shardings = equation.params["out_sharding"]
         tree = jax.tree.structure([op.replace(forms=tuple(forms))])
         params = {"structure": Structure(tree), "out_sharding": shardings and shardings[kept]}
         equation = equation.replace(outvars=equation.outvars[kept], params=params)

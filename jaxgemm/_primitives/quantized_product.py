@@ -19,7 +19,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxgemm._arrays.blocks import Blocks, Operand
-from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._arrays.epilogue import Epilogue, accumulator_dtype
 from jaxgemm._arrays.meshes import (
     auto_devices,
     explicit_spec,
@@ -31,7 +31,7 @@ from jaxgemm._arrays.meshes import (
 from jaxgemm._primitives.deferred import reverse_only
 from jaxgemm._primitives.gradient_layout import layout_of, marked
 from jaxgemm._primitives.product import bind
-from jaxgemm._program.conversions import Dequantize, quantizable
+from jaxgemm._program.conversions import BOTH, Dequantize, QuantizeAndSum, quantizable
 from jaxgemm._program.product import Product
 from jaxgemm._program.recipe import Recipe
 from jaxgemm._spec.axes import Axes, K, Labels, M, N, oriented
@@ -66,6 +66,7 @@ class _Setup(NamedTuple):
     one_weight_form: bool
     # Where a split may cut a block, the operands stay dense until each device has its shard.
     per_shard: bool
+    has_bias: bool
 
     @property
     def outer_tokens(self) -> Labels:
@@ -82,6 +83,17 @@ class _Setup(NamedTuple):
         if len(along) == 2 or row_axes > 1:
             return dict(zip(role.labels[:-3:-1], bind(quantize(array, (0, row_axes))), strict=True))
         return {x: bind(quantize(array, (int(x != role.labels[-1]),)))[0] for x in along}
+
+    def cotangent(
+        self, dy: jax.Array, along: Labels
+    ) -> tuple[dict[int, Operand], jax.Array | None]:
+        """The forms of `dy`, and the gradient of any bias, if possible from the same pass."""
+        if self.has_bias and len(along) == 2 and dy.dtype != F64:
+            rows, columns, sums = bind(QuantizeAndSum(self.recipe.rows(dy, BOTH)))
+            return {N: rows, M: columns}, sums
+        wide = accumulator_dtype(dy.dtype)
+        sums = dy.sum(-2, wide, keepdims=True) if self.has_bias else None
+        return self.forms(dy, self.out, along), sums
 
     def stored(self, role: _Role, along: int) -> Labels:
         """The labels of that form."""
@@ -121,12 +133,12 @@ def quantized_product(
 ) -> list[jax.Array]:
     """Products of one input. Each array has its batch axes, and then its two of M, K and N.
 
-    Several must be of matrices on one device. If it `joins` them, they are one launch. A grouped
-    product may come with `w_blocks`, which is `w.mT` in the recipe's square blocks. Then `w` itself
-    only takes the gradient.
+    Several, or one with a bias, must be of matrices on one device. If it `joins` them, they are one
+    launch. A grouped product may come with `w_blocks`, which is `w.mT` in the recipe's square
+    blocks. Then `w` itself only takes the gradient.
     """
     setups = tuple(_setup(op, recipe, out_sharding, per_shard, w_blocks is not None) for op in ops)
-    dense = reverse_only((ops[0].lhs, [op.rhs for op in ops]))
+    dense = reverse_only((ops[0].lhs, [op.rhs for op in ops], [op.epilogue.bias for op in ops]))
     return _multiply(setups, joins, *varying_alike((*dense, ops[0].group_sizes, w_blocks)))
 
 
@@ -145,7 +157,9 @@ def _setup(
         features = (x, -1), (w, -2), (w, -1)
         per_shard = any(may_cut(v.shape[i], explicit_spec(v)[i], mesh, block) for v, i in features)
     out = _Role(op.out_labels, op.dtype, sharding)
-    return _Setup(recipe, op.precision, x_role, w_role, out, one_form, per_shard)
+    return _Setup(
+        recipe, op.precision, x_role, w_role, out, one_form, per_shard, op.epilogue.bias is not None
+    )
 
 
 def grouped_gradient(op: Product, recipe: Recipe, out_sharding: object = None) -> jax.Array:
@@ -167,6 +181,7 @@ def _forward(
     joins: bool,
     x: jax.Array,
     weights: list[jax.Array],
+    biases: list[jax.Array | None],
     sizes: _Sizes,
     w_blocks: Blocks | None,
     needs_dx: bool = False,
@@ -190,6 +205,7 @@ def _forward(
         outs = list(lax.split(out, [w.shape[0] for w in forward], 1))
     else:
         outs = list(map(multiply, setups, forward))
+    outs = [Epilogue(bias=b).after(y.astype, y.dtype) for y, b in zip(outs, biases, strict=True)]
     saved = [_if_needed(w[for_dx], needs_dx) for w in ws]
     if sizes is not None and needs_dx:
         saved = jax.tree.map(functools.partial(checkpoint_name, name=QUANTIZED_WEIGHTS), saved)
@@ -206,21 +222,23 @@ def _if_needed(form: Operand, is_needed: bool) -> Operand:
 def _forward_and_save(
     setups: tuple[_Setup, ...], joins: bool, *primals: Any
 ) -> tuple[list[jax.Array], _Saved]:
-    x, weights, sizes, w_blocks = custom_vjp_primal_tree_values(primals)
+    x, weights, biases, sizes, w_blocks = custom_vjp_primal_tree_values(primals)
     needs = primals[0].perturbed, any(w.perturbed for w in primals[1])
-    return _forward(setups, joins, x, weights, sizes, w_blocks, *needs)
+    return _forward(setups, joins, x, weights, biases, sizes, w_blocks, *needs)
 
 
 def _backward(
     setups: tuple[_Setup, ...], _: bool, saved: _Saved, cotangents: list[jax.Array]
 ) -> tuple[object, ...]:
-    (x, weights, sizes, layouts), dx, dws = saved, None, list[jax.Array | None]()
+    (x, weights, sizes, layouts), dx = saved, None
+    dws, of_biases = list[jax.Array | None](), list[jax.Array | None]()
     for setup, w, layout, dy in zip(setups, weights, layouts, cotangents, strict=True):
         dws.append(None)
+        of_biases.append(None)
         if isinstance(dy, SymbolicZero):
             continue
         along = (M,) * (x.ndim > 1 and sizes is None) + (N,) * (w.ndim > 1)
-        dys = setup.forms(dy, setup.out, along)
+        dys, of_biases[-1] = setup.cotangent(dy, along)
         if N in along:  # The accumulator takes in the other weights' terms.
             dx = setup.multiply(N, (dys[N], setup.out), (w, setup.w), setup.x, sizes, dx)
         if M in along:
@@ -232,7 +250,7 @@ def _backward(
             axes, dy = Axes(setup.x.labels, setup.out.labels, setup.w.labels), marked(dy, layout)
             op = Product.of(x, dy, axes, setup.w.dtype, setup.precision, group_sizes=sizes)
             dws[-1] = grouped_gradient(op, setup.recipe, setup.w.sharding)
-    return dx, dws, None, None
+    return dx, dws, of_biases, None, None
 
 
 _multiply = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0, 1))

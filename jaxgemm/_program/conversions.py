@@ -12,7 +12,7 @@ from jaxgemm._arrays.node import Node, static, typed
 from jaxgemm._arrays.resize import resized
 from jaxgemm._portable.dequantize import dequantize
 from jaxgemm._portable.quantize import quantize
-from jaxgemm._program.op import Op, Run, type_name
+from jaxgemm._program.op import Op, Outputs, Run, type_name
 from jaxgemm._spec.axes import Labels, oriented, swap_last_two
 from jaxgemm._spec.formats import BF16, E4M3, F16, F32, I8, Format
 
@@ -120,6 +120,22 @@ class Quantize(Op[tuple[Blocks, ...]]):
         if not swaps or (self.affine and self.affine.terms):
             return None
         return self.replace(forms=tuple(1 - form for form in self.forms))
+
+
+class QuantizeAndSum(Op[Outputs]):
+    """Makes both forms of a product's cotangent, and its columns' sums for a bias's gradient."""
+
+    title = "quantize, and sum each column"
+
+    quantize: Quantize
+
+    @property
+    def outputs(self) -> Outputs:
+        *batch, _, cols = self.quantize.x.shape
+        return *self.quantize.outputs, typed((*batch, 1, cols), F32)
+
+    def expand(self, run: Run) -> Outputs:
+        return *run(self.quantize), self.quantize.x.sum(-2, F32, keepdims=True)
 
 
 class Dequantize(Op[jax.Array]):

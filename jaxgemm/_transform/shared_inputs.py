@@ -67,12 +67,9 @@ class Joined:
         if first.recipe is None:
             setup = _Setup(each, self.may_join, first.copies_its_weight, *options, first.yields)
             return deferred(_dense, x, given, setup)
-        weights, biases = zip(*given, strict=True)
-        outs = deferred(
-            recipe_products, x, list(weights), each, first.recipe, *options, None, self.may_join
+        return deferred(
+            recipe_products, x, given, each, first.recipe, *options, None, self.may_join
         )
-        terms = (Epilogue(bias=_as_term(*x)) for x in zip(biases, each, strict=True))
-        return [term.after(out.astype, out.dtype) for term, out in zip(terms, outs, strict=True)]
 
 
 def _as_term(bias: jax.Array | None, axes: Axes) -> jax.Array | None:

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 import jaxgemm
 from tests.jaxprs import primitives
-from tests.reference import BF16, F32, cuda_text, custom_calls, normal
+from tests.reference import BF16, F32, assert_close, cuda_text, custom_calls, normal, to_float64
 from tests.transform.helpers import (
     assert_alike,
     decoded,
@@ -235,6 +235,33 @@ def test_products_of_one_input_are_one_launch(x):
         "gemm",
     ]
     assert all("sharing its input with" in each for each in outcomes(fast, p, x))
+
+
+@pytest.mark.parametrize(("recipe", "dtype"), [("fp8_block", BF16), ("mxfp8", F32)])
+@pytest.mark.parametrize("trains_all", [True, False])
+def test_the_pass_that_quantizes_sums_their_biases_gradients(
+    backend, rng, recipe, dtype, trains_all
+):
+    def function(p, x):
+        return jnp.einsum("btd,dhk->bkth", x, p["v"]) + p["vb"].T[:, None], x @ p["w"] + p["b"]
+
+    p, x = (
+        weights(rng, dtype, v=(D, 3, 50), vb=(3, 50), w=(D, 40), b=(40,)),
+        normal(rng, (3, 47, D), dtype),
+    )
+    moving = p if trains_all else {name: p[name] for name in ("vb", "b")}
+    dy = jax.tree.map(lambda y: normal(rng, y.shape, dtype), function(p, x))
+
+    def gradients(function, moving, x):
+        out, pullback = jax.vjp(lambda moving, x: function(p | moving, x), moving, x)
+        return out, pullback(dy)[0]
+
+    fast = functools.partial(gradients, jaxgemm.accelerate(function, recipe, where=every))
+    assert ("sum each column" in str(jaxgemm.explain(fast, moving, x))) == trains_all
+    out, found = jax.jit(fast)(moving, x)
+    assert_alike(out, function(p, x), 0.1)
+    assert_close(found["vb"], to_float64(dy[0]).sum((0, 2)).T, 3e-3 if dtype == BF16 else 1e-6)
+    assert_close(found["b"], to_float64(dy[1]).sum((0, 1)), 3e-3 if dtype == BF16 else 1e-6)
 
 
 @pytest.mark.parametrize("choice", ["dense", "fp8_block"])

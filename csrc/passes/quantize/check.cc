@@ -117,6 +117,7 @@ void check_quantize_affine(const QuantizeAffine& p) {
 }
 
 void check_quantize_both(const QuantizeBoth& p) {
+  check_column_sums(p.column_sums, kScaleBlock, p.along_rows.conversion.dense);
   for (const QuantizeProblem* each : {&p.along_rows, &p.along_cols}) {
     check_quantize(*each);
     const Conversion& c = each->conversion;

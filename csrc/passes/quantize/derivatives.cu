@@ -60,26 +60,10 @@ JAXGEMM_DEVICE void find_gradients(const QuantizeDerivatives& p, const TileGrid:
   }
 }
 
-// Sums each column of a tile. A thread has a few columns, of which it shares the rows with its
-// neighbours.
-JAXGEMM_DEVICE void sum_columns(int index, const Matrix& sums, const TileGrid::Tile& tile) {
-  using Columns = Patch<DType::kBF16, /*kTransposed=*/true, kRunLength>;
-  Columns patch({tile.batch, tile.col, tile.row});
+JAXGEMM_DEVICE void sum_shared_tile(int index, const Matrix& sums, const TileGrid::Tile& tile) {
+  Patch<DType::kBF16, /*kTransposed=*/true, kRunLength> patch({tile.batch, tile.col, tile.row});
   patch.load_copy([&](int row, int col) { return in_shared(index, row, col); });
-  Vector<DType::kF32, Columns::kRows> totals;
-  totals.fill([&](int column) {
-    float sum = 0;
-#pragma unroll
-    for (int row = 0; row < kRunLength; ++row) sum += patch.get(column, row);
-#pragma unroll
-    for (int lanes = 1; lanes < Columns::kThreadsPerRow; lanes *= 2) {
-      sum += __shfl_xor_sync(kAllLanes, sum, lanes);
-    }
-    return sum;
-  });
-  if (patch.col == tile.row && patch.row < sums.cols) {
-    totals.store(sums, sums.offset(tile.batch, tile.row / kTileSize, patch.row));
-  }
+  sum_columns(patch, sums);
 }
 
 JAXGEMM_DEVICE void store_shared_tile(int index, const Matrix& m, const TileGrid::Tile& tile) {
@@ -100,7 +84,8 @@ __global__ void __launch_bounds__(kTileThreads, 2)
 #pragma unroll 1
   for (int result = kFirst<kHasGate>; result < kHidden; ++result) {
     quantize_shared_tile<false>(result - kFirst<kHasGate>, p.along_rows[result], tile);
-    if (p.column_sums[result]) sum_columns(result - kFirst<kHasGate>, p.column_sums[result], tile);
+    if (p.column_sums[result])
+      sum_shared_tile(result - kFirst<kHasGate>, p.column_sums[result], tile);
   }
 #pragma unroll 1
   for (int result = kFirst<kHasGate>; result < kResults; ++result) {

@@ -25,7 +25,10 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kDense>)
     quantize_both_kernel(const __grid_constant__ QuantizeBoth problem, const TileGrid grid) {
   const TileGrid::Tile tile = grid.tile(blockIdx.x);
   quantize_tile<Rule, kDense, false>(problem.along_rows, tile);
-  quantize_tile<Rule, kDense, true>(problem.along_cols, {tile.batch, tile.col, tile.row});
+  Patch<kDense, true, kRunLength> columns({tile.batch, tile.col, tile.row});
+  columns.load(problem.along_cols.conversion.dense);
+  if (problem.column_sums) sum_columns(columns, problem.column_sums);
+  quantize_patch<Rule>(problem.along_cols, columns);
 }
 
 auto loaded_kernel_for_both(const Conversion& c) {

@@ -30,6 +30,7 @@ struct QuantizeProblem {
 // Quantizes a row-major matrix and its transpose to E4M3, in the same format.
 struct QuantizeBoth {
   QuantizeProblem along_rows, along_cols;
+  Matrix column_sums;  // This is optional. It sums each column over every kScaleBlock rows.
 };
 
 // A gate's backward pass, for training in block FP8. All the matrices have one shape.

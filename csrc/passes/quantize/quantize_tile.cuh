@@ -100,6 +100,27 @@ JAXGEMM_DEVICE void quantize_patch(const QuantizeProblem& problem,
   }
 }
 
+// Sums each column of a tile. A thread has a few columns, as the rows of a transposed patch, and
+// shares their elements with its neighbours.
+template <DType kDense>
+JAXGEMM_DEVICE void sum_columns(const Patch<kDense, true, kRunLength>& patch, const Matrix& sums) {
+  using Columns = Patch<kDense, true, kRunLength>;
+  Vector<DType::kF32, Columns::kRows> totals;
+  totals.fill([&](int column) {
+    float sum = 0;
+#pragma unroll
+    for (int row = 0; row < kRunLength; ++row) sum += patch.get(column, row);
+#pragma unroll
+    for (int lanes = 1; lanes < Columns::kThreadsPerRow; lanes *= 2) {
+      sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+    }
+    return sum;
+  });
+  if (patch.col % kTileSize == 0 && patch.row < sums.cols) {
+    totals.store(sums, sums.offset(patch.batch, patch.col / kTileSize, patch.row));
+  }
+}
+
 template <class Rule, DType kDense, bool kTransposed>
 JAXGEMM_DEVICE void quantize_tile(const QuantizeProblem& problem, const TileGrid::Tile& tile) {
   Patch<kDense, kTransposed, kRunLength> patch(tile);

@@ -21,7 +21,14 @@ from jaxgemm._cuda.emit.call import (
 from jaxgemm._cuda.plan.passes import has_kernel
 from jaxgemm._portable.quantize import finite_amax
 from jaxgemm._program.axpy import Axpy
-from jaxgemm._program.conversions import RUN_LENGTH, TRANSPOSED, Dequantize, Quantize, Requantize
+from jaxgemm._program.conversions import (
+    RUN_LENGTH,
+    TRANSPOSED,
+    Dequantize,
+    Quantize,
+    QuantizeAndSum,
+    Requantize,
+)
 from jaxgemm._program.op import Outputs, in_plain_jax
 from jaxgemm._program.steps.gate_gradient import QuantizedGateGradient
 from jaxgemm._spec.axes import oriented
@@ -31,7 +38,7 @@ from jaxgemm._spec.formats import E4M3, F32, FP8_ROWS, Format
 _TRANSPOSED_ROW_MULTIPLE = 8
 
 
-def quantize(op: Quantize) -> tuple[Blocks, ...]:
+def quantize(op: Quantize, sums: Mapping[str, int] = {}) -> Outputs:
     x, format, transposed = op.x, op.format, op.forms == TRANSPOSED
     attributes = _blocking(format) | {"scale_rounding": op.rounding}
     forms = {"transposed_" * form: bool(form) for form in op.forms}
@@ -43,7 +50,9 @@ def quantize(op: Quantize) -> tuple[Blocks, ...]:
     if len(forms) == 2:
         assert format.element == E4M3, "training uses no other"
         dense = Buffer(_as_matrices(pad_to_multiples(x, RUN_LENGTH, RUN_LENGTH), fold=False))
-        return _in_forms(library.QUANTIZE_BOTH, {"dense": dense}, attributes, x, format, forms)
+        return _in_forms(
+            library.QUANTIZE_BOTH, {"dense": dense}, attributes, x, format, forms, sums
+        )
     *batch, rows, cols = oriented(x.shape, transposed)
     multiples = (RUN_LENGTH, _TRANSPOSED_ROW_MULTIPLE) if transposed else (RUN_LENGTH,)
     padded = pad_to_multiples(x, *multiples)
@@ -62,6 +71,10 @@ def quantize(op: Quantize) -> tuple[Blocks, ...]:
     if format.has_tensor_scale:
         blocks = blocks.replace(tensor_scale=out["tensor_scale"].reshape(batch))
     return (blocks,)
+
+
+def quantize_and_sum(op: QuantizeAndSum) -> Outputs:
+    return quantize(op.quantize, {"sums": -2})
 
 
 def quantized_gate_gradient(op: QuantizedGateGradient) -> Outputs:
@@ -106,7 +119,7 @@ def _in_forms(
     """Calls for several quantized results. `forms` says for each prefix if it is transposed.
 
     None there names a dense result. `sums` has the axis of each further result that has a partial
-    sum for each block along it.
+    sum for every 128 along it.
     """
     shape, results = next(iter(arguments.values())).array.shape, dict[str, Buffer]()
     for name, transposed in forms.items():
@@ -115,7 +128,7 @@ def _in_forms(
         else:
             results |= _results(oriented(shape, transposed), format, name)
     for name, axis in sums.items():
-        parts = oriented(format.scales_shape(oriented(shape, axis == -2)), axis == -2)
+        parts = oriented(FP8_ROWS.scales_shape(oriented(shape, axis == -2)), axis == -2)
         results[name] = Buffer(jax.ShapeDtypeStruct(parts, F32))
     out = call(target, arguments, results, attributes)
     blocks = (

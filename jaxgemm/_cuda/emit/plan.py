@@ -10,7 +10,7 @@ from jaxgemm._cuda.emit import conversions, routing, xla
 from jaxgemm._cuda.emit.product import emit_chain, emit_product
 from jaxgemm._cuda.planner import Plan
 from jaxgemm._program.axpy import Axpy
-from jaxgemm._program.conversions import Dequantize, Quantize, Requantize
+from jaxgemm._program.conversions import Dequantize, Quantize, QuantizeAndSum, Requantize
 from jaxgemm._program.op import Op, Result
 from jaxgemm._program.product import Product
 from jaxgemm._program.routing import Combine, Sort, Spread
@@ -21,6 +21,7 @@ _PASSES: dict[type, Callable[..., Any]] = {
     Combine: routing.combine,
     Dequantize: conversions.dequantize,
     Quantize: conversions.quantize,
+    QuantizeAndSum: conversions.quantize_and_sum,
     QuantizedGateGradient: conversions.quantized_gate_gradient,
     Requantize: conversions.requantize,
     Sort: routing.sort,

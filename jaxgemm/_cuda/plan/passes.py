@@ -6,7 +6,13 @@ from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.costs import converting_time, streaming_time
 from jaxgemm._cuda.plan.gemm import size_in_bytes
 from jaxgemm._program.axpy import Axpy
-from jaxgemm._program.conversions import TRANSPOSED, Dequantize, Quantize, Requantize
+from jaxgemm._program.conversions import (
+    TRANSPOSED,
+    Dequantize,
+    Quantize,
+    QuantizeAndSum,
+    Requantize,
+)
 from jaxgemm._program.op import Op
 from jaxgemm._program.product import Product
 from jaxgemm._program.routing import Combine, Sort, Spread
@@ -35,7 +41,7 @@ def has_kernel(op: Op, gpu: Gpu) -> bool:
             return (op.transposed or op.rows is not None) and op.x.shape[-1] % _VECTOR == 0
         case Combine():
             return op.y.shape[-1] % _VECTOR == 0
-    return isinstance(op, Axpy | QuantizedGateGradient | Requantize)
+    return isinstance(op, Axpy | QuantizeAndSum | QuantizedGateGradient | Requantize)
 
 
 def pass_time(op: Op, gpu: Gpu) -> float:
