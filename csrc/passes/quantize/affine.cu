@@ -85,14 +85,6 @@ JAXGEMM_DEVICE void map_to_shared(const QuantizeAffine& p, const Walk& walk,
 template <DType kDense>
 constexpr int kSharedBytes = kSharedTileBytes * bit_width(kDense) / 16;
 
-// Ampere converts to FP8 in software, which takes more registers.
-template <DType kDense>
-#if __CUDA_ARCH__ >= 900
-constexpr int kBlocksPerSm = kDense == DType::kBF16 ? 3 : 2;
-#else
-constexpr int kBlocksPerSm = 1;
-#endif
-
 template <class Rule, DType kDense>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kDense>)
     quantize_affine_kernel(const __grid_constant__ QuantizeAffine p, const Walk walk) {

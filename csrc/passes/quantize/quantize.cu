@@ -5,14 +5,6 @@
 namespace jaxgemm {
 namespace {
 
-// Ampere converts to FP8 in software, which takes more registers.
-template <DType kDense>
-#if __CUDA_ARCH__ >= 900
-constexpr int kBlocksPerSm = kDense == DType::kBF16 ? 3 : 2;
-#else
-constexpr int kBlocksPerSm = 1;
-#endif
-
 template <class Rule, DType kDense, bool kTransposed>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kDense>)
     quantize_kernel(const __grid_constant__ QuantizeProblem problem, const TileGrid grid) {

@@ -7,6 +7,14 @@
 
 namespace jaxgemm {
 
+// Ampere converts to FP8 in software, which takes more registers.
+template <DType kDense>
+#if __CUDA_ARCH__ >= 900
+constexpr int kBlocksPerSm = kDense == DType::kBF16 ? 3 : 2;
+#else
+constexpr int kBlocksPerSm = 1;
+#endif
+
 // Magnitudes are compared as integers, which puts NaN above everything.
 template <int kLanes>
 JAXGEMM_DEVICE float max_across_lanes(float amax) {
