@@ -84,15 +84,17 @@ JAXGEMM_DEVICE void quantize_patch(const QuantizeProblem& problem,
       }
     }();
 
-    Vector<Rule::kElement, kRunLength> codes;
+    Vector<Rule::kElement, kRunLength> codes = {};
+    if (is_finite(amaxes[r])) {
 #pragma unroll
-    for (int word = 0; word < codes.kWords; ++word) {
-      float scaled[Codec::kPerWord];
+      for (int word = 0; word < codes.kWords; ++word) {
+        float scaled[Codec::kPerWord];
 #pragma unroll
-      for (int i = 0; i < Codec::kPerWord; ++i) {
-        scaled[i] = rule.apply(patch.get(r, word * Codec::kPerWord + i));
+        for (int i = 0; i < Codec::kPerWord; ++i) {
+          scaled[i] = rule.apply(patch.get(r, word * Codec::kPerWord + i));
+        }
+        codes.words[word] = Codec::encode_word(scaled);
       }
-      codes.words[word] = is_finite(amaxes[r]) ? Codec::encode_word(scaled) : 0;
     }
     codes.store(c.values, offset);
 

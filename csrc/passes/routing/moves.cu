@@ -1,5 +1,7 @@
 // Moves rows into the experts' order and back. Each kernel goes token by token, so that a token's
 // row comes from memory only once.
+#include <cutlass/arch/memory_sm80.h>
+
 #include "common/warp.h"
 #include "passes/quantize/shared_tile.cuh"
 #include "passes/routing/routing.h"
@@ -110,17 +112,22 @@ __global__ void __launch_bounds__(kTileThreads, 3)
   constexpr int kStride = kTileThreads / kUnitsPerRow;
   const TileGrid::Tile transposed_tile = grid.tile(blockIdx.x);
   const int first = threadIdx.x / kUnitsPerRow, col = threadIdx.x % kUnitsPerRow * kUnitCols;
-  Unit units[kTileSize / kStride] = {};
+  // The instructions set this kernel's pace, so each row gets only one multiplication.
+  const uint16_t* source = static_cast<const uint16_t*>(x.data) + transposed_tile.row + col;
+  const uint32_t rows = transposed_tile.row + col < x.cols ? x.rows : 0, stride = x.cols;
+  const int32_t* own_tokens = tokens + transposed_tile.col + first;
+  uint32_t picked[kTileSize / kStride];
+#pragma unroll
+  for (int i = 0; i < kTileSize / kStride; ++i) picked[i] = __ldg(own_tokens + i * kStride);
 #pragma unroll
   for (int i = 0; i < kTileSize / kStride; ++i) {
-    const uint32_t token = __ldg(tokens + transposed_tile.col + first + i * kStride);
-    if (token < x.rows && transposed_tile.row + col < x.cols)
-      units[i].load(x, x.offset({}, token, transposed_tile.row + col));
+    const bool is_inside = picked[i] < rows;
+    cutlass::arch::cp_async_zfill<sizeof(Unit), cutlass::arch::CacheOperation::Global>(
+        in_shared(0, first + i * kStride, col),
+        is_inside ? source + uint64_t{picked[i]} * stride : x.data, is_inside);
   }
-#pragma unroll
-  for (int i = 0; i < kTileSize / kStride; ++i) {
-    *static_cast<uint4*>(in_shared(0, first + i * kStride, col)) = units[i].pieces[0];
-  }
+  cutlass::arch::cp_async_fence();
+  cutlass::arch::cp_async_wait<0>();
   __syncthreads();
   quantize_shared_tile<true>(0, problem, {{}, transposed_tile.col, transposed_tile.row});
 }
