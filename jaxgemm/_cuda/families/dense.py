@@ -66,8 +66,12 @@ class Tf32(Persistent):
     swapped = True
 
     def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
-        if not gemm.sums_groups:
-            yield from (arrange(x, k_major="a") for x in forms.dense(gemm, Arithmetic.TF32))
+        for form in () if gemm.sums_groups else forms.dense(gemm, Arithmetic.TF32):
+            yield (launch := arrange(form, k_major="a"))
+            # A weight's gradient must transpose one operand, and the other may be far smaller.
+            is_copied = launch.a.view.transposes(launch.a.tensor.sizes) and not form.is_grouped
+            if is_copied and form.a.bytes > 4 * form.b.bytes:
+                yield arrange(form.swapped(), k_major="a", free_result=True)
 
 
 class _Skewed(Persistent):
