@@ -166,10 +166,23 @@ DECODING = [Case("mxfp4", (batch, 256, 14336, 4096)) for batch in (1, 16)]
 
 # The sizes are 1, the tokens, the vocabulary and the model's width.
 LOSS = [
-    Case(kind, (1, 8192, *sizes), reduction)
+    Case(kind, (1, 8192, *sizes), reduction, trains=True)
     for sizes in ((151936, 1024), (128256, 4096))
     for kind in ("bfloat16", "fp8_block")
     for reduction in ("none", "mean")
+]
+# These lie on both sides of the choice between the loss's routes.
+HEADS = [
+    Case(kind, (1, *sizes), "mean" if trains else "mean, no gradients", trains=trains)
+    for trains in (True, False)
+    for kind, sizes in (
+        ("bfloat16", (200, 1500, 384)),
+        ("bfloat16", (1200, 5000, 320)),
+        ("bfloat16", (1800, 7200, 448)),
+        ("bfloat16", (100000, 100, 192)),
+        ("float16", (3000, 24000, 640)),
+        ("float32", (3000, 24000, 640)),
+    )
 ]
 
 # The sizes are 1, the tokens, the MLP's width and the model's.

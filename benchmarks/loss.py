@@ -1,6 +1,7 @@
-"""The contenders on the vocabulary loss: its mean and both gradients, for a table `[V, d]`.
+"""The contenders on the vocabulary loss: its mean, for a table `[V, d]`.
 
-A case's kind is "bfloat16" or a recipe, and its label is the reduction that jaxgemm is given.
+A case's kind is a dtype or a recipe. Its label starts with the reduction that jaxgemm is given.
+A case that trains has both gradients too.
 """
 
 import functools
@@ -31,14 +32,16 @@ def _products(x: jax.Array, table: jax.Array, _: jax.Array) -> tuple[jax.Array, 
     return logits @ table, logits.T @ x
 
 
-def cross_entropy(case: Case) -> dict[str, Contender]:
+def cross_entropy(case: Case, has_products: bool = True) -> dict[str, Contender]:
     _, tokens, size, d = case.sizes
     labels = jnp.array(np.random.default_rng(0).integers(size, size=tokens, dtype=np.int32))
-    arguments = normal((tokens, d)), normal((size, d), seed=1, scale=d**-0.5), labels
-    recipe = None if case.kind == "bfloat16" else case.kind
+    recipe = case.kind if "fp8" in case.kind else None
+    dtype = jnp.bfloat16 if recipe else case.kind
+    arguments = normal((tokens, d), dtype), normal((size, d), dtype, 1, d**-0.5), labels
 
     def ours(x: jax.Array, table: jax.Array, labels: jax.Array) -> jax.Array:
-        loss = jaxgemm.linear_cross_entropy(x, table.T, labels, reduction=case.label, recipe=recipe)
+        reduction = case.label.split(",")[0]
+        loss = jaxgemm.linear_cross_entropy(x, table.T, labels, reduction=reduction, recipe=recipe)
         return loss.mean()
 
     def contender(function: Callable[..., object], bound: float, **options: bool) -> Contender:
@@ -50,9 +53,10 @@ def cross_entropy(case: Case) -> dict[str, Contender]:
             lambda: peak_bytes(compiled()),
         )
 
-    plain = contender(jax.value_and_grad(_plain, (0, 1)), _BOUND)
-    return {
-        OURS: contender(jax.value_and_grad(ours, (0, 1)), _RECIPE_BOUND if recipe else _BOUND),
-        "products": contender(_products, 0, **CUBLAS),
-        "JAX": plain,
-    }
+    def step(loss: Callable[..., jax.Array]) -> Callable[..., object]:
+        return jax.value_and_grad(loss, (0, 1)) if case.trains else loss
+
+    plain = contender(step(_plain), _BOUND)
+    return {OURS: contender(step(ours), _RECIPE_BOUND if recipe else _BOUND), "JAX": plain} | (
+        {"products": contender(_products, 0, **CUBLAS)} if has_products else {}
+    )

@@ -118,6 +118,13 @@ SUITES = {
         ("JAX",),
         "1 x tokens x V x d",
     ),
+    "heads": Suite(
+        "linear_cross_entropy, on other heads",
+        cases.HEADS,
+        lambda case: loss.cross_entropy(case, has_products=False),
+        ("JAX",),
+        axes="1 x tokens x V x d",
+    ),
     "decoding": Suite(
         f"Decoding step, {decoding.LAYERS} Llama-3-8B blocks",
         cases.DECODING,

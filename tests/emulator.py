@@ -45,7 +45,9 @@ def call(target, arguments, results, attributes, overwrites=None):
     outputs = _TARGETS[target](inputs, results, attributes)
     arrays = {name: jnp.zeros(x.array.shape, x.array.dtype) for name, x in results.items()}
     for name, value in outputs.items():
-        if name in _ROW_SUMS:  # A kernel gives one part for each block of a row.
+        if (
+            name in _ROW_SUMS and value.shape[-1] == 1
+        ):  # A kernel gives one part for each block of a row.
             value = jnp.tile(value / results[name].size("c"), results[name].size("c"))
         if name in _COLUMN_SUMS:
             value = jnp.tile(value / results[name].size("r"), (results[name].size("r"), 1))
@@ -70,6 +72,9 @@ def _with_step(inputs, results, attributes):
     step = attributes.get("step")
     if step in (None, "residual"):
         return _gemm(inputs, results, attributes)
+    if step == "exponentials" and "offsets" not in inputs:  # The result has only one column.
+        shape = *results["out"].array.shape[:-1], attributes["cols"]
+        results = results | {"out": results["out"]._replace(array=jnp.zeros(shape, BF16))}
     u = _gemm(inputs, results, attributes | {"activation": "none"})["out"]
     if step == "keep":
         return {"out": _gemm(inputs, results, attributes)["out"], "u": u}
@@ -111,22 +116,28 @@ def _exponentials(logits, inputs, results, attributes):
     """As in the kernel, each block of a row is reduced on its own."""
     width, labels = attributes["width"], inputs["labels"]
     objective = Objective(width, attributes.get("softcap"), label_smoothing=1, finds_argmax=True)
-    step = Exponentials(labels, inputs["offsets"], inputs.get("floors"), width, objective, False)
+    step = Exponentials(labels, width, objective, inputs.get("offsets"))
 
     def of_block(start):
-        own = step.replace(labels=labels - start, width=width - start)
-        _, maxima, argmaxima, sums, _, logit_sums = own.apply(F32, logits[..., start : start + 128])
+        own = jnp.where(labels < start + 128, labels - start, -1)
+        block = Exponentials(own, width - start, objective)
+        _, maxima, argmaxima, sums, _, logit_sums = block.apply(F32, logits[..., start:][..., :128])
         return maxima, argmaxima + start, sums, logit_sums
 
     out, *_, label_logits, _ = step.apply(F32, logits)
     blocks = zip(*map(of_block, range(0, logits.shape[-1], 128)), strict=True)
     names = "maxima", "argmaxima", "row_sums", "logit_sums"
     outputs = {name: jnp.concatenate(x, -1) for name, x in zip(names, blocks, strict=True)}
-    outputs["row_sums"] = outputs["row_sums"].sum(-1, keepdims=True)
     outputs |= {"out": out, "label_logits": label_logits}
     if "out_scales" in results:
         codes = quantize(out, FP8_ROWS, "nearest")
         outputs |= {"out": codes.values, "out_scales": codes.scales}
+    if "is_stale" in inputs:  # A kernel that is skipped writes nothing.
+        earlier = {name: inputs.get(f"earlier_{name}", 77) for name in outputs}
+        outputs = {
+            k: jnp.where(inputs["is_stale"], x.astype(F32), jnp.asarray(earlier[k], F32))
+            for k, x in outputs.items()
+        }
     return {name: x for name, x in outputs.items() if name in results}
 
 

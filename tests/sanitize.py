@@ -20,7 +20,6 @@ from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import all_kernels, kernel_table
-from jaxgemm._layers.cross_entropy import cross_entropy
 from jaxgemm._program.conversions import AS_STORED, BOTH, Affine, QuantizeAndSum
 from jaxgemm._program.gating import Gating
 from tests import gpus
@@ -36,6 +35,7 @@ from tests.families import (
     precision_for,
     tile_of,
 )
+from tests.layers.loss_reference import cross_entropy
 from tests.reference import BF16, F32, FORMATS, assert_close, to_float64
 
 
@@ -158,15 +158,15 @@ def experts(x, w):
 
 def loss(x, w):
     """An odd vocabulary, ignored tokens and the argmax, in bf16 and in FP8."""
-    x, head = jnp.tile(x, (8, 1))[:1030], jnp.tile(w[0] / 8, 120)[:, :8541]
-    labels = jnp.arange(len(x)) ** 2 % 9000 - 5
+    x, head = jnp.tile(x, (8, 1))[:1030], jnp.tile(w[0] / 8, 180)[:, :12541]
+    labels = jnp.arange(len(x)) ** 2 % 13000 - 5
 
     def mean(x, head, recipe):
         options = {"recipe": recipe, "finds_argmax": True, "softcap": 9 if recipe else None}
-        return tuple(cross_entropy(x, head, labels, reduction="mean", **options))
+        return cross_entropy(x, head, labels, reduction="mean", **options)
 
     step = jax.value_and_grad(mean, (0, 1), has_aux=True)
-    return [step(x, head, recipe) for recipe in (None, "fp8_block")]
+    return [f(x, head, recipe) for f in (step, mean) for recipe in (None, "fp8_block")]
 
 
 def as_on_an_a100(x, w):

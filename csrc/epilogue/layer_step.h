@@ -75,17 +75,17 @@ struct LayerStep {
 
 // The product gives logits, which a softcap maps to softcap * tanh(logit / softcap). The result is
 //
-//   (exp(logit - offset) - floor) * the softcap's derivative
+//   exp(logit - offset) * the softcap's derivative
 //
-// and `row_sums` sums the exponentials. The label's column counts only in `logit_sums`, and columns
-// from `width` on count nowhere. Both are 0 in the result.
+// and `row_sums` gets each block's log-sum-exp. The label's column counts only in `logit_sums`, and
+// columns from `width` on count nowhere. Both are 0 in the result. Without offsets, the result is
+// not stored.
 struct Exponentials {
   int width = 0;
   float softcap = 0;  // With 0, there is none.
   // These have one number for each row. A label is below `width`, or negative if there is none.
   Matrix labels, offsets, label_logits;
-  Matrix floors;  // This is optional, and goes only with a softcap and a result in bf16.
-  // These have one number for each block of a row. The last two are optional.
+  // These are optional, and have one number for each block of a row. The first two go together.
   Matrix maxima, argmaxima, logit_sums;
 };
 

@@ -100,7 +100,8 @@ std::string Call::misplacement(const Buffer& buffer, std::string_view overwritab
     const bool coincide = buffer.data == other.data && buffer.layout == other.layout &&
                           buffer.given.element_type() == other.given.element_type() &&
                           buffer.bytes() == other.bytes();
-    if (other.name != overwritable || !coincide) return concat("overlaps '", other.name, "'");
+    const bool may_coincide = other.name == overwritable || other.name == earlier(buffer.name);
+    if (!may_coincide || !coincide) return concat("overlaps '", other.name, "'");
   }
   return {};
 }

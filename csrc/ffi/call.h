@@ -22,6 +22,9 @@ namespace jaxgemm {
 
 namespace ffi = xla::ffi;
 
+// The name of the argument that holds what an earlier call wrote to this result.
+inline std::string earlier(std::string_view result) { return "earlier_" + std::string(result); }
+
 class Call {
  public:
   Call(ffi::Context context, ffi::RemainingArgs arguments, ffi::RemainingRets results,
@@ -30,7 +33,7 @@ class Call {
   // XLA passes slices of larger arrays without copying them. So a buffer may be aligned only to its
   // element, and a result may overlap an argument. This replaces such buffers by temporary ones,
   // and `write_back` copies the results out of those. A result may lie exactly where the argument
-  // `overwritable` does, if it has the same type and layout.
+  // `overwritable` does, if it has the same type and layout, or where its `earlier` value does.
   void replace_misplaced(std::string_view overwritable, ffi::ScratchAllocator& pool);
   void write_back() const;
 

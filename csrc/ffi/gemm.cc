@@ -124,12 +124,21 @@ Exponentials read_exponentials(const Call& call) {
   return {call.integer("width"),
           call.attribute_or("softcap", 0.0f),
           call.matrix("labels"),
-          call.matrix("offsets"),
+          call.optional_matrix("offsets"),
           call.matrix("label_logits"),
-          call.optional_matrix("floors"),
-          call.matrix("maxima"),
+          call.optional_matrix("maxima"),
           call.optional_matrix("argmaxima"),
           call.optional_matrix("logit_sums")};
+}
+
+// A product that is run again may be skipped, but only if XLA has left its earlier results in
+// place.
+const uint32_t* read_staleness(const Call& call, const GemmProblem& p) {
+  const Matrix out = call.optional_matrix(earlier("out"));
+  if (!out) return nullptr;
+  const Matrix scales = call.optional_matrix(earlier("out_scales"));
+  const uint32_t* is_stale = call.words("is_stale", 1);
+  return out.data == p.out.data && scales.data == p.step.out_scales.data ? is_stale : nullptr;
 }
 
 // One product, with what must run before it.
@@ -170,6 +179,12 @@ struct Gemm {
     problem.step = read_step(call, problem);
     if (problem.step.kind == LayerStep::Kind::kExponentials) {
       problem.exponentials = read_exponentials(call);
+      problem.condition = read_staleness(call, problem);
+      if (Matrix& out = problem.out; !problem.exponentials.offsets) {
+        // Nothing is stored, so the result's one column stands for all of them.
+        out.row_stride = out.cols = call.integer("cols");
+        out.col_stride = 1;
+      }
     }
     if (problem.step.kind == LayerStep::Kind::kActivationDerivative && problem.step.out_scales) {
       problem.transposed = {{call.matrix("transposed_values"), call.matrix("hidden_values")},

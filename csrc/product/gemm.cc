@@ -78,7 +78,7 @@ void check_exponentials(const GemmProblem& p) {
             m, " must have one ", dtype, " for each row of the result ", p.out);
   };
   check_rows(e.labels, DType::kI32);
-  for (const Matrix* m : {&e.offsets, &e.floors, &e.label_logits}) {
+  for (const Matrix* m : {&e.offsets, &e.label_logits}) {
     if (*m) check_rows(*m, DType::kF32);
   }
   const Matrix& sums = p.step.row_sums;
@@ -90,8 +90,8 @@ void check_exponentials(const GemmProblem& p) {
   }
   require(e.width > 0 && e.width <= p.n() && e.softcap >= 0, "a width of ", e.width,
           " and a softcap of ", e.softcap, " do not fit the result ", p.out);
-  require(!e.floors || (e.softcap > 0 && !p.step.out_scales),
-          "floors go only with a softcap, and a result in bf16");
+  require(bool(e.maxima) == bool(e.argmaxima) && (e.offsets || !p.step.out_scales),
+          "maxima go only with their argmaxima, and scales only with offsets");
   require(p.fusion.activation == Activation::kNone, "logits take no activation");
 }
 

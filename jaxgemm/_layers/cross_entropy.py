@@ -1,7 +1,7 @@
 """The loss of a language model's head.
 
-`linear_cross_entropy` is the public function. `accelerate` calls `cross_entropy`, which is the same
-with the options that other people's code needs. Both differentiate once, in reverse mode.
+`linear_cross_entropy` checks the user's arguments, and `cross_entropy` binds the Op. `accelerate`
+calls the latter, with the options that other people's code needs.
 """
 
 import functools
@@ -28,9 +28,8 @@ from jaxgemm._arrays.blocks import Operand
 from jaxgemm._arrays.meshes import not_reduced, varying_alike
 from jaxgemm._layers.layer import floats
 from jaxgemm._primitives.loss import cross_entropy as bind
-from jaxgemm._program.loss.head import Head, Method
+from jaxgemm._program.loss.head import Head, Method, Tokens
 from jaxgemm._program.loss.op import CrossEntropy
-from jaxgemm._program.loss.sweep import Tokens
 from jaxgemm._program.recipe import Recipe
 from jaxgemm._program.softmax import Objective
 from jaxgemm._scaled.array import ScaledArray
@@ -41,9 +40,18 @@ from jaxgemm._spec.precision import Precision, is_highest, resolve_precision
 _REDUCTIONS = "none", "sum", "mean"
 
 
+class Options(NamedTuple):
+    objective: Objective
+    reduction: str
+    recipe: Recipe | None
+    precision: Precision
+    spares_memory: bool = True  # If not, it takes as much memory as JAX does where that is quicker.
+
+
 class Loss(NamedTuple):
-    loss: jax.Array
-    argmax: jax.Array | None  # It is int32, in the labels' shape, and as `jnp.argmax` gives it.
+    loss: jax.Array  # Only this has a derivative. The others have the labels' shape.
+    label_logits: jax.Array
+    argmax: jax.Array | None
 
 
 def linear_cross_entropy(
@@ -77,53 +85,12 @@ def linear_cross_entropy(
         label_weights: They broadcast to the labels' shape.
         reduction: "none" gives each token's loss, and "sum" their sum. "mean" divides that by the
             sum of the weights, and gives 0 if that is 0. Those two need at most 2 GiB of temporary
-            memory, and "none" needs about 2 bytes a logit.
+            memory, and "none" needs 2 bytes a logit on all but small heads.
         softcap: First maps the logits to `softcap * tanh(logits / softcap)`.
         recipe: Quantizes the operands, as `quantized_dot_general` does.
 
     Example:
         loss = jaxgemm.linear_cross_entropy(hidden, table.T, targets, reduction="mean")
-    """
-    return cross_entropy(
-        x,
-        w,
-        labels,
-        bias=bias,
-        label_weights=label_weights,
-        reduction=reduction,
-        softcap=softcap,
-        z_loss=z_loss,
-        label_smoothing=label_smoothing,
-        recipe=recipe,
-        precision=precision,
-    ).loss
-
-
-def cross_entropy(
-    x: ArrayLike,
-    w: ArrayLike | ScaledArray,
-    labels: ArrayLike,
-    *,
-    factor: ArrayLike | None = None,
-    finds_argmax: bool = False,
-    counts_unlabelled: bool = False,
-    saves_all: bool = False,
-    bias: ArrayLike | None = None,
-    label_weights: ArrayLike | None = None,
-    reduction: str = "none",
-    softcap: float | None = None,
-    z_loss: float = 0.0,
-    label_smoothing: float = 0.0,
-    recipe: str | None = None,
-    precision: lax.PrecisionLike = None,
-) -> Loss:
-    """`linear_cross_entropy`, with more options.
-
-    Args:
-        factor: A scalar, which may be traced. The logits are `factor * (x @ w) + bias`.
-        finds_argmax: Also returns each token's argmax of the logits.
-        counts_unlabelled: A token whose label is V has the loss `logsumexp(logits)`.
-        saves_all: Prefers speed to memory where the loss is not fused, as in float32.
     """
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ValueError(f"Unknown reduction {reduction!r}. Use 'none', 'sum' or 'mean'.")
@@ -142,14 +109,15 @@ def cross_entropy(
         None if softcap is None else _number("softcap", softcap, "above 0", lambda x: x > 0),
         _number("z_loss", z_loss, "of 0 or more", lambda x: x >= 0),
         _number("label_smoothing", label_smoothing, "from 0 to 1", lambda x: 0 <= x <= 1),
-        finds_argmax,
-        counts_unlabelled,
-        saves_all,
     )
-    options = objective, reduction, None if recipe is None else find_recipe(recipe)
-    scalar = None if factor is None else jnp.asarray(factor)
-    given = _labels(labels, tokens), _weights(label_weights, tokens), bias, scalar
-    return _run(*options, resolve_precision(precision), rows, weight, *given)
+    if label_weights is not None:
+        check_term("label_weights", label_weights, tokens)
+        if jnp.iscomplexobj(label_weights):
+            raise TypeError(f"`label_weights` must be real, not {jnp.result_type(label_weights)}.")
+    found = None if recipe is None else find_recipe(recipe)
+    options = Options(objective, reduction, found, resolve_precision(precision))
+    labels = _labels(labels, tokens)
+    return cross_entropy(options, rows, weight, labels, bias, label_weights=label_weights).loss
 
 
 def _number(name: str, value: object, range_: str, is_in_range: Callable[[float], bool]) -> float:
@@ -176,30 +144,21 @@ def _labels(given: ArrayLike, tokens: tuple[int, ...]) -> jax.Array:
     return labels
 
 
-def _weights(given: ArrayLike | None, tokens: tuple[int, ...]) -> ArrayLike | None:
-    if given is not None:
-        check_term("label_weights", given, tokens)
-        if jnp.iscomplexobj(given):
-            raise TypeError(f"`label_weights` must be real, not {jnp.result_type(given)}.")
-    return given
-
-
-@functools.partial(inlined_jit, static_argnums=range(4))
-def _run(
-    objective: Objective,
-    reduction: str,
-    recipe: Recipe | None,
-    precision: Precision,
+@functools.partial(inlined_jit, static_argnums=0)
+def cross_entropy(
+    options: Options,
     x: jax.Array,
     w: Factor,
     labels: jax.Array,
-    label_weights: jax.Array | None,
-    bias: jax.Array | None,
-    factor: jax.Array | None,
+    bias: jax.Array | None = None,
+    factor: jax.Array | None = None,
+    is_bare: jax.Array | None = None,
+    label_weights: jax.Array | None = None,
 ) -> Loss:
+    """The logits are `factor * (x @ w) + bias`, and `Objective` says what a bare token is."""
+    objective, reduction, recipe, precision, spares_memory = options
     labels = labels.astype(I32) if labels.dtype.itemsize < 4 else labels
-    end = jnp.asarray(objective.vocabulary + objective.counts_unlabelled, labels.dtype)
-    counts = (labels >= 0) & (labels < end)
+    counts = (labels >= 0) & (labels < jnp.asarray(objective.vocabulary, labels.dtype))
     labels = jnp.where(counts, labels.astype(I32), -1)
     weights = counts.astype(F32)
     if label_weights is not None:
@@ -213,24 +172,27 @@ def _run(
     head = Head(values, bias, None if factor is None else factor.reshape(()), w_labels)
     is_dense = isinstance(head.w, jax.Array)
     dtypes = {x.dtype, head.w.dtype} if isinstance(head.w, jax.Array) else {x.dtype}
-    dtype = BF16 if recipe or dtypes == {BF16} else F32
-    quantizes = bool(recipe and recipe.activations == FP8_ROWS and is_dense)
+    is_half = dtypes == {BF16} or (dtypes == {F16} and is_dense and not is_highest(precision))
+    dtype = BF16 if recipe else x.dtype if is_half else F32
+    allows_fp8 = bool(recipe and recipe.activations == FP8_ROWS and is_dense)
     precision = lax.Precision.HIGHEST if F64 in dtypes else precision
-    method = Method(objective, recipe, precision, dtype, quantizes and not objective.needs_floors)
-    # float16 has too little range for gradients that have not met their loss scale yet.
-    sums_inside = reduction != "none" and F16 not in dtypes
-    tokens = Tokens(x, labels[..., None], weights[..., None] if sums_inside else None)
+    method = Method(objective, recipe, precision, dtype, allows_fp8)
+    # Until they meet their loss scale, such gradients would have to wait in float32.
+    sums_inside = reduction != "none" and not (F16 in dtypes and dtype == F32)
+    columns = labels, weights if sums_inside else None, is_bare
+    tokens = Tokens(x, *jax.tree.map(lambda leaf: leaf[..., None], columns))
     tokens = tokens if x.ndim > 1 else jax.tree.map(lambda leaf: leaf[None], tokens)
-    results = bind(varying_alike(CrossEntropy(head, tokens, method, reduction != "none")))
+    op = CrossEntropy(head, tokens, method, reduction != "none", spares_memory)
+    results = bind(varying_alike(op))
 
     def of_tokens(column: jax.Array) -> jax.Array:
         return column[..., 0] if x.ndim > 1 else column[0, 0]
 
-    argmax = jax.tree.map(of_tokens, results.totals.argmax)
+    more = jax.tree.map(of_tokens, (results.totals.label, results.totals.argmax))
     if results.total is not None:
-        return Loss(results.total, argmax)
+        return Loss(results.total, *more)
     losses = of_tokens(results.losses) * weights
-    return Loss(losses if reduction == "none" else losses.sum(), argmax)
+    return Loss(losses if reduction == "none" else losses.sum(), *more)
 
 
 def _stored(x: jax.Array, w: Factor, precision: Precision) -> tuple[jax.Array, Operand, Labels]:

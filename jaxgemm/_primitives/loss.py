@@ -1,7 +1,6 @@
 """The primitive of the vocabulary loss, with its batching, its derivative and its meshes."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +12,13 @@ from jaxgemm._arrays.meshes import explicit_spec, may_cut, mesh_of, sharding_lik
 from jaxgemm._primitives.bilinear import jvp_of
 from jaxgemm._primitives.define import Labelled, Operation, Sharding, ToFront, is_mapped, labelled
 from jaxgemm._program.loss.gradients import Gradients
-from jaxgemm._program.loss.head import summed
+from jaxgemm._program.loss.head import Tokens
 from jaxgemm._program.loss.op import CrossEntropy, Results
-from jaxgemm._program.loss.pieces import BUDGET
-from jaxgemm._program.loss.sweep import Tokens
+from jaxgemm._program.loss.sweep import summed
 from jaxgemm._program.op import Run
 from jaxgemm._sharding.shard import Shard
 from jaxgemm._spec.axes import N
-from jaxgemm._spec.formats import BF16, F32
+from jaxgemm._spec.formats import F32
 
 AxisLabels = tuple[int | None, ...]  # An axis with no label is never split.
 
@@ -68,8 +66,8 @@ def _result_labels(op: CrossEntropy) -> Results:
     labels = jax.tree.map(functools.partial(_of_tokens, op), outputs, is_leaf=_is_blocks)
     every = {"x": labels.gradients.x, "w": (*batch, None, N), "bias": (*batch, N), "factor": batch}
     if softmax := outputs.softmax:
-        matrix = _of_tokens(op, softmax.exponentials, is_softmax=True)
-        labels = labels._replace(softmax=labels.softmax._replace(exponentials=matrix))
+        matrix = _of_tokens(op, softmax.values, is_softmax=True)
+        labels = labels._replace(softmax=labels.softmax._replace(values=matrix))
     return labels._replace(
         # The label past the last axis says that `_on_shard` itself sums along the vocabulary.
         losses=(*labels.losses, N),
@@ -85,7 +83,7 @@ def _labelled(op: CrossEntropy) -> Labelled:
         (Epilogue(bias=head.bias), (*batch, N)),
         (Epilogue(alpha=head.factor), batch),
     ]
-    matrix = op.tokens.softmax and op.tokens.softmax.exponentials
+    matrix = op.tokens.softmax and op.tokens.softmax.values
     for x in jax.tree.leaves(op.tokens, _is_blocks):
         # As an Epilogue's terms, the small arrays follow the splits of the large ones.
         is_large = x is matrix or x is op.tokens.x
@@ -168,20 +166,19 @@ def _forward(
     if op.tokens.weights is not None:
         results = cross_entropy(op.replace(wanted=wanted))
         return results._replace(gradients=Gradients()), results.gradients
-    results = cross_entropy(op.replace(saves=_can_save(op)))
+    saving = op.replace(saves=True).routed
+    results = cross_entropy(op := saving if _can_save(saving) else op)
     tokens = op.tokens._replace(totals=results.totals, softmax=results.softmax)
-    return results._replace(softmax=None), op.replace(tokens=tokens, wanted=wanted)
+    return results._replace(softmax=None), op.replace(tokens=tokens, wanted=wanted, saves=False)
 
 
 def _can_save(op: CrossEntropy) -> bool:
     """Otherwise the backward pass computes the logits again."""
     method, size, w = op.method, op.head.size, jax.tree.leaves(op.head.w)[0]
-    logits = math.prod(op.tokens.labels.shape) * size
-    fits = not op.is_bounded or (not jax.export.is_symbolic_dim(logits) and 4 * logits <= BUDGET)
     mesh = mesh_of([jax.typeof(leaf) for leaf in jax.tree.leaves(op)])
     is_cut = may_cut(size, explicit_spec(w)[op.head.labels.index(N) - 2], mesh, method.unit)
-    is_small = method.dtype == BF16 or method.objective.saves_all
-    return is_small and fits and not is_cut and not method.objective.needs_floors
+    fits = method.is_fused or op.may_keep_logits
+    return fits and not op.is_bounded and not is_cut
 
 
 def _backward(

@@ -19,19 +19,17 @@ Arrays = list[jax.Array]
 Function = Callable[..., Arrays]
 
 
-def fast_in_reverse_mode(alone: Function, fast: Function, plain: Function, *args: object) -> Arrays:
-    """Runs one of three equal functions: `alone` if nothing differentiates it, and else `fast`.
+def fast_in_reverse_mode(fast: Function, plain: Function, *args: object) -> Arrays:
+    """Runs `fast`, of whose results only the first has a derivative.
 
-    Only the first result has a derivative. `plain` gives those that `fast` lacks.
+    `plain` gives that one result too, and the derivatives that `fast` lacks.
     """
     leaves, tree = jax.tree.flatten(args)
 
     def flat(function: Function) -> Function:
         return lambda *leaves: function(*jax.tree.unflatten(tree, leaves))
 
-    return _call.bind(
-        *leaves, function=flat(alone), fast=flat(fast), plain=lambda *x: flat(plain)(*x)[:1]
-    )
+    return _call.bind(*leaves, function=flat(fast), plain=flat(plain))
 
 
 def _primitive(name: str) -> Primitive:
@@ -62,9 +60,7 @@ def _batch(axis: Any, arrays: Arrays, dims: Sequence[int | None], **functions: F
     return results, [0 if is_mapped else None] * len(results)
 
 
-def _jvp(
-    arrays: Arrays, tangents: Arrays, *, fast: Function, plain: Function, **_: object
-) -> tuple:
+def _jvp(arrays: Arrays, tangents: Arrays, *, function: Function, plain: Function) -> tuple:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def along(whole: Function, arrays: Arrays) -> Callable[[Arrays], Arrays]:
@@ -73,7 +69,7 @@ def _jvp(
         )
 
     def first_and_others(some: Arrays) -> tuple[Arrays, Arrays]:
-        first, *others = along(fast, constants)(some)
+        first, *others = along(function, constants)(some)
         return [first], others
 
     constants = lax.stop_gradient(list(arrays))

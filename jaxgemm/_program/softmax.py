@@ -5,10 +5,14 @@ Then the loss is `softplus(others - label)`, and 1 - p is `sigmoid(others - labe
 cancels as the label's probability p nears 1.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 # The factor of the probabilities in the gradient is kept this far from 0, since it is a divisor.
 _LEAST_FACTOR = 1e-12
@@ -20,39 +24,43 @@ class Totals(NamedTuple):
     others: jax.Array
     label: jax.Array  # It is 0 if the label is not among these logits.
     logit_sum: jax.Array | None  # Only label smoothing needs it.
-    largest: jax.Array  # This one counts the label's logit too.
+    largest: jax.Array | None  # Only the argmax needs it. Both count the label's logit too.
     argmax: jax.Array | None
 
     @property
     def logsumexp(self) -> jax.Array:
         return jnp.logaddexp(self.others, self.label)
 
+    def across(self, axes: tuple[str, ...]) -> "Totals":
+        """The totals over the parts of the vocabulary that those named axes hold."""
+        if not axes:
+            return self
+        shift, largest, argmax = finite_or_zero(lax.pmax(self.others, axes)), None, None
+        sums, *more = lax.psum((jnp.exp(self.others - shift), self.label, self.logit_sum), axes)
+        if self.largest is not None and self.argmax is not None:
+            # A collective's maximum may drop NaN, but its sum does not.
+            nans = jnp.where(jnp.isnan(self.largest), self.largest, 0)
+            largest = lax.pmax(self.largest, axes) + lax.psum(nans, axes)
+            argmax = lax.pmin(_where_largest(self.largest, largest, self.argmax), axes)
+        return Totals(shift + jnp.log(sums), more[0], more[1], largest, argmax)
+
     def joined(self, other: Self) -> "Totals":
-        """The totals over two parts of the vocabulary."""
-        both = jax.tree.map(lambda *x: jnp.concatenate(x, -1), self, other)
-        label, logit_sum = jax.tree.map(lambda x: x.sum(-1, keepdims=True), both[1:3])
-        others = jnp.logaddexp(self.others, other.others)
-        return Totals(others, label, logit_sum, *first_largest(both.largest, both.argmax))
+        both = jax.tree.map(lambda *x: jnp.stack(x), self, other)
+        return jax.vmap(lambda x: x.across(("part",)), out_axes=None, axis_name="part")(both)
 
 
 class Objective(NamedTuple):
-    """The options of the loss. `linear_cross_entropy` has their formula."""
+    """The options of the loss. `linear_cross_entropy` has their formula.
+
+    The loss of a token that `is_bare` is only its log-sum-exp. Such tokens go with no z-loss or
+    smoothing.
+    """
 
     vocabulary: int  # This is its whole size, of which a device or a slab may hold a part.
     softcap: float | None = None
     z_loss: float = 0.0
     label_smoothing: float = 0.0
     finds_argmax: bool = False
-    # Whether the label `vocabulary` counts, as one that is none of the logits, with a logit of 0.
-    counts_unlabelled: bool = False
-    # Whether a GPU saves all the exponentials even where that is not fused. It then takes as much
-    # memory as JAX does, and not a fourth product.
-    saves_all: bool = False
-
-    @property
-    def needs_floors(self) -> bool:
-        """Smoothing lowers every logit's gradient alike, unless a softcap's derivative follows."""
-        return bool(self.softcap and self.label_smoothing)
 
     def capped(self, logits: jax.Array) -> jax.Array:
         return self.softcap * jnp.tanh(logits / self.softcap) if self.softcap else logits
@@ -60,53 +68,70 @@ class Objective(NamedTuple):
     def cap_derivative(self, capped: jax.Array) -> jax.Array | float:
         return 1 - jnp.square(capped / self.softcap) if self.softcap else 1.0
 
-    def is_unlabelled(self, labels: jax.Array) -> jax.Array:
-        return labels == jnp.asarray(self.vocabulary, labels.dtype)
-
-    def losses(self, totals: Totals, labels: jax.Array) -> jax.Array:
+    def losses(self, totals: Totals, is_bare: jax.Array | None) -> jax.Array:
         losses = jax.nn.softplus(totals.others - totals.label)
-        if self.counts_unlabelled:
-            losses = jnp.where(self.is_unlabelled(labels), totals.others, losses)
+        if is_bare is not None:
+            return jnp.where(is_bare, totals.logsumexp, losses)
         if totals.logit_sum is not None:
             mean = totals.logit_sum / jnp.asarray(self.vocabulary, losses.dtype)
             losses += self.label_smoothing * (totals.label - mean)
         return losses + self.z_loss * jnp.square(totals.logsumexp) if self.z_loss else losses
 
-    # The gradient of a token's logits is its `row_factors` times exp(logit - offset), except at its
-    # label, where `label_elements` stands for that exponential. Smoothing subtracts `smoothing`.
+    # The gradient of a token's capped logits is its `row_factors` times exp(logit - offset), but
+    # `label_gradients` at its label. Smoothing then subtracts `smoothing` from each.
 
     def row_factors(self, totals: Totals, offsets: jax.Array) -> jax.Array:
-        return self._factor(totals) * jnp.exp(offsets - totals.logsumexp)
+        factors = jnp.exp(offsets - totals.logsumexp)
+        if not self.z_loss:
+            return factors
+        more = 1 + 2 * self.z_loss * totals.logsumexp
+        return factors * jnp.where(jnp.abs(more) < _LEAST_FACTOR, _LEAST_FACTOR, more)
 
-    def label_elements(self, totals: Totals, offsets: jax.Array) -> jax.Array:
-        elements = -jnp.exp(totals.others - offsets)
-        if self.z_loss or self.label_smoothing:
-            more = 2 * self.z_loss * totals.logsumexp + self.label_smoothing
-            more = more - self.smoothing if self.needs_floors else more
-            elements += more / self.row_factors(totals, offsets)
-        return elements * self.cap_derivative(totals.label)
+    def label_gradients(self, totals: Totals, is_bare: jax.Array | None) -> jax.Array:
+        p, rest = (jnp.exp(x - totals.logsumexp) for x in (totals.label, totals.others))
+        if is_bare is not None:
+            return jnp.where(is_bare, p, -rest)
+        more = 2 * self.z_loss * totals.logsumexp * p if self.z_loss else 0
+        return more + self.label_smoothing - rest
 
     @property
     def smoothing(self) -> jax.Array:
         return self.label_smoothing / jnp.asarray(self.vocabulary, jnp.float32)
 
-    def _factor(self, totals: Totals) -> jax.Array | float:
-        if not self.z_loss:
-            return 1.0
-        factor = 1 + 2 * self.z_loss * totals.logsumexp
-        return jnp.where(jnp.abs(factor) < _LEAST_FACTOR, _LEAST_FACTOR, factor)
+
+def finite_or_zero(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def logsumexp(x: jax.Array) -> jax.Array:
+    """Of each row of float32, in one pass. Each partial sum is relative to its largest term."""
+
+    # A call, as of `jnp.where`, in a reduction that proves unused crashes StableHLO's optimiser.
+    def add(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        ratio = lax.select(a[0] == b[0], np.float32(1), lax.exp(-lax.abs(a[0] - b[0])))
+        sums = lax.select(a[0] > b[0], a[1] + ratio * b[1], b[1] + ratio * a[1])
+        return lax.max(a[0], b[0]), sums
+
+    def in_one_pass(x: jax.Array) -> jax.Array:
+        nothing = np.float32(-np.inf), np.float32(0)
+        largest, sums = lax.reduce((x, jnp.ones_like(x)), nothing, add, (x.ndim - 1,))
+        return largest + jnp.log(sums)
+
+    # A CPU would add that up in a single chain, which loses too many digits.
+    in_two_passes = functools.partial(jax.nn.logsumexp, axis=-1)
+    return lax.platform_dependent(x, cpu=in_two_passes, default=in_one_pass)[..., None]
 
 
 def first_largest(
-    values: jax.Array, indices: jax.Array | None
-) -> tuple[jax.Array, jax.Array | None]:
+    values: jax.Array | None, indices: jax.Array | None
+) -> tuple[jax.Array | None, jax.Array | None]:
     """Each row's largest value, and the least index that has it. As in JAX, NaN is largest."""
+    if values is None or indices is None:
+        return None, None
     largest = values.max(-1, keepdims=True)
-    if indices is None:
-        return largest, None
-    return largest, where_largest(values, largest, indices).min(-1, keepdims=True)
+    return largest, _where_largest(values, largest, indices).min(-1, keepdims=True)
 
 
-def where_largest(values: jax.Array, largest: jax.Array, indices: jax.Array) -> jax.Array:
+def _where_largest(values: jax.Array, largest: jax.Array, indices: jax.Array) -> jax.Array:
     is_largest = (values == largest) | jnp.isnan(values)
     return jnp.where(is_largest, indices, jnp.iinfo(indices.dtype).max)

@@ -33,6 +33,12 @@ class Head(NamedTuple):
     steps: tuple[tuple, ...] = ()
     cap: float | None = None  # After the steps come `tanh`, and this factor.
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The numbers of features and of classes."""
+        axes, shape = self.product.axes, self.product.weight.aval.shape
+        return tuple(shape[axes.rhs.index(x)] for x in (*axes.summed, *self.product.features))
+
 
 class Labels(NamedTuple):
     value: Value
@@ -85,13 +91,20 @@ def _tokens(value: Value, axis: int | None) -> tuple[int, ...]:
     return tuple(size for i, size in enumerate(value.aval.shape) if i != axis)
 
 
-def _scalar(value: Value) -> float | None:
-    found = known(value) if value.aval.size == 1 else None
-    return None if found is None else float(found.reshape(()))
+def _long(shape: Sequence[int]) -> list[int]:
+    """The axes whose size is not 1."""
+    return [axis for axis, size in enumerate(shape) if size != 1]
+
+
+def _are_alike(*shapes: Sequence[int]) -> bool:
+    """Whether they differ only in axes of size 1."""
+    return len({tuple(size for size in shape if size != 1) for shape in shapes}) == 1
 
 
 def _same(op: Op, form: Form, _: Operands) -> Form | None:
-    return form if _is_wide_float(op.outputs[0]) else None
+    """A cast to 8 bits or fewer rounds on purpose."""
+    dtype = op.outputs[0].aval.dtype
+    return form if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2 else None
 
 
 def _reshard(op: Op, form: Form, _: Operands) -> Form | None:
@@ -101,23 +114,13 @@ def _reshard(op: Op, form: Form, _: Operands) -> Form | None:
     return form if moved <= {form.axis} else None
 
 
-def _is_wide_float(value: Value) -> bool:
-    """A cast to 8 bits or fewer rounds on purpose."""
-    return jnp.issubdtype(value.aval.dtype, jnp.floating) and value.aval.dtype.itemsize >= 2
-
-
 def _reshape(op: Op, form: Form, _: Operands) -> Form | None:
     """Any change of shape that keeps the tokens in their order, and the vocabulary in one axis."""
     old, new = op.inputs[0].aval, op.outputs[0].aval
-    order = op.params.get("broadcast_dimensions", ())
-    if (
-        old.size != new.size
-        or (op.params.get("dimensions") and op.name == "reshape")
-        or list(order) != sorted(order)
-    ):
-        return None
-    sizes = [[size for size in x.shape if size != 1] for x in (old, new)]
-    if sizes[0] != sizes[1] and new.sharding.mesh.explicit_axes:
+    order = list(op.params.get("broadcast_dimensions", ()))
+    reorders = order != sorted(order) or (op.name == "reshape" and op.params.get("dimensions"))
+    resplits = new.sharding.mesh.explicit_axes and not _are_alike(old.shape, new.shape)
+    if old.size != new.size or reorders or resplits:
         return None
     if form.axis is None:
         return form
@@ -132,10 +135,8 @@ def _transpose(op: Op, form: Form, _: Operands) -> Form | None:
     tokens = [axis for axis in order if axis != form.axis]
     if sorted(kept := [axis for axis in tokens if shape[axis] != 1]) == kept:
         return moved
-    ranks = tuple(map(sorted(tokens).index, tokens))
-    return (
-        moved.then("transpose", _tokens(op.inputs[0], form.axis), ranks) if form.is_logits else None
-    )
+    step = "transpose", _tokens(op.inputs[0], form.axis), tuple(map(sorted(tokens).index, tokens))
+    return moved.then(*step) if form.is_logits else None
 
 
 def _slice(op: Op, form: Form, _: Operands) -> Form | None:
@@ -145,7 +146,7 @@ def _slice(op: Op, form: Form, _: Operands) -> Form | None:
     if not form.is_logits or old.aval.shape[axis] != new.aval.shape[axis]:
         return None
     strides = op.params["strides"] or [1] * old.aval.ndim
-    bounds = zip(op.params["start_indices"], op.params["limit_indices"], strides, strict=True)
+    bounds = [*zip(op.params["start_indices"], op.params["limit_indices"], strides, strict=True)]
     return form.then(
         "slice", _tokens(old, axis), tuple(x for i, x in enumerate(bounds) if i != axis)
     )
@@ -183,7 +184,8 @@ def _multiply(op: Op, form: Form, forms: Operands) -> Form | None:
         return picked
     if form.is_logits and head.cap is None:
         return form.then(op.name, other) if other.aval.size == 1 else None
-    if not (number := _scalar(other)) or not math.isfinite(number):
+    found = known(other) if other.aval.size == 1 else None
+    if found is None or not (number := float(found.reshape(()))) or not math.isfinite(number):
         return None
     number = number if op.name == "mul" else 1 / number
     if form.is_logits and head.cap and number > 0:
@@ -195,14 +197,8 @@ def _times_one_hot(form: Form, mask: Value) -> Form | None:
     if not (found := two_valued(mask)) or form.axis is None or form.kind != "linear" or form.labels:
         return None
     op, (off, on) = found[0], map(float, found[1])
-    count, shape = form.head.product.weight.aval.size // _width(form.head.product), mask.aval.shape
-    if (
-        off
-        or not on
-        or not math.isfinite(on)
-        or len(shape) <= form.axis
-        or shape[form.axis] != count
-    ):
+    shape, is_one_hot = mask.aval.shape, on and math.isfinite(on) and not off
+    if not is_one_hot or shape[form.axis :][:1] != (form.head.sizes[1],):
         return None
     for labels, classes in (op.inputs, op.inputs[::-1]):
         is_column = labels.aval.shape == (*shape[: form.axis], 1, *shape[form.axis + 1 :])
@@ -211,10 +207,6 @@ def _times_one_hot(form: Form, mask: Value) -> Form | None:
             picked = _at_label(form, Labels(labels, "zero")).times(on)
             return picked.replace(axis=form.axis, kind="picked")
     return None
-
-
-def _width(product: Product) -> int:
-    return product.weight.aval.shape[product.axes.rhs.index(*product.axes.summed)]
 
 
 def _at_label(form: Form, labels: Labels) -> Form:
@@ -235,41 +227,24 @@ def _gather(op: Op, form: Form, forms: Operands) -> Form | None:
     if axis is None:  # It may only take the one element of an axis.
         zeros = known(indices) if tuple(sizes) == shape and indices.aval.size == 1 else None
         return form if zeros is not None and not zeros.any() else None
-    tokens = [i for i, size in enumerate(shape) if size != 1 and i != axis]
-    batch = dict(
-        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
-    )
-    columns = [indices]
-    if indices.producer and indices.producer.name == "concatenate" and len(mapped) > 1:
+    tokens, columns, joined = [i for i in _long(shape) if i != axis], [indices], indices.producer
+    pairs = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    batch, (*outer, _) = dict(zip(*pairs, strict=True)), indices.aval.shape
+    is_joined = joined and joined.name == "concatenate" and joined.params["dimension"] == len(outer)
+    if joined and is_joined and len(mapped) > 1:
         # As in `x[arange(n), labels]`, the tokens may be counted out beside the labels.
-        columns = indices.producer.inputs
-        if (
-            len(columns) != len(mapped)
-            or indices.producer.params["dimension"] != indices.aval.ndim - 1
-        ):
-            return None
-        places = dict(
-            zip(tokens, (i for i, n in enumerate(indices.aval.shape[:-1]) if n != 1), strict=False)
-        )
-        batch |= {
-            i: places[i]
-            for i, x in zip(mapped, columns, strict=True)
+        columns, places = joined.inputs, dict(zip(tokens, _long(outer), strict=False))
+        counted = (
+            i
+            for i, x in zip(mapped, columns, strict=False)
             if i in places and counts_along(x, places[i])
-        }
+        )
+        batch |= {i: places[i] for i in counted}
     order = [batch.get(i, -1) for i in tokens]
-    counts = [
-        [size for size in x if size != 1] for x in (_tokens(source, axis), indices.aval.shape[:-1])
-    ]
-    is_one_each = (
-        set(sizes) == {1} and counts[0] == counts[1] and -1 not in order and order == sorted(order)
-    )
-    if (
-        not is_one_each
-        or axis not in mapped
-        or len(columns) != len(mapped)
-        or form.labels
-        or not set(mapped) <= {axis, *tokens}
-    ):
+    is_one_each = set(sizes) == {1} and _are_alike(_tokens(source, axis), outer)
+    is_in_order = -1 not in order and order == sorted(order)
+    has_labels = {axis} <= set(mapped) <= {axis, *tokens} and len(columns) == len(mapped)
+    if form.labels or not (is_one_each and is_in_order and has_labels):
         return None
     mode, fill = op.params["mode"], op.params["fill_value"]
     if mode is _Mode.FILL_OR_DROP:
@@ -287,9 +262,8 @@ def _reduce(op: Op, form: Form, _: Operands) -> Form | None:
     if op.name == "reduce_max":
         return Form(form.head, None, {op.outputs[0]: 1}) if form.is_logits else None
     if form.kind == "exp" and form.terms.get(LOGITS) == 1 and LSE not in form.terms:
-        return form.replace(
-            axis=None, terms={LSE if x == LOGITS else x: n for x, n in form.terms.items()}
-        )
+        terms = {LSE if x == LOGITS else x: n for x, n in form.terms.items()}
+        return form.replace(axis=None, terms=terms)
     return form.replace(axis=None, kind="linear") if form.kind == "picked" else None
 
 

@@ -1,8 +1,8 @@
 """The pass that takes a head and its cross-entropy into `linear_cross_entropy`."""
 
 import dataclasses
-import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,10 @@ from jax import lax
 
 from jaxgemm._api.gemm import gemm
 from jaxgemm._api.promotion import Factor
-from jaxgemm._layers.cross_entropy import cross_entropy
+from jaxgemm._layers.cross_entropy import Options, cross_entropy
 from jaxgemm._primitives.reverse_mode import fast_in_reverse_mode
+from jaxgemm._program.loss import op as loss_op
+from jaxgemm._program.softmax import Objective
 from jaxgemm._spec.axes import positions
 from jaxgemm._spec.formats import BF16, F16, F32
 from jaxgemm._transform.defaults import MOST_THIN
@@ -19,7 +21,6 @@ from jaxgemm._transform.graph import Evaluator, Graph, Op, Operand, Value
 from jaxgemm._transform.logits import (
     LABEL,
     LOGITS,
-    LSE,
     LSE_IF_LABELLED,
     Form,
     Head,
@@ -30,10 +31,6 @@ from jaxgemm._transform.products import FUSED_WITH_LOSS, Operands, Product, plac
 from jaxgemm._transform.quantized import Quantized
 from jaxgemm._transform.stored import as_stored
 from jaxgemm._transform.view import Unsupported
-
-# Fusing saves 2 to 5 picoseconds a logit. It costs about 100 microseconds of launches and waiting,
-# and for each token as much as a few hundred logits do.
-FEWEST_LOGITS, FEWEST_CLASSES = 60_000_000, 4096
 
 
 @dataclasses.dataclass
@@ -64,9 +61,8 @@ def _uses_of_logits(graph: Graph) -> dict[Product, _Uses]:
         if any(operands) and not _follow(op, operands, forms, found):
             for read in filter(None, operands):
                 found[read.head.product].others.append(f"`{op.name}` reads its logits too")
-        if isinstance(product := op.rewrite or op.candidate, Product) and (
-            form := _logits_of(product)
-        ):
+        product = op.rewrite or op.candidate
+        if isinstance(product, Product) and (form := _logits_of(product)):
             forms[op.outputs[0]], found[product] = form, _Uses()
     for form in filter(None, map(forms.get, graph.outputs)):
         found[form.head.product].others.append("its logits are returned too")
@@ -99,13 +95,8 @@ def _follow(
         is_monotonic = first.terms.get(LOGITS, 0) > 0 and not first.labels
         found[first.head.product].choices |= {op: first} if is_monotonic else {}
         return is_monotonic
-    if (
-        first
-        and op.name == "reduce_sum"
-        and first.kind == "picked"
-        and first.axis in axes
-        and first.is_loss
-    ):
+    sums_classes = first and op.name == "reduce_sum" and first.axis in axes
+    if first and sums_classes and first.kind == "picked" and first.is_loss:
         found[first.head.product].losses[op] = first
     elif (form := followed(op, operands)) is None:
         return False
@@ -124,8 +115,6 @@ def _fuse(graph: Graph, uses: _Uses) -> None:
         raise Unsupported("its logits are used in several forms")
     if form.labels is None or any(x.labels != form.labels for x in uses.losses.values()):
         raise Unsupported("it has several sets of labels")
-    if form.labels.out_of_range == "hold" and any(LSE in x.terms for x in uses.losses.values()):
-        raise Unsupported("plain indexing picks its label's logit; use `take_along_axis`")
     loss, source = _Loss(form.head, form.labels, bool(uses.choices)), form.head.product.op
     fused = Op(source.equation, "linear_cross_entropy", loss.inputs, [], source.names, rewrite=loss)
     fused.outputs = [Value(None, producer=fused) for _ in range(3)]
@@ -135,16 +124,12 @@ def _fuse(graph: Graph, uses: _Uses) -> None:
     late: dict[Op, None] = {}
     has_effects = False
     for op in graph.ops[:place]:
-        if (
-            op in uses.choices
-            or any(x.producer in late for x in op.inputs)
-            or (has_effects and op.equation.effects)
-        ):
+        is_late = op in uses.choices or any(x.producer in late for x in op.inputs)
+        if is_late or (has_effects and op.equation.effects):
             late[op], has_effects = None, has_effects or bool(op.equation.effects)
     if any(value.producer in late for value in fused.inputs):
         raise Unsupported("its labels depend on its logits")
-    _check_that_it_gains(form.head.product)
-    _check_that_tokens_stay(form.head.product)
+    _check(form.head)
     early = [op for op in graph.ops[:place] if op not in late]
     graph.ops = [*early, fused, *late, *graph.ops[place:]]
     for op, each in uses.losses.items():
@@ -153,20 +138,10 @@ def _fuse(graph: Graph, uses: _Uses) -> None:
         op.rewrite, op.inputs = _as_result, fused.outputs[2:]
 
 
-def _check_that_it_gains(product: Product) -> None:
-    size, count = (
-        product.result.size,
-        product.result.shape[product.axes.out.index(*product.features)],
-    )
-    if count < FEWEST_CLASSES or (isinstance(size, int) and size < FEWEST_LOGITS):
-        raise Unsupported(
-            f"`linear_cross_entropy` gains nothing on {size} logits of {count} classes"
-        )
-    if F16 in (product.x.aval.dtype, product.weight.aval.dtype):
-        raise Unsupported("`linear_cross_entropy` takes a fourth product in float16")
-
-
-def _check_that_tokens_stay(product: Product) -> None:
+def _check(head: Head) -> None:
+    product, (features, classes) = head.product, head.sizes
+    if not loss_op.fusing_pays(tokens := product.result.size // classes, features, classes):
+        raise Unsupported(f"XLA is quicker for {tokens} tokens and {classes} classes")
     given = dict(zip(product.axes.lhs, product.x.aval.sharding.spec, strict=False))
     wanted = zip(product.axes.out, product.result.sharding.spec, strict=False)
     if any(given.get(label, split) != split for label, split in wanted):
@@ -187,11 +162,8 @@ class _Loss:
         """The kernels read a table as it is stored, so its transposition is left to them."""
         weight = self.head.product.weight
         op = weight.producer
-        return (
-            op.inputs[0]
-            if op and op.name == "transpose" and op.params["permutation"] == (1, 0)
-            else weight
-        )
+        is_transposed = op and op.name == "transpose" and op.params["permutation"] == (1, 0)
+        return op.inputs[0] if op and is_transposed else weight
 
     @property
     def inputs(self) -> list[Value]:
@@ -208,63 +180,31 @@ class _Loss:
             except Unsupported as reason:
                 weight = placed_as(self.weight, evaluator.dense(weight, str(reason)))
         x, factor, bias = self._replayed(evaluator, operands, factor)
-        count = weight.shape[axes.rhs.index(*product.features)]
+        _, count = self.head.sizes
         labels = jnp.reshape(operands[self.labels.value], x.shape[:-1])
         clipped = jnp.clip(labels, 0, min(count - 1, jnp.iinfo(labels.dtype).max))
         is_labelled = (clipped == labels) | (self.labels.out_of_range == "clip")
-        is_clipped = is_labelled | (self.labels.out_of_range == "hold")
-        labels = jnp.where(is_clipped, clipped.astype(jnp.int32), count)
+        objective = Objective(count, self.head.cap, finds_argmax=self.has_argmax)
+        options = Options(objective, "none", product.recipe, product.precision, spares_memory=False)
         is_table = axes.rhs[0] not in axes.summed
-        fused, plain = (functools.partial(f, is_table) for f in (self._fused, self._plain))
-        # float32 has no fused kernel, so there only the gradients gain.
-        alone = fused if x.dtype == BF16 or product.recipe else plain
-        losses, *argmax = fast_in_reverse_mode(alone, fused, plain, x, weight, labels, bias, factor)
+
+        def fused(x: jax.Array, w: Factor, *more: jax.Array | None) -> list[jax.Array]:
+            return jax.tree.leaves(cross_entropy(options, x, w.mT if is_table else w, *more))
+
+        def plain(x: jax.Array, w: Factor, *more: jax.Array) -> list[jax.Array]:
+            labels, bias, factor, is_bare = more
+            logits = gemm(x, w, alpha=1 if factor is None else factor, bias=bias, **described)
+            logits = objective.capped(logits)
+            is_label = jax.nn.one_hot(jnp.where(is_bare, -1, labels), count, dtype=bool)
+            return [jax.nn.logsumexp(logits, -1) - logits.sum(-1, where=is_label)]
+
+        described: dict[str, Any] = {"precision": product.precision, "transpose_b": is_table}
+        described["preferred_element_type"] = F32
+        arguments = x, weight, clipped.astype(jnp.int32), bias, factor, ~is_labelled
+        losses, picked, *argmax = fast_in_reverse_mode(fused, plain, *arguments)
+        if self.labels.out_of_range == "hold":
+            losses -= jnp.where(is_labelled, 0, lax.stop_gradient(picked))
         return [losses, is_labelled, next(iter(argmax), None)]
-
-    def _fused(
-        self,
-        is_table: bool,
-        x: jax.Array,
-        w: Factor,
-        labels: jax.Array,
-        bias: jax.Array | None,
-        factor: jax.Array | None,
-    ) -> list[jax.Array]:
-        recipe, precision = self.head.product.recipe, self.head.product.precision
-        found = cross_entropy(
-            x,
-            w.mT if is_table else w,
-            labels,
-            factor=factor,
-            finds_argmax=self.has_argmax,
-            counts_unlabelled=True,
-            saves_all=True,
-            bias=bias,
-            softcap=self.head.cap,
-            recipe=recipe and recipe.name,
-            precision=precision,
-        )
-        return jax.tree.leaves(found)
-
-    def _plain(
-        self,
-        is_table: bool,
-        x: jax.Array,
-        w: Factor,
-        labels: jax.Array,
-        bias: jax.Array | None,
-        factor: jax.Array | None,
-    ) -> list[jax.Array]:
-        options = {"precision": self.head.product.precision, "preferred_element_type": F32}
-        logits = gemm(
-            x, w, alpha=1 if factor is None else factor, bias=bias, transpose_b=is_table, **options
-        )
-        logits = self.head.cap * jnp.tanh(logits / self.head.cap) if self.head.cap else logits
-        is_label = labels[..., None] == jnp.expand_dims(
-            jnp.arange(logits.shape[-1]), range(labels.ndim)
-        )
-        losses = jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
-        return [losses, logits.argmax(-1).astype(jnp.int32)] if self.has_argmax else [losses]
 
     def _replayed(
         self, evaluator: Evaluator, operands: Operands, factor: jax.Array | None
@@ -275,14 +215,6 @@ class _Loss:
         x = product.data(evaluator, operands).transpose(
             positions((*tokens, *product.axes.summed), product.axes.lhs)
         )
-
-        def scale(by: jax.Array | float) -> None:
-            nonlocal factor, bias
-            factor, bias = (
-                jnp.asarray(by if factor is None else factor * by, F32),
-                None if bias is None else bias * by,
-            )
-
         for name, first, *more in self.head.steps:
             if name == "transpose":
                 x = x.reshape(*first, x.shape[-1]).transpose(*more[0], len(first))
@@ -293,10 +225,18 @@ class _Loss:
                 if name == "add":
                     bias = array.ravel() if bias is None else bias + array.ravel()
                 else:
-                    scale(array.reshape(()) if name == "mul" else 1 / array.reshape(()))
-        if self.head.cap:  # `softcap` divides by the cap first.
-            scale(self.head.cap)
-        return x, factor, bias
+                    by = array.reshape(()) if name == "mul" else 1 / array.reshape(())
+                    factor, bias = _scaled(factor, bias, by)
+        # `softcap` divides by the cap first.
+        return x, *(_scaled(factor, bias, cap) if (cap := self.head.cap) else (factor, bias))
+
+
+def _scaled(
+    factor: jax.Array | None, bias: jax.Array | None, by: jax.Array | float
+) -> tuple[jax.Array, jax.Array | None]:
+    return jnp.asarray(by if factor is None else factor * by, F32), jax.tree.map(
+        lambda x: x * by, bias
+    )
 
 
 @dataclasses.dataclass

@@ -77,11 +77,10 @@ def case(rng, name, gating, m, n, k, saves=True, rounding=None, format=None):
         steps, weights = [kind()], [weight("silu", bias=(1, n), c=(m, n))]
     elif kind is Exponentials:
         labels = rng.integers(-1, n - 3, (m, 1), np.int32)
-        offsets, floors = (host_operand(rng, (m, 1), F32) for _ in range(2))
+        offsets = host_operand(rng, (m, 1), F32)
         objective = Objective(n, gating.limit, label_smoothing=0.1 * saves)
-        floors = floors if gating.limit else None
         steps, weights = (
-            [kind(labels, offsets, floors, n - 3, objective, False)],
+            [kind(labels, n - 3, objective, offsets)],
             [weight(bias=(1, n))],
         )
     elif kind is QuantizingGateGradient:
@@ -137,7 +136,7 @@ def assert_alike(outputs, wanted):
     for actual, expected in zip(outputs, wanted, strict=True):
         if isinstance(expected, Blocks):
             assert_close(decoded(actual), decoded(expected), 2e-2)
-        else:
+        elif expected is not None:
             assert_close(actual, to_float64(expected), 6e-3)
 
 

@@ -5,10 +5,34 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm import ScaledArray
-from jaxgemm._layers.cross_entropy import cross_entropy
+from jaxgemm._api.recipes import RECIPES
+from jaxgemm._cuda import offers, planner
+from jaxgemm._cuda.families.fused import WithExponentials
+from jaxgemm._layers import cross_entropy as layer
+from jaxgemm._program.loss import op
+from jaxgemm._program.softmax import Objective
+from jaxgemm._spec.precision import resolve_precision
 from tests.reference import BF16, normal, relative_error, to_float64
 
 LOSS, GRADIENT, RECIPE = 1e-4, 1e-2, 0.1
+
+
+def take_route(monkeypatch, route):
+    """Takes the "fused" route and its kernels, or the "plain" one, whatever the sizes."""
+    time = WithExponentials.time
+    monkeypatch.setattr(op, "fusing_pays", lambda *_: route == "fused")
+    monkeypatch.setattr(WithExponentials, "time", lambda *args: time(*args) / 1000)
+    monkeypatch.setattr(offers, "ranked", offers.ranked.__wrapped__)
+    monkeypatch.setattr(op, "parts_of", planner.parts_of.__wrapped__)
+    monkeypatch.setattr(planner, "parts_of", planner.parts_of.__wrapped__)
+    jax.clear_caches()
+
+
+def cross_entropy(x, w, labels, reduction="none", recipe=None, precision=None, **more):
+    """The loss and the argmax. It also takes the options that only `accelerate` uses."""
+    objective = Objective(w.shape[1], **{k: more.pop(k) for k in Objective._fields if k in more})
+    options = layer.Options(objective, reduction, RECIPES.get(recipe), resolve_precision(precision))
+    return layer.cross_entropy(options, x, w, labels, **more)[::2]
 
 
 def arrays(rng, tokens, d, size, dtype=BF16, spread=2.0):
@@ -64,7 +88,7 @@ def with_gradients(given, labels, cotangent, table=False, **options):
     @jax.jit
     def run(moving, frozen, labels, cotangent):
         def loss(moving):
-            return tuple(cross_entropy(labels=labels, **transposed(moving), **frozen, **options))
+            return cross_entropy(labels=labels, **transposed(moving), **frozen, **options)
 
         out, pullback, argmax = jax.vjp(loss, moving, has_aux=True)
         return out, transposed(pullback(cotangent)[0]), argmax

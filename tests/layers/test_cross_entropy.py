@@ -8,14 +8,21 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from jaxgemm._cuda import offers, planner
-from jaxgemm._cuda.families.fused import WithExponentials
 from jaxgemm._cuda.plan.problem import Choice
-from jaxgemm._layers.cross_entropy import cross_entropy
 from jaxgemm._program.loss import op
 from tests.families import STEP_KERNELS, force
 from tests.gpu_compiler import compiled_for_gpu, needs_plugin
-from tests.layers.loss_reference import GRADIENT, LOSS, RECIPE, arrays, check, with_gradients
+from tests.layers.loss_reference import (
+    GRADIENT,
+    LOSS,
+    RECIPE,
+    arrays,
+    check,
+    cross_entropy,
+    expected,
+    take_route,
+    with_gradients,
+)
 from tests.reference import (
     BF16,
     F16,
@@ -34,17 +41,16 @@ EVERY_OPTION = {"softcap": 5.0, "z_loss": 0.01, "label_smoothing": 0.1}
 
 @pytest.fixture
 def fused(backend, monkeypatch):
-    """Takes the fused kernels even at sizes where others are quicker."""
-    time = WithExponentials.time
-    monkeypatch.setattr(WithExponentials, "time", lambda *args: time(*args) / 1000)
-    monkeypatch.setattr(offers, "ranked", offers.ranked.__wrapped__)
-    jax.clear_caches()
+    take_route(monkeypatch, "fused")
+
+
+@pytest.fixture(params=["fused", "plain"])
+def route(request, backend, monkeypatch):
+    take_route(monkeypatch, request.param)
 
 
 def set_budget(monkeypatch, budget):
     monkeypatch.setattr(op, "BUDGET", budget)
-    # Programs are cached by their types alone.
-    monkeypatch.setattr(planner, "parts_of", planner.parts_of.__wrapped__)
 
 
 def with_extras(rng, given, labels):
@@ -60,7 +66,8 @@ def with_extras(rng, given, labels):
     )
 
 
-def test_random_losses(fused, layer_seed):
+def test_random_losses(backend, monkeypatch, layer_seed):
+    take_route(monkeypatch, "plain" if layer_seed % 5 in (1, 3) else "fused")
     rng = np.random.default_rng(layer_seed)
     longest = 3000 if jax.default_backend() == "gpu" else 300
     tokens = [(rng.integers(20, longest),), (3, rng.integers(7, 50))][layer_seed % 2]
@@ -74,12 +81,31 @@ def test_random_losses(fused, layer_seed):
     check(given, labels, reduction=("none", "sum", "mean")[layer_seed // 2 % 3], **options)
 
 
+@pytest.mark.parametrize(("dtype", "options"), [(BF16, {}), (BF16, EVERY_OPTION), (F32, {})])
+def test_the_loss_without_gradients(fused, rng, dtype, options):
+    given, labels = with_extras(rng, *arrays(rng, (300,), 64, 1001, dtype, spread=35))
+    given["bias"] = given["bias"].at[128:400].set(-100 if options else -np.inf)
+    labels = np.where((labels >= 128) & (labels < 400), 1000, labels)
+    precision = "highest" if dtype == F32 else None
+    loss = functools.partial(cross_entropy, precision=precision, finds_argmax=True, **options)
+    out, argmax = jax.jit(loss)(labels=labels, **given)
+    wanted, _, logits = expected(given, labels, 1, **options)
+    assert relative_error(out, wanted) <= LOSS
+    assert options or (argmax == logits.argmax(-1)).all()
+
+
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("budget", [2**19, 2**21])
-def test_chunks_and_slabs(fused, monkeypatch, rng, reduction, budget):
+def test_chunks_and_slabs(route, monkeypatch, rng, reduction, budget):
     set_budget(monkeypatch, budget)
     given, labels = with_extras(rng, *arrays(rng, (700,), 128, 601))
     check(given, labels, reduction=reduction, label_smoothing=0.1, finds_argmax=True, table=True)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_float16_has_the_bounds_of_bf16(route, rng, reduction):
+    given, labels = with_extras(rng, *arrays(rng, (140,), 32, 203, F16))
+    check(given, labels, reduction=reduction, table=True)
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(F32, LOSS), (F16, 1e-3)])
@@ -88,7 +114,13 @@ def test_other_dtypes(backend, rng, dtype, bound):
     check(given, labels, (1e-6, bound), reduction="sum", precision="highest", **EVERY_OPTION)
 
 
-def test_float16_gradients_meet_their_loss_scale_before_they_are_rounded(rng):
+@pytest.mark.gpu
+def test_float32_on_tensor_cores(monkeypatch, rng):
+    set_budget(monkeypatch, 2**25)
+    check(*arrays(rng, (1200,), 128, 4000, F32), (1e-3, 3e-3), reduction="mean", table=True)
+
+
+def test_float16_gradients_meet_their_loss_scale_before_they_are_rounded(route, rng):
     given, labels = arrays(rng, (40,), 32, 200, F16)
     given["label_weights"] = np.full(40, 2.0**-24, F32)
     scaled = with_gradients(given, labels, 2.0**24, reduction="sum")[1]
@@ -97,7 +129,7 @@ def test_float16_gradients_meet_their_loss_scale_before_they_are_rounded(rng):
 
 
 @pytest.mark.parametrize("kind", ["spread", "late", "shifted", "masked", "common column"])
-def test_logits_of_a_hundred(fused, rng, kind):
+def test_logits_of_a_hundred(route, rng, kind):
     given, labels = arrays(rng, (200,), 64, 1000, spread=35 if kind == "spread" else 1)
     late = np.arange(1000) >= 500
     biases = {"late": np.where(late, 100, -100), "masked": np.where(late, -100, -np.inf)}
@@ -109,7 +141,7 @@ def test_logits_of_a_hundred(fused, rng, kind):
 
 
 @pytest.mark.parametrize(("margin", "options"), [(15, {}), (70, {}), (120, {"z_loss": 1e-4})])
-def test_a_confident_model(fused, rng, margin, options):
+def test_a_confident_model(route, rng, margin, options):
     given, labels = arrays(rng, (150,), 256, 640, spread=1)
     given["x"] = (margin * given["w"].T[labels].astype(F32)).astype(BF16)
     out, _ = check(given, labels, **options)
@@ -121,16 +153,26 @@ def test_a_confident_model(fused, rng, margin, options):
     "options",
     [{"reduction": "mean", "table": True, "z_loss": 0.01}, {"softcap": 4.0}, EVERY_OPTION],
 )
-def test_recipes(fused, rng, recipe, options):
+def test_recipes(route, rng, recipe, options):
     given, labels = with_extras(rng, *arrays(rng, (203,), 256, 500, spread=1))
     check(given, labels, (RECIPE / 5, RECIPE), recipe=recipe, **options)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_offsets_that_fail_in_a_later_chunk(fused, monkeypatch, rng, recipe):
+    set_budget(monkeypatch, 2**20)
+    given, labels = arrays(rng, (900,), 128, 512, spread=1)
+    given["x"] = jnp.asarray(given["x"]).at[:, 0].set(0).at[300, 0].set(128)
+    given["w"][0] = np.arange(512) == 400
+    bounds = (RECIPE / 5, RECIPE) if recipe else (LOSS, GRADIENT)
+    check(given, labels, bounds, recipe=recipe, reduction="sum")
 
 
 @pytest.mark.parametrize(
     ("format", "recipe"),
     [("mxfp4", None), ("nvfp4", None), ("int4_1x32", None), ("fp8_128x128", "fp8_block")],
 )
-def test_a_frozen_head(fused, monkeypatch, rng, format, recipe):
+def test_a_frozen_head(route, monkeypatch, rng, format, recipe):
     set_budget(monkeypatch, 2**19 if format == "int4_1x32" else op.BUDGET)
     given, labels = arrays(rng, (150,), 256, 777, spread=1)
     given["w"] = jaxgemm.quantize(given["w"], format, axis=0)
@@ -144,8 +186,9 @@ def test_a_frozen_head(fused, monkeypatch, rng, format, recipe):
 @pytest.mark.parametrize("name", [name for name in STEP_KERNELS if "exponentiating" in name])
 @pytest.mark.parametrize("options", [{}, {"softcap": 4.0, "z_loss": 0.01}])
 def test_each_kernel_on_several_tiles_a_block(monkeypatch, rng, name, options):
+    take_route(monkeypatch, "fused")
     force(monkeypatch, Choice(name, cluster_m=2))
-    given, labels = arrays(rng, (1100,), 256, 9001, spread=1)
+    given, labels = arrays(rng, (1100,), 1280 if options else 256, 9001, spread=1)
     recipe = "fp8_block" if "fp8" in name else None
     bounds = (RECIPE / 5, RECIPE) if recipe else (LOSS, GRADIENT)
     check(given, labels - 9, bounds, recipe=recipe, finds_argmax=True, **options)
@@ -171,11 +214,11 @@ def test_strict_promotion_changes_nothing(rng):
     jax.tree.map(same_bits, strict, with_gradients(given, labels, 1, finds_argmax=True, **options))
 
 
-def test_the_argmax_is_jaxs(fused):
+def test_the_argmax_is_jaxs(route):
     bias = np.zeros((4, 300), F32)
     bias[1, [140, 141, 290]], bias[2, [7, 200, 201]], bias[3] = 1, [9, np.nan, np.nan], -np.inf
     x, w, labels = jnp.zeros((4, 8), BF16), jnp.ones((8, 300), BF16), jnp.array([0, 140, 201, -1])
-    function = jax.jit(lambda b: cross_entropy(x, w, labels, bias=b, finds_argmax=True).argmax)
+    function = jax.jit(lambda b: cross_entropy(x, w, labels, bias=b, finds_argmax=True)[1])
     for row in bias:
         np.testing.assert_array_equal(function(row), np.full(4, jnp.argmax(row)))
 
@@ -235,6 +278,7 @@ def types(tokens, d, size, dtype=BF16):
 def test_no_float32_logits_are_written(recipe, kernel):
     text = cuda_text(step(recipe=recipe), *types(4096, 1024, 32768))
     assert f"{kernel}exponentiating" in text and "4096x32768xf32" not in text
+    assert "stablehlo.while" not in text  # The host would wait for its condition.
     assert ("requantize" in custom_calls(text)) == bool(recipe)
 
 
@@ -260,6 +304,50 @@ def test_memory_is_bounded_on_a_cpu(sizes):
 def test_memory_is_bounded_on_a_gpu(sizes, dtype, recipe):
     compiled = compiled_for_gpu(step(reduction="mean", recipe=recipe), *types(*sizes, dtype))
     assert compiled.memory_analysis().temp_size_in_bytes <= 2 * GIB
+
+
+@needs_plugin
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        ((8192, 1024, 151936), BF16),
+        ((81920, 4096, 128256), BF16),
+        ((8192, 4096, 32000), BF16),
+        ((4096, 2048, 32000), F32),
+    ],
+)
+def test_none_takes_two_bytes_a_logit_and_a_few_numbers_a_token(sizes, dtype):
+    tokens, _, size = sizes
+    compiled = compiled_for_gpu(step(), *types(*sizes, dtype))
+    assert compiled.memory_analysis().temp_size_in_bytes <= tokens * (2 * size + 80)
+
+
+@needs_plugin
+def test_only_the_argmax_is_used(rng):
+    """XLA's compiler once crashed on the reduction that this leaves unused."""
+    x, table, labels = types(64, 64, 512, F32)
+    compiled = compiled_for_gpu(
+        lambda x, w, y: cross_entropy(x, w.T, y, finds_argmax=True)[1], x, table, labels
+    )
+    assert compiled.out_info.shape == labels.shape
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "kernels"),
+    [
+        ((1024, 256, 4096), BF16, 0),
+        ((2**18, 128, 72), BF16, 0),
+        ((2048, 512, 8192), F32, 0),
+        ((2048, 512, 8192), BF16, 2),
+        ((2048, 512, 8192), F16, 2),
+    ],
+)
+def test_a_small_head_takes_three_plain_products(sizes, dtype, kernels):
+    """A fused one is lowered twice, for when its offsets fail."""
+    text = cuda_text(step(), *types(*sizes, dtype))
+    assert text.count("_exponentiating_") == kernels
+    assert kernels or text.count("custom_call @jaxgemm_gemm") == 3
 
 
 @pytest.mark.gpu

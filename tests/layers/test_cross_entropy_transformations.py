@@ -10,13 +10,26 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxgemm
-from jaxgemm._layers.cross_entropy import cross_entropy
-from tests.layers.loss_reference import GRADIENT, LOSS, RECIPE, arrays, expected
+from tests.layers.loss_reference import (
+    GRADIENT,
+    LOSS,
+    RECIPE,
+    arrays,
+    cross_entropy,
+    expected,
+    take_route,
+)
 from tests.meshes import Explicit, Manual, cpu_mesh, on_host, run, typed_modes
 from tests.primitives.test_export import reloaded
 from tests.reference import F32, cuda_text, normal, relative_error, to_float64
 
-reductions = pytest.mark.parametrize("reduction", ["none", "sum"])
+
+@pytest.fixture(params=["none, fused", "sum, fused", "none, plain"])
+def reduction(request, monkeypatch):
+    """It also sets the route."""
+    reduction, route = request.param.split(", ")
+    take_route(monkeypatch, route)
+    return reduction
 
 
 def total(x, w, labels, **options):
@@ -31,7 +44,6 @@ def assert_matches(found, given, labels, bounds=(LOSS, GRADIENT), **options):
         assert relative_error(gradient, gradients[name]) <= bounds[1], name
 
 
-@reductions
 @pytest.mark.parametrize("kind", ["vmap", "scan", "remat", "export"])
 def test_around_the_loss(backend, rng, kind, reduction):
     given, labels = arrays(rng, (3, 20), 32, 203)
@@ -59,7 +71,6 @@ def test_a_gradient_around_vmap_makes_one_gradient_of_the_weight(rng):
     assert "32x208x" in text and "5x32x208x" not in text
 
 
-@reductions
 @pytest.mark.parametrize("w_axis", [None, 0])
 def test_a_gradient_for_each_batch_element(backend, rng, reduction, w_axis):
     given, labels = arrays(rng, (2, 20), 32, 200)
@@ -73,7 +84,6 @@ def test_a_gradient_for_each_batch_element(backend, rng, reduction, w_axis):
         assert_matches(own, {"x": given["x"][i], "w": ws[i]}, labels[i])
 
 
-@reductions
 def test_a_gradient_around_vmap_of_biases(rng, reduction):
     given, labels = arrays(rng, (20,), 32, 200)
     biases = normal(rng, (2, 200), F32)
@@ -86,7 +96,6 @@ def test_a_gradient_around_vmap_of_biases(rng, reduction):
     assert relative_error(dw, wanted) <= GRADIENT
 
 
-@reductions
 def test_an_export_takes_any_number_of_tokens(rng, reduction):
     given, labels = arrays(rng, (50,), 32, 203)
     step = jax.value_and_grad(functools.partial(total, reduction=reduction), (0, 1))
@@ -110,7 +119,6 @@ SPLITS["fsdp"] = "x", P("x", "y")
 
 
 @typed_modes
-@reductions
 @pytest.mark.parametrize("split", SPLITS)
 def test_meshes_exchange_no_logits(backend, rng, mode, reduction, split):
     if backend == "kernels":
@@ -123,7 +131,7 @@ def test_meshes_exchange_no_logits(backend, rng, mode, reduction, split):
         out = cross_entropy(
             x, table.T, labels, bias=bias, reduction=reduction, finds_argmax=True, **options
         )
-        return out.loss.sum(), out.argmax
+        return out[0].sum(), out[1]
 
     with jax.set_mesh(cpu_mesh(mode)):
         arguments = given["x"], given["w"].T, given["bias"], labels
@@ -139,7 +147,8 @@ def test_meshes_exchange_no_logits(backend, rng, mode, reduction, split):
 
 
 @pytest.mark.parametrize("mode", [Explicit, Manual])
-def test_a_recipe_and_an_odd_vocabulary_on_split_tokens(rng, mode):
+def test_a_recipe_and_an_odd_vocabulary_on_split_tokens(monkeypatch, rng, mode):
+    take_route(monkeypatch, "fused")
     given, labels = on_host(arrays(rng, (4, 16), 128, 301, spread=1))
     loss = functools.partial(total, recipe="fp8_block")
     if mode == Manual:
@@ -152,7 +161,8 @@ def test_a_recipe_and_an_odd_vocabulary_on_split_tokens(rng, mode):
 
 
 @typed_modes
-def test_a_frozen_head_under_vmap_on_a_mesh(rng, mode):
+def test_a_frozen_head_under_vmap_on_a_mesh(monkeypatch, rng, mode):
+    take_route(monkeypatch, "fused")
     given, labels = on_host(arrays(rng, (4, 16), 64, 512))
     w = on_host(jaxgemm.quantize(given["w"], "mxfp4", axis=0))
     step = jax.vmap(jax.value_and_grad(functools.partial(total, reduction="sum")), (0, None, 0))

@@ -1,7 +1,5 @@
 """`accelerate` finds a vocabulary's loss in ordinary code, and keeps that code's meaning."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxgemm
-from jaxgemm._transform import losses as fusion
+from tests.layers.loss_reference import take_route
 from tests.meshes import Manual, all_modes, cpu_mesh, on_host
 from tests.reference import BF16, F32, assert_close, cuda_text, normal, to_float64
 from tests.transform.helpers import assert_alike, decoded, outcomes, quantized, weights
@@ -54,6 +52,9 @@ LOSSES = {
     "log_softmax, indexed": lambda z, y: (
         -jax.nn.log_softmax(z.reshape(6, V))[jnp.arange(6), y.ravel()]
     ),
+    "logsumexp, indexed": lambda z, y: (
+        jax.nn.logsumexp(z, -1).ravel() - z.reshape(6, V)[jnp.arange(6), y.ravel()]
+    ),
     "logsumexp, clipped": lambda z, y: jax.nn.logsumexp(z, -1) - picked(z, y, mode="clip"),
     "logsumexp, one-hot": lambda z, y: jax.nn.logsumexp(z, -1) - (z * one_hot(y)).sum(-1),
     "mapped": jax.vmap(jax.vmap(lambda z, y: jax.nn.logsumexp(z) - z[y])),
@@ -71,8 +72,7 @@ HEADS = {
 
 @pytest.fixture(autouse=True)
 def fuses_at_any_size(monkeypatch):
-    monkeypatch.setattr(fusion, "FEWEST_LOGITS", 0)
-    monkeypatch.setattr(fusion, "FEWEST_CLASSES", 0)
+    take_route(monkeypatch, "fused")
 
 
 @pytest.fixture
@@ -116,9 +116,9 @@ def test_what_comes_before_the_loss(backend, given, name):
     ("tokens", "classes", "dtype", "ending"),
     [
         (8192, 8192, BF16, f"{FUSED}: w"),
-        (64, 8192, BF16, "on 524288 logits of 8192 classes"),
-        (2**20, 65, BF16, "logits of 65 classes"),
-        (8192, 8192, "float16", "a fourth product in float16"),
+        (8192, 8192, "float16", f"{FUSED}: w"),
+        (64, 8192, BF16, "XLA is quicker for 64 tokens and 8192 classes"),
+        (2**20, 40, BF16, "tokens and 40 classes"),
     ],
 )
 def test_a_loss_that_would_be_slower_is_left_to_xla(monkeypatch, tokens, classes, dtype, ending):
@@ -130,13 +130,6 @@ def test_a_loss_that_would_be_slower_is_left_to_xla(monkeypatch, tokens, classes
     assert outcome.endswith(ending)
 
 
-@pytest.mark.parametrize(("dtype", "is_fused"), [(BF16, True), (F32, False)])
-def test_the_loss_alone_is_fused_only_by_a_kernel(given, dtype, is_fused):
-    p, x = jax.tree.map(lambda x: x.astype(dtype), given)
-    fast = jaxgemm.accelerate(lambda p, x: LOSSES["optax, integers"](x @ p["w"], LABELS))
-    assert ("stablehlo.while" in cuda_text(fast, p, x)) == is_fused  # That guards its offsets.
-
-
 def test_float32_takes_three_products_of_the_whole_vocabulary():
     def loss(w, x, labels):
         return LOSSES["optax, integers"](x @ w, labels).mean()
@@ -145,11 +138,8 @@ def test_float32_takes_three_products_of_the_whole_vocabulary():
         jax.ShapeDtypeStruct(*x)
         for x in (((256, 32768), F32), ((4096, 256), F32), ((4096,), "int32"))
     ]
-    calls = re.findall(
-        r"custom_call @jaxgemm_gemm.*4096x32768xf32",
-        cuda_text(jax.grad(jaxgemm.accelerate(loss), (0, 1)), *types),
-    )
-    assert len(calls) in (3, 4)  # The first may be lowered again, for when its offsets fail.
+    text = cuda_text(jax.grad(jaxgemm.accelerate(loss), (0, 1)), *types)
+    assert text.count("custom_call @jaxgemm_gemm") == 3 and "stablehlo.while" not in text
 
 
 @pytest.mark.parametrize("name", ["optax, integers", "logsumexp, one-hot"])
@@ -199,10 +189,6 @@ def test_an_argmax_keeps_the_fusion_even_before_the_labels_exist(given, is_diffe
 
 
 UNFUSED = {
-    "indexed": (
-        lambda z, y, _: jax.nn.logsumexp(z, -1) - picked(z, y + 50, mode="promise_in_bounds"),
-        "use `take_along_axis`",
-    ),
     "returned": (lambda z, y, loss: (loss(z, y), z), "its logits are returned too"),
     "read": (lambda z, y, loss: loss(z, y) + jnp.square(z).mean(), "`square` reads its logits too"),
     "self-labelled": (lambda z, y, loss: loss(z, z.argmax(-1)), "its labels depend on its logits"),

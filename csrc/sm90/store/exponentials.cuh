@@ -16,9 +16,12 @@ template <class Mainloop>
 struct WithExponentials : Mainloop {
   using Mainloop::Mainloop;
   static constexpr LayerStep::Kind kLayerStep = LayerStep::Kind::kExponentials;
-  static constexpr int kStoreBytes =
-      Mainloop::kConsumers * kWarpsPerGroup * SlotRing::kSlots * kSlotBytes;
+  static constexpr bool kIsConditional = true;
   static constexpr bool kQuantizes = Mainloop::kScaleBytes > 0;
+  // A warp stores one block at a time, which leaves room for one more stage.
+  static constexpr int kWarpSlots = kQuantizes ? 1 : 2;
+  static constexpr int kStoreBytes =
+      Mainloop::kConsumers * kWarpsPerGroup * kWarpSlots * kSlotBytes;
 
   static void check(const GemmProblem& p) {
     Mainloop::check(p);
@@ -65,7 +68,8 @@ class LogitBlock {
     float sums[2] = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[row_of(i)] += logits_[i];
-    store_sums(options_.logit_sums, sums);
+    across_quad(sums, add);
+    store(options_.logit_sums, sums);
   }
 
   // Stores each label's logit, and takes it out of the block. The first block also stores a zero
@@ -81,7 +85,7 @@ class LogitBlock {
         logits_[i] = -INFINITY;
       }
     }
-    across_quad(found, [](float x, float y) { return x + y; });
+    across_quad(found, add);
     if (stores_ && is_here(own(labels)))
       *options_.label_logits.at<float>(batch_, row_) = own(found);
   }
@@ -91,7 +95,6 @@ class LogitBlock {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) maxima[row_of(i)] = larger(maxima[row_of(i)], logits_[i]);
     across_quad(maxima, larger);
-    store(options_.maxima, maxima);
   }
 
   // As in JAX, the first of equal logits wins, and NaN is the largest.
@@ -105,27 +108,40 @@ class LogitBlock {
 #pragma unroll
     for (int& col : cols) col += own_col();
     across_quad(cols, [](int x, int y) { return min(x, y); });
+    store(options_.maxima, maxima);
     store(options_.argmaxima, cols);
   }
 
   // Returns exp(logit - offset) * 2^shift. Subtracting first keeps that exact for large logits.
-  static JAXGEMM_DEVICE float exponential(float logit, float offset, float shift = -0.0f) {
+  static JAXGEMM_DEVICE float exponential(float logit, float offset, float shift = 0) {
     float result = fmaf(logit - offset, float(M_LOG2E), shift);
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(result));
     return result;
   }
 
-  JAXGEMM_DEVICE float operator[](int i) const { return logits_[i]; }
-
-  // It is 0 for what was taken out of the block.
-  JAXGEMM_DEVICE float softcap_derivative(int i, float inverse_cap) const {
-    const float ratio = logits_[i] * inverse_cap;
-    return fmaxf(fmaf(-ratio, ratio, 1), 0);
-  }
-
-  JAXGEMM_DEVICE void store_sums(const Matrix& m, float (&sums)[2]) const {
-    across_quad(sums, [](float x, float y) { return x + y; });
-    store(m, sums);
+  // Calls `use(i, left, right)` with each pair of exp(logit - its row's maximum) * 2^kShift, times
+  // any softcap's derivative. Then stores the log-sum-exp, which so never overflows.
+  template <bool kCapped, int kShift, class F>
+  JAXGEMM_DEVICE void exponentiate(const float (&maxima)[2], const Matrix& totals, F&& use) const {
+    const float inverse_cap = kCapped ? __frcp_rn(options_.softcap) : 0;
+    const float tops[] = {fmaxf(maxima[0], -FLT_MAX), fmaxf(maxima[1], -FLT_MAX)};
+    float sums[2] = {};
+    const auto value = [&](int i) {
+      const float e = exponential(logits_[i], tops[row_of(i)], kShift);
+      const float ratio = logits_[i] * inverse_cap;
+      sums[row_of(i)] += e;
+      return kCapped ? e * fmaxf(fmaf(-ratio, ratio, 1), 0) : e;
+    };
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const float left = value(2 * i), right = value(2 * i + 1);
+      use(i, left, right);
+    }
+    across_quad(sums, add);
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      sums[row] = maxima[row] + __logf(sums[row] * (1.0f / (1 << kShift)));
+    store(totals, sums);
   }
 
   // Stores this block's number for each row. This is predicated by hand, since ptxas would jump.
@@ -144,6 +160,8 @@ class LogitBlock {
   static JAXGEMM_DEVICE T own(const T (&of_rows)[2]) {
     return lane_index() % 4 ? of_rows[1] : of_rows[0];
   }
+
+  static JAXGEMM_DEVICE float add(float x, float y) { return x + y; }
 
   // Unlike fmaxf, this keeps NaN.
   static JAXGEMM_DEVICE float larger(float x, float y) {
@@ -174,81 +192,104 @@ class ExponentialsEpilogue : public StepEpilogue<Shape> {
   using StepEpilogue<Shape>::kPairs;
   static constexpr int kBlocks = Shape::kCols / kScaleBlock;
   static constexpr int kSlotsPerBlock = kScaleBlock / SlotRing::kCols;
-  static_assert(Shape::kCols % kScaleBlock == 0 &&
-                Shape::kPasses * kBlocks * kSlotsPerBlock <= SlotRing::kSlots);
+  // Only ping-pong's consumers have the registers to hold their Rows through a mainloop.
+  static constexpr bool kLoadsEarly = Shape::kPingPongConsumers > 1;
+  static_assert(Shape::kCols % kScaleBlock == 0 && Shape::kPasses <= 2);
 
  public:
   using StepEpilogue<Shape>::StepEpilogue;
 
-  JAXGEMM_DEVICE void prefetch(const Tile& tile) const {
+  JAXGEMM_DEVICE void prefetch(const Tile& tile) {
     StepEpilogue<Shape>::prefetch(tile);
-    const Exponentials& options = this->params().exponentials;
 #pragma unroll
     for (int pass = 0; pass < Shape::kPasses; ++pass) {
       const FragmentPlace place = this->place_of(tile, pass);
-      const int row = min(place.row + lane_index() % kFragmentRows, place.row_end - 1);
-      const Matrix& m = lane_index() < kFragmentRows ? options.labels : options.offsets;
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(m.at<uint32_t>(place.batch, row)));
-    }
-  }
-
-  JAXGEMM_DEVICE void store(typename Shape::Accumulator& accum, const Tile& tile) {
-    const StepParams& params = this->params();
-    const Exponentials& options = params.exponentials;
-    this->wait_for_borrowed_slots();
-    StagedStore<Shape>::wait_until_drained();
-#pragma unroll
-    for (int pass = 0; pass < Shape::kPasses; ++pass) {
-      const FragmentPlace place = this->place_of(tile, pass);
-      if (!this->is_own(place, pass)) continue;
-      float offsets[2], maxima[kBlocks][2];
-      load_rows(offsets, options.offsets, place);
-      prepare_logits(accum[pass], place);
-      uint8_t* slots = this->ring_.slot(pass * kBlocks * kSlotsPerBlock);
-      const bool quantizes = Shape::kQuantizes && params.step.out_scales;
-      with_constant(options.softcap == 0, [&](auto is_plain) {
-        with_constant(quantizes, [&](auto in_fp8) {
-#pragma unroll
-          for (int i = 0; i < kBlocks; ++i) {
-            const LogitBlock block(accum[pass], i, place, params);
-            block.find_maxima(maxima[i]);
-            if constexpr (in_fp8) {
-              fill_quantized<!is_plain>(slots + i * kSlotBytes, block, offsets, maxima[i]);
-            } else {
-              fill_rounded<!is_plain>(slots + i * kSlotsPerBlock * kSlotBytes, block, offsets,
-                                      place);
-            }
-          }
-          send<(in_fp8 ? kScaleBlock : SlotRing::kCols)>(slots, place);
-        });
-      });
-      if (__builtin_expect(bool(options.argmaxima), false)) {
-#pragma unroll
-        for (int i = 0; i < kBlocks; ++i) {
-          LogitBlock(accum[pass], i, place, params).store_argmaxima(maxima[i]);
-        }
+      if constexpr (kLoadsEarly) {
+        rows_[pass] = load_rows(place);
+      } else {
+        const Exponentials& options = this->params().exponentials;
+        const int row = min(place.row + lane_index() % kFragmentRows, place.row_end - 1);
+        const bool of_labels = lane_index() < kFragmentRows || !options.offsets;
+        const Matrix& m = of_labels ? options.labels : options.offsets;
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(m.at<uint32_t>(place.batch, row)));
       }
     }
   }
 
+  // The passes share their code, so that it stays in the instruction cache.
+  JAXGEMM_DEVICE void store(typename Shape::Accumulator& accum, const Tile& tile) {
+    constexpr int kLast = Shape::kPasses - 1;
+    this->wait_for_borrowed_slots();
+#pragma unroll 1
+    for (int pass = 0; pass <= kLast; ++pass) {
+      const FragmentPlace place = this->place_of(tile, pass);
+      if (this->is_own(place, pass))
+        store_pass(accum[0], place, kLoadsEarly ? rows_[0] : load_rows(place));
+      if (pass == kLast) break;
+      rows_[0] = rows_[kLast];
+#pragma unroll
+      for (int i = 0; i < Shape::kCols / 2; ++i) accum[0][i] = accum[kLast][i];
+    }
+  }
+
  private:
-  template <class T>
-  static JAXGEMM_DEVICE void load_rows(T (&of_rows)[2], const Matrix& m,
-                                       const FragmentPlace& place) {
+  // What belongs to a thread's two rows.
+  struct Rows {
+    int labels[2];
+    float offsets[2];
+  };
+
+  JAXGEMM_DEVICE Rows load_rows(const FragmentPlace& place) const {
+    const Exponentials& options = this->params().exponentials;
+    Rows rows = {};
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int row = min(place.own_row() + 8 * lower, place.row_end - 1);
-      of_rows[lower] = __ldg(m.at<const T>(place.batch, row));
+      rows.labels[lower] = __ldg(options.labels.at<const int>(place.batch, row));
+      if (options.offsets)
+        rows.offsets[lower] = __ldg(options.offsets.at<const float>(place.batch, row));
+    }
+    return rows;
+  }
+
+  JAXGEMM_DEVICE void store_pass(typename Shape::Fragment& accum, const FragmentPlace& place,
+                                 const Rows& rows) const {
+    const StepParams& params = this->params();
+    const Exponentials& options = params.exponentials;
+    float maxima[kBlocks][2];
+    const auto for_each_block = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) body(LogitBlock(accum, i, place, params), i);
+    };
+    prepare_logits(accum, place, rows.labels);
+    for_each_block([&](const LogitBlock& block, int i) { block.find_maxima(maxima[i]); });
+    if (__builtin_expect(bool(options.argmaxima), false))
+      for_each_block([&](const LogitBlock& block, int i) { block.store_argmaxima(maxima[i]); });
+    if (options.offsets) {
+      const bool quantizes = Shape::kQuantizes && params.step.out_scales;
+      with_constant(options.softcap == 0, [&](auto is_plain) {
+        with_constant(quantizes, [&](auto in_fp8) {
+          for_each_block([&](const LogitBlock& block, int i) {
+            if constexpr (in_fp8) {
+              store_quantized<!is_plain>(block, rows.offsets, maxima[i], place, i * kScaleBlock);
+            } else {
+              store_rounded<!is_plain>(block, rows.offsets, maxima[i], place, i * kScaleBlock);
+            }
+          });
+        });
+      });
+    } else {
+      for_each_block([&](const LogitBlock& block, int i) {
+        block.exponentiate<false, 0>(maxima[i], params.step.row_sums, [](int, float, float) {});
+      });
     }
   }
 
   // Leaves the logits that count, and -infinity in place of the others.
-  JAXGEMM_DEVICE void prepare_logits(typename Shape::Fragment& accum,
-                                     const FragmentPlace& place) const {
+  JAXGEMM_DEVICE void prepare_logits(typename Shape::Fragment& accum, const FragmentPlace& place,
+                                     const int (&labels)[2]) const {
     const StepParams& params = this->params();
     const Exponentials& options = params.exponentials;
-    int labels[2];
-    load_rows(labels, options.labels, place);
     const auto is_here = [&](int label) {
       return unsigned(max(label, 0) - place.col) < Shape::kCols;
     };
@@ -272,75 +313,67 @@ class ExponentialsEpilogue : public StepEpilogue<Shape> {
   }
 
   template <bool kCapped>
-  JAXGEMM_DEVICE void fill_rounded(uint8_t* slots, const LogitBlock& block,
-                                   const float (&offsets)[2], const FragmentPlace& place) const {
-    const Exponentials& options = this->params().exponentials;
-    float sums[2] = {}, floors[2] = {};
-    if (kCapped && options.floors) load_rows(floors, options.floors, place);
-    const float inverse_cap = kCapped ? __frcp_rn(options.softcap) : 0;
-    const auto value = [&](int i) {
-      const int row = LogitBlock::row_of(i);
-      const float e = LogitBlock::exponential(block[i], offsets[row]);
-      sums[row] += e;
-      return kCapped ? (e - floors[row]) * block.softcap_derivative(i, inverse_cap) : e;
-    };
+  JAXGEMM_DEVICE void store_rounded(const LogitBlock& block, const float (&offsets)[2],
+                                    const float (&maxima)[2], const FragmentPlace& place,
+                                    int across) const {
+    const float scales[] = {LogitBlock::exponential(maxima[0], offsets[0]),
+                            LogitBlock::exponential(maxima[1], offsets[1])};
+    uint32_t pairs[kSlotsPerBlock * kPairs];
+    block.exponentiate<kCapped, 0>(
+        maxima, this->params().step.row_sums, [&](int i, float x, float y) {
+          pairs[i] = pack_pair<DType::kBF16>(x * scales[i % 2], y * scales[i % 2]);
+        });
 #pragma unroll
-    for (int slot = 0; slot < kSlotsPerBlock; ++slot) {
-      uint32_t pairs[kPairs];
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        const int first = 2 * (slot * kPairs + i);
-        const float left = value(first), right = value(first + 1);
-        pairs[i] = pack_pair<DType::kBF16>(left, right);
-      }
-      SlotRing::fill(slots + slot * kSlotBytes, pairs);
+    for (int first = 0; first < kSlotsPerBlock; first += Shape::kWarpSlots) {
+      send(place, across + first * SlotRing::kCols, [&](uint8_t* slot, int index) {
+        SlotRing::fill(slot, pairs + (first + index) * kPairs);
+      });
     }
-    block.store_sums(this->params().step.row_sums, sums);
   }
 
   // Offsetting by the block's own maximum gives the codes at once, with no division by a scale.
   template <bool kCapped>
-  JAXGEMM_DEVICE void fill_quantized(uint8_t* slot, const LogitBlock& block,
-                                     const float (&offsets)[2], const float (&maxima)[2]) const {
-    constexpr float kLog2OfLargestCode = 8;
-    const StepParams& params = this->params();
-    const float inverse_cap = kCapped ? __frcp_rn(params.exponentials.softcap) : 0;
-    const float tops[] = {fmaxf(maxima[0], -FLT_MAX), fmaxf(maxima[1], -FLT_MAX)};
-    float sums[2] = {}, scales[2];
-    const auto value = [&](int i) {
-      const int row = LogitBlock::row_of(i);
-      const float e = LogitBlock::exponential(block[i], tops[row], kLog2OfLargestCode);
-      sums[row] += e;
-      return kCapped ? e * block.softcap_derivative(i, inverse_cap) : e;
-    };
-    SlotRing::fill_bytes(slot, [&](int i) {
-      const float left = value(2 * i), right = value(2 * i + 1);
-      return __nv_cvt_float2_to_fp8x2({left, right}, __NV_SATFINITE, __NV_E4M3);
-    });
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      scales[row] = LogitBlock::exponential(maxima[row], offsets[row], -kLog2OfLargestCode);
-      sums[row] *= scales[row];
-    }
-    block.store(params.step.out_scales, scales);
-    block.store_sums(params.step.row_sums, sums);
+  JAXGEMM_DEVICE void store_quantized(const LogitBlock& block, const float (&offsets)[2],
+                                      const float (&maxima)[2], const FragmentPlace& place,
+                                      int across) const {
+    constexpr int kLog2OfLargestCode = 8;
+    const LayerStep& step = this->params().step;
+    const float scales[] = {LogitBlock::exponential(maxima[0], offsets[0], -kLog2OfLargestCode),
+                            LogitBlock::exponential(maxima[1], offsets[1], -kLog2OfLargestCode)};
+    block.store(step.out_scales, scales);
+    uint16_t pairs[LogitBlock::kCount / 2];
+    block.exponentiate<kCapped, kLog2OfLargestCode>(
+        maxima, step.row_sums, [&](int i, float x, float y) {
+          pairs[i] = __nv_cvt_float2_to_fp8x2({x, y}, __NV_SATFINITE, __NV_E4M3);
+        });
+    send(place, across,
+         [&](uint8_t* slot, int) { SlotRing::fill_bytes(slot, [&](int i) { return pairs[i]; }); });
   }
 
-  template <int kSlotCols>
-  JAXGEMM_DEVICE void send(const uint8_t* slots, const FragmentPlace& place) const {
+  // Calls `fill` for each of the warp's slots, once they are free, and sends them to the result.
+  template <class F>
+  JAXGEMM_DEVICE void send(const FragmentPlace& place, int across, F&& fill) const {
     const StepParams& params = this->params();
+    uint8_t* slots = uniform(shared_memory() + params.slots_offset +
+                             this->warp_ * Shape::kWarpSlots * kSlotBytes);
+    StagedStore<Shape>::wait_until_drained();
+#pragma unroll
+    for (int i = 0; i < Shape::kWarpSlots; ++i) fill(slots + i * kSlotBytes, i);
     cute::tma_store_fence();
     __syncwarp();
     if (cute::elect_one_sync()) {
 #pragma unroll
-      for (int i = 0; i < Shape::kCols / kSlotCols; ++i) {
-        const StoreTarget target(params.store, place.batch, place.col + i * kSlotCols, place.row);
-        store_box(params.slot_map, slots + i * kSlotBytes, target);
+      for (int i = 0; i < Shape::kWarpSlots; ++i) {
+        const int col = place.col + across + i * SlotRing::kCols;
+        store_box(params.slot_map, slots + i * kSlotBytes,
+                  {params.store, place.batch, col, place.row});
       }
       cute::tma_store_arrive();
     }
     __syncwarp();
   }
+
+  Rows rows_[Shape::kPasses];
 };
 
 template <class Mainloop>

@@ -36,7 +36,10 @@ def call(
     attributes: Mapping[str, Attribute],
     overwrites: str | None = None,
 ) -> dict[str, jax.Array]:
-    """The first result takes the memory of the argument `overwrites`, where XLA can spare it."""
+    """The first result takes the memory of the argument `overwrites`, where XLA can spare it.
+
+    Likewise, any result takes that of the argument with its name after "earlier_".
+    """
     for name, x in {**arguments, **results}.items():
         for size in x.array.shape:
             check_limit(f"An axis of the kernel's array {name!r}, {x.array.shape},", size)
@@ -44,7 +47,9 @@ def call(
     kinds = {str: str, float: np.float32}
     typed: Any = {name: kinds.get(type(x), np.int32)(x) for name, x in attributes.items()}
     types = [result.array for result in results.values()]
-    aliases = {list(arguments).index(overwrites): 0} if overwrites else None
+    aliases = {list(arguments).index(overwrites): 0} if overwrites else {}
+    earlier = [f"earlier_{name}" for name in results]
+    aliases |= {i: earlier.index(name) for i, name in enumerate(arguments) if name in earlier}
     function = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)
     arrays = function(*(x.array for x in arguments.values()), buffers=buffers, **typed)
     return dict(zip(results, arrays, strict=True))

@@ -200,7 +200,7 @@ def _broadcast(x: jax.Array, view: View, sizes: Mapping[int, int]) -> Buffer:
     """Views an array whose axes have the tensor's sizes or 1. Merged axes must agree."""
     shape = dict(zip(view.labels, x.shape, strict=True))
     for group in view.groups:
-        if any(shape[label] != 1 for label in group):
+        if group[1:] and any(shape[label] != 1 for label in group):
             shape |= {label: sizes[label] for label in group}
     return _viewed(jnp.broadcast_to(x, tuple(shape.values())), view)
 

@@ -83,6 +83,10 @@ class WithSumOfSquares(_WithStep):
 class WithExponentials(_WithStep):
     suffix, step_lists = "exponentiating", ((Exponentials,),)
 
+    def tile(self, kernel: Kernel) -> Tile:
+        slots = 1 if isinstance(self, Fp8Block) else 2
+        return super().tile(kernel)._replace(slot_bytes=slots * 128 * kernel.tile_m)
+
     def is_built_for(self, gemm: Gemm) -> bool:
         step = gemm.steps[0] if super().is_built_for(gemm) else None
         if not isinstance(step, Exponentials) or not isinstance(step.width, int):
@@ -94,10 +98,13 @@ class WithExponentials(_WithStep):
         assert isinstance(step, Exponentials)
         for launch in super().launches(gemm, gpu):
             blocks, _, layout = launch.workspace["row_sums"]
-            dtypes = {"maxima": F32} | ({"argmaxima": I32} if step.objective.finds_argmax else {})
+            dtypes = {"maxima": F32, "argmaxima": I32} if step.objective.finds_argmax else {}
             dtypes |= {"out_scales": F32} if step.quantizes else {}
             workspace = {name: (blocks, dtype, layout) for name, dtype in dtypes.items()}
             workspace["label_logits"] = (*blocks[:-1], 1), F32, layout
+            if step.offsets is None:
+                workspace["out"] = (*blocks[:-1], 1), BF16, layout
+                launch = dataclasses.replace(launch, attributes={"cols": launch.out.shape[-1]})
             out = launch.out._replace(dtype=E4M3) if step.quantizes else launch.out
             yield dataclasses.replace(launch, out=out, workspace={**launch.workspace, **workspace})
 

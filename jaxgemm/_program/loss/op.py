@@ -1,6 +1,6 @@
 """The Op of the loss. It gives the losses, the gradients of their weighted sum, or both at once."""
 
-import functools
+import enum
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -11,22 +11,42 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._arrays.blocks import Blocks
-from jaxgemm._arrays.node import static, typed, types_of
+from jaxgemm._arrays.node import static, typed
 from jaxgemm._program.conversions import Quantize
 from jaxgemm._program.loss.gradients import Gradients
-from jaxgemm._program.loss.head import Head, Method, Slab, Softmax
-from jaxgemm._program.loss.pieces import (
-    BUDGET,
-    LEAST_BUDGET,
-    Pieces,
-    Route,
-    Sizes,
-)
-from jaxgemm._program.loss.sweep import Sweep, Tokens
-from jaxgemm._program.op import Op, Run, in_plain_jax, repeated, type_name
+from jaxgemm._program.loss.head import Head, Method, Softmax, Tokens
+from jaxgemm._program.loss.pieces import BUDGET, LEAST_BUDGET, Pieces, Sizes
+from jaxgemm._program.loss.sweep import Sweep
+from jaxgemm._program.op import Op, Repeated, Run, parts_of, repeated, type_name
+from jaxgemm._program.product import Product
 from jaxgemm._program.softmax import Totals
 from jaxgemm._spec.axes import K, Labels, N
-from jaxgemm._spec.formats import F32, FP8_ROWS, I32
+from jaxgemm._spec.formats import BF16, F16, F32, FP8_ROWS, I32
+
+# In float32, a head of up to this many logits is too small to be cut up and computed twice.
+_FEW_LOGITS = 2**26
+
+
+def fusing_pays(tokens: int, features: int, vocabulary: int) -> bool:
+    """Whether the fused route is quicker than passes over the logits, be they ours or XLA's.
+
+    It spares those passes, but has more launches, and passes over x and both gradients. The prices
+    are an H100's microseconds on every device, so that all of them compute the same thing.
+    """
+    if any(map(jax.export.is_symbolic_dim, (features, vocabulary))):
+        return True
+    each = 4.7e-6 * vocabulary - 7e-6 * features
+    if jax.export.is_symbolic_dim(tokens):
+        return each > 0
+    return tokens * each > 38 + 0.4e-6 * features * vocabulary
+
+
+class Kernels(enum.Enum):
+    """Those that run it. Each value is the bytes for a logit, and for a feature of a token."""
+
+    NONE = 20, 32  # A CPU multiplies float32 copies of its operands, and transposes those.
+    PRODUCTS = 12.3, 16
+    EXPONENTIATING = 2.3, 12
 
 
 class Results(NamedTuple):
@@ -45,10 +65,11 @@ class CrossEntropy(Op[Results]):
     method: Method = static()
     # Whether temporary memory must not grow with the tokens. Otherwise it is 2 bytes a logit.
     is_bounded: bool = static()
+    spares_memory: bool = static()  # If not, it may take as much memory as JAX does.
     wanted: tuple[str, ...] = static(default=())  # These name the gradients to compute.
     saves: bool = static(default=False)  # Whether the results include the softmax.
     batch_axes: int = static(default=0)
-    route: Route = static(default=Route.PLAIN_JAX)
+    kernels: Kernels = static(default=Kernels.NONE)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -59,19 +80,47 @@ class CrossEntropy(Op[Results]):
         return math.prod(self.tokens.x.shape[self.batch_axes : -1])
 
     @property
+    def is_large(self) -> bool:
+        return fusing_pays(self.token_count, self.tokens.x.shape[-1], self.head.size)
+
+    @property
+    def may_keep_logits(self) -> bool:
+        """On a GPU, a small head that was cut up and computed twice would be slower than JAX."""
+        logits = self.token_count * self.head.size
+        is_few = self.method.dtype == F32 and isinstance(logits, int) and logits <= _FEW_LOGITS
+        return is_few or not (self.spares_memory and self.is_large)
+
+    @property
+    def routed(self) -> Self:
+        """The Op with its route. It is chosen as late as can be, from one device's sizes."""
+        method = self.method
+        # Smoothing lowers every logit's gradient alike, unless a softcap's derivative follows.
+        is_uneven = method.objective.softcap and method.objective.label_smoothing
+        pays = (self.is_large and not is_uneven) or not (self.wanted or self.saves)
+        is_fused = method.dtype == BF16 and pays
+        is_open = method.is_fused is None
+        return self.replace(method=method._replace(is_fused=is_fused)) if is_open else self
+
+    def _gradient_dtype(self, x: jax.Array) -> np.dtype:
+        """float16 has too little range for gradients that have not met their loss scale yet."""
+        return self.method.dtype if x.dtype == F16 and not self.tokens.totals else x.dtype
+
+    @property
     def outputs(self) -> Results:
         (*tokens, features), batch, size = self.tokens.x.shape, self.batch_shape, self.head.size
         objective, column = self.method.objective, typed((*tokens, 1), F32)
-        argmax = typed(column.shape, I32) if objective.finds_argmax else None
-        totals = Totals(
-            column, column, column if objective.label_smoothing else None, column, argmax
-        )
-        matrix = typed((*tokens, self.method.padded_size(size)), self.method.dtype)
-        blocks = Quantize(matrix, FP8_ROWS, "nearest").outputs[0]
-        softmax = Softmax(blocks if self.method.quantizes else matrix, column)
+        largest = (column, typed(column.shape, I32)) if objective.finds_argmax else (None, None)
+        totals = Totals(column, column, column if objective.label_smoothing else None, *largest)
+        matrix = typed((*tokens, self.method.padded_size(size)), F32)
+        softmax = Softmax(matrix)
+        if self.method.is_fused:
+            blocks = Quantize(matrix, FP8_ROWS, "nearest").outputs[0]
+            values = blocks if self.method.quantizes else typed(matrix.shape, BF16)
+            softmax = Softmax(values, column)
+        x, w = map(self._gradient_dtype, (self.tokens.x, jax.tree.leaves(self.head.w)[0]))
         every = {
-            "x": typed(self.tokens.x.shape, self.tokens.x.dtype),
-            "w": typed((*batch, features, size), jax.tree.leaves(self.head.w)[0].dtype),
+            "x": typed(self.tokens.x.shape, x),
+            "w": typed((*batch, features, size), w),
             "bias": typed((*batch, size), F32),
             "factor": typed(batch, F32),
         }
@@ -82,6 +131,7 @@ class CrossEntropy(Op[Results]):
     def __str__(self) -> str:
         text = f"cross-entropy: {type_name(self.tokens.x)} x {type_name(self.head.w)}"
         text += f", with the gradients of {', '.join(self.wanted)}" * bool(self.wanted)
+        text += ", through float32 logits" * (not self.method.is_fused)
         text += ", from the saved softmax" * self._uses_saved_softmax
         text += ", saving the softmax" * self._saves_softmax
         return f"{text}; {self._pieces.chunk} tokens and {self._pieces.slab} logits at a time"
@@ -92,19 +142,14 @@ class CrossEntropy(Op[Results]):
         return self.replace(head=self.head.replace(labels=self.head.labels[::-1]))
 
     def on_gpu(self, fuses: Callable[[Op], bool]) -> Self:
-        fused, found = self.replace(route=Route.FUSED), []
-        pieces = fused._pieces
+        def is_fused(part: Op) -> bool:
+            if isinstance(part, Repeated):
+                return not part.times or is_fused(part.op)
+            return not (isinstance(part, Product) and part.steps) or fuses(part)
 
-        def first_product(head: Head, x: jax.Array) -> None:
-            head = jax.tree.map(lambda leaf: leaf[(0,) * self.batch_axes], head)
-            slab = Slab.of(in_plain_jax, self.method, head.columns(0, pieces.slab), 0, True, False)
-            column = functools.partial(jnp.zeros, (pieces.chunk, 1))
-            found.append(types_of(slab.logits(slab.rows(x), column(I32), column(F32))))
-
-        x = self.tokens.x
-        if self._has_work:
-            jax.eval_shape(first_product, self.head, typed((pieces.chunk, x.shape[-1]), x.dtype))
-        return fused if all(map(fuses, found)) else self.replace(route=Route.COMPOSED)
+        op = self.routed.replace(kernels=Kernels.EXPONENTIATING)
+        has_kernel = op.method.is_fused and all(map(is_fused, parts_of(op)))
+        return op if has_kernel else op.replace(kernels=Kernels.PRODUCTS)
 
     @property
     def _has_work(self) -> bool:
@@ -114,55 +159,61 @@ class CrossEntropy(Op[Results]):
 
     @property
     def _saves_softmax(self) -> bool:
-        return self.saves and self.route is not Route.PLAIN_JAX
+        return self.saves and self.kernels is not Kernels.NONE
 
     @property
     def _uses_saved_softmax(self) -> bool:
-        return self.tokens.softmax is not None and self.route is not Route.PLAIN_JAX
+        return self.tokens.softmax is not None and self.kernels is not Kernels.NONE
 
     @property
     def _pieces(self) -> Pieces:
         w, x, size, count = self.head.w, self.tokens.x, self.head.size, self.token_count
-        dw = None if isinstance(w, Blocks) or "w" not in self.wanted else w.dtype
-        is_whole = self.route is Route.FUSED or self.method.objective.saves_all
+        dx, dw = self._gradient_dtype(x), None
+        if not isinstance(w, Blocks) and "w" in self.wanted:
+            dw = self._gradient_dtype(w)
+        is_tight = not self.may_keep_logits or (self.spares_memory and self.kernels is Kernels.NONE)
+        is_whole = self.kernels is Kernels.EXPONENTIATING or not is_tight
         if self._uses_saved_softmax or (self._saves_softmax and is_whole):
-            return Pieces(count, size, x.dtype, dw if dw is not None and dw.itemsize == 2 else F32)
+            return Pieces(count, size, dx, dw if dw is not None and dw.itemsize == 2 else F32, dw)
         budget: float = BUDGET
-        if not self.is_bounded and not jax.export.is_symbolic_dim(logits := count * size):
+        if is_tight and not self.is_bounded and not jax.export.is_symbolic_dim(n := count * size):
             # A softmax that is saved takes nearly all of the 2 bytes.
-            budget = min(max(logits * (0.25 if self._saves_softmax else 1.9), LEAST_BUDGET), budget)
+            budget = min(max(n * (0.25 if self._saves_softmax else 1.9), LEAST_BUDGET), budget)
+        of_logit, of_feature = self.kernels.value
+        if self.kernels is not Kernels.NONE and not (self.wanted or self.saves):
+            of_logit = 0.1 + F32.itemsize * (self.kernels is Kernels.PRODUCTS)
         copies = self._bytes_of_copies(dw)
-        sizes = Sizes(count, x.shape[-1], size, self.route, budget, copies, x.dtype, dw)
-        return Pieces.in_chunks(sizes) if self._saves_softmax else Pieces.of(sizes)
+        sizes = Sizes(count, x.shape[-1], size, budget, of_logit, of_feature, copies, dx, dw)
+        return sizes.in_chunks(size) if self._saves_softmax else sizes.pieces()
 
     def _bytes_of_copies(self, dw: np.dtype | None) -> int:
         """The temporary memory that one element of the weight takes."""
         w, method, size = self.head.w, self.method, self.head.size
-        if self.route is Route.PLAIN_JAX:
+        if self.kernels is Kernels.NONE:
             return 10 + 8 * (dw is not None) + 6 * (isinstance(w, Blocks) or bool(method.recipe))
         is_padded = method.padded_size(size) != size or self.tokens.x.shape[-1] % 8 != 0
+        decoded = 2 * (self.kernels is Kernels.PRODUCTS)
         if isinstance(w, Blocks):
-            return method.dtype.itemsize + is_padded + (self.route is Route.COMPOSED) * 2
+            return method.dtype.itemsize + is_padded + decoded
         cast = method.dtype.itemsize * (w.dtype != method.dtype and not method.quantizes)
-        decoded = 2 * bool(method.recipe and self.route is Route.COMPOSED)
         padded = w.dtype.itemsize * (1 + (dw is not None)) * is_padded
-        return cast + 2 * bool(method.recipe) + decoded + padded
+        return cast + (2 + decoded) * bool(method.recipe) + padded
 
     def expand(self, run: Run) -> Results:
         if not self._has_work:
             return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.outputs)
+        if self.method.is_fused is None:
+            return self.routed.expand(run)
         if self.batch_axes:
             return self._for_each_batch_element(run)
         tokens = self.tokens if self._uses_saved_softmax else self.tokens._replace(softmax=None)
         tokens = jax.tree.map(lambda x: x.reshape(self.token_count, x.shape[-1]), tokens)
-        sweep = Sweep(
-            self.head, tokens, self.method, self._pieces, self.wanted, self._saves_softmax
-        )
+        saves = self._saves_softmax
+        sweep = Sweep(self.head, tokens, self.method, self._pieces, self.wanted, saves)
         totals, softmax, (dx, dw, dbias, dfactor) = sweep.over_slabs(run)
         assert totals
-        losses = jnp.where(
-            tokens.labels >= 0, self.method.objective.losses(totals, tokens.labels), 0
-        )
+        losses = self.method.objective.losses(totals, tokens.is_bare)
+        losses = jnp.where(tokens.labels >= 0, losses, 0)
         total = None if tokens.weights is None else (losses * tokens.weights).sum()
         dw = dw.T if dw is not None and self.head.labels == (N, K) else dw
         if self.saves and softmax is None:  # Nothing reads these, so XLA never makes them.

@@ -3,7 +3,6 @@
 Chunks cost little. Slabs cost a fourth product, since the gradients need the totals of all slabs.
 """
 
-import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,31 +26,34 @@ _USUAL_CHUNK = 2048  # This serves where an export leaves the head's size open.
 Index = jax.Array | int
 
 
-class Route(enum.Enum):
-    """Each value is the bytes of temporary memory for a logit, and for a feature of a token."""
-
-    PLAIN_JAX = 20, 32  # A CPU multiplies float32 copies of its operands, and transposes those.
-    COMPOSED = 10, 16
-    FUSED = 2.3, 12
+class Pieces(NamedTuple):
+    chunk: int
+    slab: int
+    # The slabs' parts of x's gradient, and the chunks' parts of the weight's, add up in these.
+    x_sum_dtype: np.dtype
+    w_sum_dtype: np.dtype
+    w_dtype: np.dtype | None
 
 
 class Sizes(NamedTuple):
     tokens: int
     features: int
     vocabulary: int
-    route: Route
     budget: float
-    copies: int  # Each element of the weight takes this many bytes in copies and other forms.
-    x_dtype: np.dtype
-    w_gradient: np.dtype | None  # This is its dtype, if it is wanted.
+    # These are the bytes of temporary memory for a logit, for a feature of a token, and for an
+    # element of the weight, in its copies and other forms.
+    of_logit: float
+    of_feature: int
+    copies: int
+    x_dtype: np.dtype  # These two are the gradients'.
+    w_dtype: np.dtype | None
 
     def longest_chunk(self, slab: int, held: int) -> int:
         """How many tokens fit, if each element of the slab takes `held` bytes."""
-        of_logit, of_feature = self.route.value
         if any(map(jax.export.is_symbolic_dim, (self.features, slab))):
             return _USUAL_CHUNK
         free = self.budget - held * self.features * slab
-        return int(free // (of_logit * slab + of_feature * self.features))
+        return int(free // (self.of_logit * slab + self.of_feature * self.features))
 
     def has_room(self, held: int, most_chunks: int | None = None) -> bool:
         """Whether chunks alone keep to the budget."""
@@ -61,42 +63,32 @@ class Sizes(NamedTuple):
         is_few = most_chunks is None or self.tokens <= most_chunks * _even_length(self.tokens, room)
         return room >= min(self.tokens, BLOCK) and is_few
 
+    def in_chunks(self, slab: int, held: int = 0, w_sum_dtype: np.dtype = F32) -> Pieces:
+        chunk = _even_length(self.tokens, self.longest_chunk(slab, held))
+        return Pieces(chunk, slab, self.x_dtype, w_sum_dtype, self.w_dtype)
 
-class Pieces(NamedTuple):
-    chunk: int
-    slab: int
-    # The slabs' parts of x's gradient, and the chunks' parts of the weight's, add up in these.
-    x_sum_dtype: np.dtype
-    w_sum_dtype: np.dtype
-
-    @classmethod
-    def in_chunks(cls, sizes: Sizes, held: int = 0, w_sum_dtype: np.dtype = F32) -> "Pieces":
-        chunk = _even_length(sizes.tokens, sizes.longest_chunk(sizes.vocabulary, held))
-        return cls(chunk, sizes.vocabulary, sizes.x_dtype, w_sum_dtype)
-
-    @classmethod
-    def of(cls, sizes: Sizes) -> "Pieces":
+    def pieces(self) -> Pieces:
         """The quickest cut that keeps to the budget."""
-        tokens, features, vocabulary, route, budget, copies, x_dtype, own = sizes
+        tokens, features, vocabulary, budget, of_logit, _, copies, _, own = self
         if any(map(jax.export.is_symbolic_dim, (features, vocabulary))):
-            return cls.in_chunks(sizes)
+            return self.in_chunks(vocabulary)
         # A sum in the gradient's own dtype is the gradient, and takes no temporary memory.
         narrow = own if own is not None and own.itemsize == 2 else None
         with_sum = copies + 4 * (own is not None and own != F32)
-        if narrow is not None and sizes.has_room(copies, _FEW_ROUNDINGS):
-            return cls.in_chunks(sizes, copies, narrow)
-        if sizes.has_room(with_sum) and 3 * with_sum * features * vocabulary <= 2 * budget:
-            return cls.in_chunks(sizes, with_sum)
-        if narrow is not None and sizes.has_room(copies, _MOST_ROUNDINGS):
-            return cls.in_chunks(sizes, copies, narrow)
+        if narrow is not None and self.has_room(copies, _FEW_ROUNDINGS):
+            return self.in_chunks(vocabulary, copies, narrow)
+        if self.has_room(with_sum) and 3 * with_sum * features * vocabulary <= 2 * budget:
+            return self.in_chunks(vocabulary, with_sum)
+        if narrow is not None and self.has_room(copies, _MOST_ROUNDINGS):
+            return self.in_chunks(vocabulary, copies, narrow)
         # Where x's gradient does not fit in float32, the tokens are many and the slabs are few.
+        sizes = self
         if not jax.export.is_symbolic_dim(tokens) and 4 * tokens * features <= budget / 4:
-            sizes, x_dtype = sizes._replace(budget=budget - 4 * tokens * features), F32
+            sizes = self._replace(budget=budget - 4 * tokens * features, x_dtype=F32)
         # A slab is a copy, and so is its gradient. They may take half of the budget.
         held = copies + 4 + 4 * (own is not None)
-        widest = sizes.budget / 2 / max(held * features, route.value[0] * BLOCK)
-        slab = _even_length(vocabulary, int(widest))
-        return cls(_even_length(tokens, sizes.longest_chunk(slab, held)), slab, x_dtype, F32)
+        widest = sizes.budget / 2 / max(held * features, of_logit * BLOCK)
+        return sizes.in_chunks(_even_length(vocabulary, int(widest)), held)
 
 
 def _even_length(size: int, longest: int) -> int:

@@ -1,6 +1,5 @@
 """Runs the loss's products over every chunk of tokens and slab of the vocabulary."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -8,25 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgemm._arrays.node import Tree
 from jaxgemm._arrays.resize import cropped
-from jaxgemm._program.loss.gradients import Gradients, LogitGradients
-from jaxgemm._program.loss.head import Head, Method, Slab, Softmax, summed
+from jaxgemm._program.loss import fused, plain
+from jaxgemm._program.loss.gradients import Gradients
+from jaxgemm._program.loss.head import Head, Method, Slab, Softmax, Tokens
 from jaxgemm._program.loss.pieces import Index, Pieces, in_pieces, placed, taken
 from jaxgemm._program.op import Run
 from jaxgemm._program.softmax import Totals
 from jaxgemm._spec.axes import K, N
 from jaxgemm._spec.formats import F32
-
-
-class Tokens(NamedTuple):
-    """Every array has the tokens' axes and one more."""
-
-    x: jax.Array
-    labels: jax.Array  # A token that does not count has -1.
-    weights: jax.Array | None = None
-    # A backward pass has the totals of the forward pass, and perhaps its softmax.
-    totals: Totals | None = None
-    softmax: Softmax | None = None
 
 
 class Found(NamedTuple):
@@ -35,8 +25,7 @@ class Found(NamedTuple):
     gradients: Gradients = Gradients()  # The weight's has the weight's own order of axes.
 
 
-@dataclasses.dataclass(frozen=True)
-class Sweep:
+class Sweep(NamedTuple):
     head: Head
     tokens: Tokens  # They are the rows of matrices.
     method: Method
@@ -50,14 +39,13 @@ class Sweep:
 
     def over_slabs(self, run: Run) -> Found:
         size, width, tokens = self.head.size, self.pieces.slab, self.tokens
-        if width == size and not (self.wanted and self.method.objective.needs_floors):
+        if width == size:
             return self._over_chunks(run, 0, size)
         # The gradients need the totals of the whole vocabulary, so those take a pass of their own.
-        of_totals = dataclasses.replace(self, wanted=())
-        totals = tokens.totals or in_pieces(run, size, width, of_totals._add_totals)
+        totals = tokens.totals or in_pieces(run, size, width, self._replace(wanted=())._add_totals)
         if not self.wanted:
             return Found(totals)
-        of_gradients = dataclasses.replace(self, tokens=tokens._replace(totals=totals))
+        of_gradients = self._replace(tokens=tokens._replace(totals=totals))
         return Found(totals, None, in_pieces(run, size, width, of_gradients._add_gradients))
 
     def _add_totals(self, run: Run, start: Index, width: int, so_far: Totals | None) -> Totals:
@@ -70,7 +58,7 @@ class Sweep:
     ) -> Gradients:
         head, (dx, dw, dbias, dfactor) = self.head, so_far or Gradients()
         new = self._over_chunks(run, start, width, dx).gradients
-        columns = jax.tree.map(lambda x: x.astype(jax.tree.leaves(head.w)[0].dtype), new.w)
+        columns = jax.tree.map(lambda x: x.astype(self.pieces.w_dtype), new.w)
         dw = placed(dw, columns, start, head.size, head.labels.index(N))
         dbias = placed(dbias, new.bias, start, head.size)
         return Gradients(new.x, dw, dbias, _added(dfactor, new.factor))
@@ -79,17 +67,11 @@ class Sweep:
         self, run: Run, first: Index, width: int, dx_so_far: jax.Array | None = None
     ) -> Found:
         """One slab's part. Its part of the gradient of x is added to `dx_so_far`."""
-        method, head, (count, features) = self.method, self.head, self.tokens.x.shape
-        axes, needs_dx = method.vocabulary_axes, self._needs_dx
+        head, axes, (count, features) = self.head, self.method.vocabulary_axes, self.tokens.x.shape
         start = first + (lax.axis_index(axes) * head.size if axes else 0)
-        uses = self.tokens.softmax is None, needs_dx
-        slab, mean_column = Slab.of(run, method, head.columns(first, width), start, *uses), None
-        # See `LogitGradients.of_products`. Only smoothing needs the true mean.
-        if needs_dx and method.objective.label_smoothing:
-            mean_column = slab.mean_column()
-        elif needs_dx and method.rounds_labels:
-            mean_column = slab.first_columns().mean_column()
-        add_chunk = functools.partial(self._add_chunk, slab, mean_column, dx_so_far)
+        uses = self.tokens.softmax is None, self._needs_dx
+        slab = Slab.of(run, self.method, head.columns(first, width), start, *uses)
+        add_chunk = functools.partial(self._add_chunk, slab, dx_so_far)
         totals, softmax, (dx, dw, dbias, dfactor) = in_pieces(
             run, count, self.pieces.chunk, add_chunk
         )
@@ -101,17 +83,18 @@ class Sweep:
     def _add_chunk(
         self,
         slab: Slab,
-        mean_column: jax.Array | None,
         dx_of_other_slabs: jax.Array | None,
         run: Run,
         start: Index,
         length: int,
         so_far: Found | None,
     ) -> Found:
-        count, axes, slab = self.tokens.x.shape[0], self.method.vocabulary_axes, slab.running(run)
-        own = self.tokens
+        count, own, slab = self.tokens.x.shape[0], self.tokens, slab._replace(run=run)
+        route, axes = fused if self.method.is_fused else plain, self.method.vocabulary_axes
         own = own if length == count else jax.tree.map(lambda x: taken(x, start, length), own)
-        softmax, totals = self._softmax(slab, own)
+        softmax, totals = own.softmax, own.totals
+        if not softmax:
+            softmax, totals = route.softmax(slab, own, bool(self.wanted) or self.saves)
         so_far = so_far or Found(gradients=Gradients(x=dx_of_other_slabs))
         found = Found(
             None if own.totals else placed(so_far.totals, totals, start, count),
@@ -122,34 +105,34 @@ class Sweep:
 
         assert own.weights is not None
         weights = jnp.where(own.labels >= 0, own.weights, 0)
-        of_logits = LogitGradients(slab, softmax, own.labels, totals, weights, self.head.labels)
+        own, factor = own._replace(softmax=softmax, totals=totals), self.head.factor
+        dw_labels = self.head.labels if {"w", "bias"} & {*self.wanted} else None
+        of_logits = route.logit_gradients(slab, own, weights, dw_labels)
         dx, dw, dbias, dfactor = so_far.gradients
+        if "w" in self.wanted:
+            dw = of_logits.of_weight(own.x, self.head.labels, self.pieces.w_sum_dtype, dw)
+            if self.tokens.softmax and not self.method.quantizes:
+                # That product reads a copy of x, which can now lie where x's gradient will.
+                dw, matrix = lax.optimization_barrier((dw, of_logits.matrix))
+                of_logits = of_logits._replace(matrix=matrix)
         if self._needs_dx:
-            part = of_logits.of_products(mean_column)
+            part = of_logits.of_products(self.pieces.x_sum_dtype if factor is None else F32)
         if "factor" in self.wanted:
             dfactor = _added(dfactor, summed((part * own.x.astype(F32)).sum(), axes))
         if "x" in self.wanted:
-            part = part if self.head.factor is None else part * self.head.factor
+            part = part if factor is None else part * factor
             part = summed(part.astype(self.pieces.x_sum_dtype), axes)
             if dx is not None and dx_of_other_slabs is not None:
                 part = _plus_rows(part, dx, start)
             dx = placed(dx, part, start, count)
-        if "w" in self.wanted:
-            dw = of_logits.of_weight(own.x, self.pieces.w_sum_dtype, dw)
         if "bias" in self.wanted:
             dbias = _added(dbias, of_logits.of_bias())
         return found._replace(gradients=Gradients(dx, dw, dbias, dfactor))
 
-    def _softmax(self, slab: Slab, own: Tokens) -> tuple[Softmax, Totals]:
-        x, labels, _, totals, softmax = own
-        if totals is None:
-            softmax, totals = slab.exponentiate(x, labels)
-        elif softmax is None:
-            softmax = slab.exponentiate_again(x, labels, totals)
-        else:
-            return softmax, totals
-        is_read = self.wanted or self.saves
-        return slab.with_labels(softmax, labels, totals) if is_read else softmax, totals
+
+def summed(tree: Tree, axes: tuple[str, ...]) -> Tree:
+    """The sum over those mesh axes. Inside `shard_map`, JAX refuses one over none."""
+    return lax.psum(tree, axes) if axes else tree
 
 
 def _plus_rows(part: jax.Array, whole: jax.Array, start: Index) -> jax.Array:
