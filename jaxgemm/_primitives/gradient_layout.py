@@ -85,7 +85,7 @@ def _lower_mark(_: mlir.LoweringRuleContext, x: Any, layout: Any, is_active: boo
     return [_with_mark(x) if is_active and is_marked(layout) else x]
 
 
-def _batch_layout(operands: list[jax.Array], dims: list[int]) -> tuple[jax.Array, None]:
+def _batch_layout(operands: list[jax.Array], dims: list[int]) -> tuple[object, None]:
     (x,), (dim,) = operands, dims
     return layout_of(x) if dim < x.ndim - 2 else _empty(x), None
 

@@ -14,7 +14,6 @@ from jaxgemm._api.blocked_axis import users_level
 from jaxgemm._api.inlined import inlined_jit
 from jaxgemm._api.notes import note
 from jaxgemm._api.recipes import find_recipe
-from jaxgemm._cuda import device
 from jaxgemm._primitives.deferred import examples_in
 from jaxgemm._transform import nnx_graphs
 from jaxgemm._transform.arguments import (
@@ -82,8 +81,7 @@ def accelerated(
             skeleton, arrays = Skeleton.of(split, traces_counters=True)
             with _declining(options.may_decline):
                 key = _key_of(fn, skeleton) if caches else _Key(None, skeleton)
-            if options.recipe or device.local_gpu():  # Only then does a product's size matter.
-                key = dataclasses.replace(key, examples=examples_in(arrays))
+            key = dataclasses.replace(key, examples=examples_in(arrays))
             out, out_arrays = compiled(key, arrays)
             if not out.structure.num_leaves:
                 raise Declined

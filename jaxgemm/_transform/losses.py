@@ -140,7 +140,8 @@ def _fuse(graph: Graph, uses: _Uses) -> None:
 
 def _check(head: Head) -> None:
     product, (features, classes) = head.product, head.sizes
-    if not loss_op.fusing_pays(tokens := product.result.size // classes, features, classes):
+    tokens = product.examples * product.result.size // classes
+    if not loss_op.fusing_pays(tokens, features, classes):
         raise Unsupported(f"XLA is quicker for {tokens} tokens and {classes} classes")
     given = dict(zip(product.axes.lhs, product.x.aval.sharding.spec, strict=False))
     wanted = zip(product.axes.out, product.result.sharding.spec, strict=False)

@@ -51,6 +51,7 @@ class Product:
     activation: str | None = None
     recipe: Recipe | None = None
     yields: bool = False  # Whether XLA may still run it, where that is quicker.
+    examples: int = 1  # A `vmap` around the function maps over so many.
     outcome: str = "converted"
     remark: str | None = None  # `explain` adds it.
     blocks: Blocks | None = None  # If the data is quantized, these are its values, `x` among them.

@@ -35,7 +35,9 @@ class Selection:
 
         The `linear` ones act on tangents. JAX will transpose those, which a recipe does not allow.
         """
-        sizes, gpu = sizes_of(products, self.examples), device.local_gpu()
+        for product in products:
+            product.examples = self.examples
+        sizes, gpu = sizes_of(products), device.local_gpu()
         self._narrow |= {product for product, size in sizes.items() if size.is_narrow}
         for product in products:
             if not self.converts(product):

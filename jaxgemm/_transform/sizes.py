@@ -35,9 +35,7 @@ class Size(NamedTuple):
         return not self.is_known or may_gain(gpu, *self)
 
 
-def sizes_of(products: Sequence[Product], examples: int) -> dict[Product, Size]:
-    """A `vmap` around the function maps over so many `examples`."""
-
+def sizes_of(products: Sequence[Product]) -> dict[Product, Size]:
     def extent(product: Product, labels: Sequence[int]) -> int:
         return math.prod(product.result.shape[i] for i in positions(labels, product.axes.out))
 
@@ -48,7 +46,9 @@ def sizes_of(products: Sequence[Product], examples: int) -> dict[Product, Size]:
 
     def size(product: Product) -> Size:
         axes = product.axes
-        tokens = examples * extent(product, [label for label in axes.out if label not in axes.rhs])
+        tokens = product.examples * extent(
+            product, [label for label in axes.out if label not in axes.rhs]
+        )
         return Size(
             extent(product, axes.shared), tokens, product.depth, outputs[origin_of(product.x)]
         )

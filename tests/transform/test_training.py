@@ -244,3 +244,13 @@ def test_explain_points_to_the_users_line(rng):
     report = str(jaxgemm.explain(jaxgemm.accelerate(function), model, x))
     first = function.__code__.co_firstlineno
     assert re.findall(r"test_training.py:(\d+)", report) == [str(first + i) for i in (1, 2, 3)]
+
+
+def test_a_loss_counts_the_tokens_of_an_outer_vmap():
+    def loss(w, x, labels):
+        return -(jax.nn.one_hot(labels, 32768) * jax.nn.log_softmax(x @ w)).sum()
+
+    types = (((512, 32768), BF16), ((256, 32, 512), BF16), ((256, 32), jnp.int32))
+    arguments = (jax.ShapeDtypeStruct(*each) for each in types)
+    (outcome,) = outcomes(jax.vmap(jaxgemm.accelerate(loss), (None, 0, 0)), *arguments)
+    assert outcome.startswith("fused into linear_cross_entropy")
