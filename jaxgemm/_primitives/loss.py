@@ -156,7 +156,7 @@ class _Types(tuple[object, ...]):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _with_gradients(wanted: tuple[str, ...], _: _Types, op: CrossEntropy) -> Results:
-    return cross_entropy(op)
+    return cross_entropy(op.replace(method=op.method._replace(yields=True)))
 
 
 def _forward(

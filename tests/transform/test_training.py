@@ -254,3 +254,13 @@ def test_a_loss_counts_the_tokens_of_an_outer_vmap():
     arguments = (jax.ShapeDtypeStruct(*each) for each in types)
     (outcome,) = outcomes(jax.vmap(jaxgemm.accelerate(loss), (None, 0, 0)), *arguments)
     assert outcome.startswith("fused into linear_cross_entropy")
+
+
+def test_xla_computes_float32_logits_that_no_gradient_needs():
+    w, x = jax.ShapeDtypeStruct((1024, 32768), F32), jax.ShapeDtypeStruct((4096, 1024), F32)
+
+    def loss(w, x):
+        return jaxgemm.linear_cross_entropy(x, w, jnp.zeros(4096, int), reduction="mean")
+
+    assert "custom_call" not in cuda_text(loss, w, x)
+    assert "dot_general" not in cuda_text(jax.grad(loss), w, x)

@@ -8,7 +8,8 @@ import math
 
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.launch import Offer
-from jaxgemm._spec.formats import F64
+from jaxgemm._spec.formats import F32, F64
+from jaxgemm._spec.precision import is_highest
 
 # The least side and the fewest microseconds at which a product gains, with and without fusion.
 _FUSED, _ALONE = (256, 20), (1024, 150)
@@ -29,7 +30,8 @@ def why_xla_is_quicker(offer: Offer, gpu: Gpu) -> str | None:
     sides = gemm.rows, gemm.cols, gemm.depth
     is_aligned = all(side * gemm.a.dtype.itemsize % _ALIGNMENT == 0 for side in sides[1:])
     least_side, least_time = _FUSED if fuses or not is_aligned else _ALONE
-    if not gpu.is_hopper or gemm.a.dtype == F64:
+    is_plain_tf32 = gemm.a.dtype == F32 and is_aligned and not (fuses or is_highest(gemm.precision))
+    if not gpu.is_hopper or gemm.a.dtype == F64 or is_plain_tf32:
         return f"XLA's kernels for {gemm.a.dtype} are the quicker ones on an {gpu.name}"
     if min(sides) < least_side or offer.microseconds < least_time:
         return "at this size XLA is as quick, and fuses it with its neighbours"
