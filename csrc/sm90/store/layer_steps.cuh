@@ -9,6 +9,13 @@
 
 namespace jaxgemm::sm90 {
 
+template <int kCount>
+JAXGEMM_DEVICE void round_fragment(const float (&accum)[kCount], uint32_t* pairs) {
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i)
+    pairs[i] = pack_pair<DType::kBF16>(accum[2 * i], accum[2 * i + 1]);
+}
+
 template <class Mainloop, LayerStep::Kind kKind, bool kUnderNextTile = false,
           bool kTakesScores = false>
 struct WithStep : Mainloop {
@@ -175,13 +182,6 @@ class EarlyBias {
   static constexpr int kEach = kCols / kWarpSize;
   uint32_t bits_[kEach] = {};
 };
-
-template <int kCount>
-JAXGEMM_DEVICE void round_fragment(const float (&accum)[kCount], uint32_t* pairs) {
-#pragma unroll
-  for (int i = 0; i < kCount / 2; ++i)
-    pairs[i] = pack_pair<DType::kBF16>(accum[2 * i], accum[2 * i + 1]);
-}
 
 // Applies the factors and biases of both weights. The left half of a fragment is the gate's.
 template <int kCount>
