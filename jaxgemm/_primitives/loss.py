@@ -123,6 +123,7 @@ def _jvp(op: CrossEntropy, tangents: CrossEntropy, _: Sharding) -> tuple[Results
             "`linear_cross_entropy` has only first derivatives. For higher ones, write the loss "
             "with `jaxgemm.matmul` and `jax.nn.log_softmax`."
         )
+    op, tangents = (x.replace(method=x.method._replace(yields=False)) for x in (op, tangents))
     wanted = tuple(name for name, x in _movers(tangents)._asdict().items() if jax.tree.leaves(x))
     moves, of_weights = tangents.tokens._replace(weights=None), tangents.tokens.weights
     function = functools.partial(_with_gradients, wanted, _Types.of(op))
@@ -156,7 +157,7 @@ class _Types(tuple[object, ...]):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _with_gradients(wanted: tuple[str, ...], _: _Types, op: CrossEntropy) -> Results:
-    return cross_entropy(op.replace(method=op.method._replace(yields=True)))
+    return cross_entropy(op)
 
 
 def _forward(

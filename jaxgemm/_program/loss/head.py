@@ -70,7 +70,7 @@ class Method(NamedTuple):
     allows_fp8: bool  # Whether the fused route keeps its exponentials in block FP8.
     is_fused: bool | None = None  # This names the route, once `CrossEntropy.routed` has chosen it.
     vocabulary_axes: tuple[str, ...] = ()  # These mesh axes split the vocabulary.
-    yields: bool = False  # No backward pass needs the same logits again, so XLA may compute them.
+    yields: bool = True  # XLA may compute plain logits, unless a backward pass needs the same ones.
 
     @property
     def dtype(self) -> np.dtype:

@@ -13,7 +13,8 @@ from jaxgemm._spec.formats import BF16, F32, I32
 
 
 def softmax(slab: Slab, tokens: Tokens, is_read: bool) -> tuple[Softmax | None, Totals]:
-    (logits,) = slab.run(slab.logits(slab.rows(tokens.x), F32).replace(yields=slab.method.yields))
+    yields = slab.method.yields and slab.method.operand_dtype == F32
+    (logits,) = slab.run(slab.logits(slab.rows(tokens.x), F32).replace(yields=yields))
     step = slab.step(tokens.labels)
     return Softmax(logits), tokens.totals or slab.totals(step.apply(F32, logits), step.labels)
 
