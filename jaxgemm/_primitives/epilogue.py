@@ -41,7 +41,7 @@ def jvp(
 
     `saving(activation)` may serve instead: it gives the result, and the same before its activation.
     `operands_term` is `alpha` times the accumulator's tangent. None stands for zero. If the product
-    `is_jaxs` own, its terms' gradients are summed as they were there, so that XLA fuses them alike.
+    `is_jaxs` own, it and its terms' gradients are rounded as there, so XLA fuses them alike.
     """
     wide, activation = accumulator_dtype(dtype), epilogue.activation
     affine = epilogue.replace(activation=None)
@@ -64,7 +64,7 @@ def jvp(
     elif saving is not None:
         result, out = saving(activation)
     else:
-        out = multiply(epilogue=affine, dtype=wide)
+        out = multiply(epilogue=affine, dtype=dtype if is_jaxs else wide)
 
     like_out = functools.partial(
         jnp.broadcast_to, shape=out.shape, out_sharding=sharding_like(jax.typeof(out))
@@ -73,7 +73,7 @@ def jvp(
     summed_in = dtype if is_jaxs and {x.dtype for x in given} == {dtype} else wide
     tangent = total(like_out(x.astype(summed_in)) for x in given)
     if result is None:
-        result = Epilogue(activation=activation).apply(out).astype(dtype)
+        result = Epilogue(activation=activation).apply(out.astype(wide)).astype(dtype)
     if tangent is not None and activation is not None:
         tangent = _through(activation, out, tangent.astype(out.dtype))
     return result, None if tangent is None else tangent.astype(dtype)

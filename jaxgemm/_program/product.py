@@ -177,6 +177,7 @@ class Product(Op[Outputs]):
 
     def _accumulator(self, run: Run, dtype: np.dtype, **changes: object) -> jax.Array:
         epilogue = self.epilogue.replace(**changes)
+        dtype = self.dtype if self.yields else dtype  # JAX's own code rounded it first, too.
         return run(self.with_epilogue(epilogue, dtype=dtype, rounded_to=self.dtype))[0]
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxgemm._arrays.epilogue import ACTIVATIONS, accumulator_dtype
+from jaxgemm._arrays.epilogue import ACTIVATIONS, EXACT_GELU, accumulator_dtype
 from jaxgemm._spec.axes import Labels
 from jaxgemm._spec.formats import BF16, F16, F32
 from jaxgemm._transform.activations import Formula
@@ -12,6 +12,9 @@ from jaxgemm._transform.losses import fuse_losses
 from jaxgemm._transform.mlps import Policy, fuse_mlps
 from jaxgemm._transform.products import Product, Term, is_alone, open_product
 from jaxgemm._transform.shared_inputs import join_products
+
+# Only an MLP's kernels have the erf form, so elsewhere it stays in JAX's own equations.
+_IN_EPILOGUES = {name: x for name, x in ACTIVATIONS.items() if name != EXACT_GELU}
 
 
 def fuse(graph: Graph, policy: Policy = None) -> None:
@@ -55,7 +58,7 @@ def _activated(op: Op) -> Product | None:
         return None
     inner = (formula.ops | {source.producer}) - formula.constants - {op}
     if formula.dtypes <= {dtype, accumulator_dtype(dtype)} and is_private(inner, op):
-        product.activation = formula.name_in(ACTIVATIONS, [source])
+        product.activation = formula.name_in(_IN_EPILOGUES, [source])
     return product if product.activation else None
 
 

@@ -66,7 +66,7 @@ def by_rows(p, x):
         (lambda p, x: relu(x @ p["up"]), ["converted"]),
         (
             lambda p, x: jax.nn.gelu(x @ p["up"], approximate=False),
-            ["fused into gemm, with gelu_exact"],
+            ["converted"],
         ),
         (lambda p, x: (y := x @ p["up"]) * jax.nn.sigmoid(1.702 * y), ["converted"]),
         (lambda p, x: [(y := x @ p["up"]) + p["b"], y], ["converted"]),

@@ -226,6 +226,13 @@ def test_a_recipes_result_and_its_cotangent_stay_row_major():
     assert cuda_text(gradient, w, x).count("@LayoutConstraint") == 2
 
 
+@pytest.mark.parametrize(("dtype", "is_approximate"), [(BF16, False), (jnp.float16, True)])
+def test_an_activation_that_no_kernel_saves_reads_no_float32_product(dtype, is_approximate):
+    fast = jaxgemm.accelerate(lambda w, x: jax.nn.gelu(x @ w, approximate=is_approximate))
+    w, x = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((1024, 4096), (16384, 1024)))
+    assert "-> float32" not in str(jaxgemm.explain(gradient_of(fast), w, x))
+
+
 def test_what_xla_keeps_is_right(backend, rng):
     p, x = weights(rng, BF16, up=(64, 96), b=(96,), down=(96, 64)), normal(rng, (2, 8, 64)) / 4
     fast = jaxgemm.accelerate(relu_layer)

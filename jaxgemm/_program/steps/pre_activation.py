@@ -22,7 +22,8 @@ class SavePreActivation(Step):
         return "saving the pre-activation"
 
     def apply(self, dtype: np.dtype, *values: jax.Array) -> Outputs:
-        return ACTIVATIONS[self.activation](*values).astype(dtype), values[0].astype(dtype)
+        wide = values[0].astype(accumulator_dtype(dtype))
+        return ACTIVATIONS[self.activation](wide).astype(dtype), wide.astype(dtype)
 
     def compose(self, run: Run, accumulators: Sequence[Accumulator], dtype: np.dtype) -> Outputs:
         wide = accumulators[0](accumulator_dtype(dtype), activation=None)
