@@ -23,6 +23,14 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--quick", action="store_true", help="leave out the contenders that are not peers")
     add("--seed", type=int, default=0, help="of the suites that draw their cases (default: 0)")
     add("--draws", type=int, default=60, help="cases in each of those (default: 60)")
+    add("--repeats", type=int, default=Runner.repeats, help="of each call (default: %(default)s)")
+    add(
+        "--memory",
+        type=float,
+        default=Runner.gigabytes,
+        metavar="GB",
+        help="cases are prepared until they hold this much, and then timed (default: %(default)s)",
+    )
     add("--kernels", action="store_true", help="list what each call launched")
     add("--check", action="store_true", help="check tiny cases and time nothing; needs no GPU")
     add("--write", type=Path, metavar="PAGE", help="replace this page's tables")
@@ -56,7 +64,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
-    runner = Runner(options.quick, options.kernels)
+    runner = Runner(options.quick, options.kernels, options.repeats, options.memory)
     for name in options.suites:
         suite, text = SUITES[name], ""
         if suite.draw:

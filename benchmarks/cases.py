@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Case(NamedTuple):
     kind: str  # A dtype or a format.
-    sizes: tuple[int, int, int, int]
+    sizes: tuple[int, ...]
     label: str = ""
     axis: int = -1  # For `quantize`.
     in_mean: bool = True
@@ -13,6 +13,7 @@ class Case(NamedTuple):
     top_k: int = 1
     layers: int = 1
     vocabulary: int = 0
+    subscripts: str = ""  # For an einsum.
 
     @property
     def name(self) -> str:
@@ -24,7 +25,7 @@ def shrunk(cases: list[Case]) -> list[Case]:
     last_of_each_kind = {(case.kind, case.axis): case for case in cases}
     return [
         case._replace(
-            sizes=tuple(map(min, case.sizes, (2, 32, 384, 512))),
+            sizes=tuple(map(min, case.sizes, (9,) * 6 if case.subscripts else (2, 32, 384, 512))),
             layers=1,
             vocabulary=min(case.vocabulary, 256),
         )
@@ -46,6 +47,17 @@ DENSE = [
 ]
 
 FLOAT64 = [Case("float64", (1, 4096, 4096, 4096))]
+
+# Each letter has a size, in the alphabet's order.
+EINSUMS = [
+    Case(kind, sizes, f"`{subscripts}`", subscripts=subscripts)
+    for kind, subscripts, sizes in (
+        ("float32", "nui,uv->nvi", (3, 65536, 128, 128)),
+        ("bfloat16", "abc,ade->bdce", (512, 256, 32, 256, 32)),
+        ("float32", "bix,iox->box", (32, 64, 64, 4096)),
+        ("bfloat16", "ikc,jkc->ijc", (128, 384, 384, 384)),
+    )
+]
 
 BIAS_AND_GELU = [
     Case("bfloat16", (1, 4096, 4096, 4096)),

@@ -16,9 +16,9 @@ BF16_BOUND = 4e-3
 _SAMPLED = 96  # Rows and columns of each result that are checked in float64.
 
 
-def picks(size: int) -> np.ndarray:
+def picks(size: int, count: int = _SAMPLED) -> np.ndarray:
     """The indices that are checked, both edges included."""
-    return np.linspace(0, size - 1, _SAMPLED).astype(np.int32)
+    return np.linspace(0, size - 1, count).astype(np.int32)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

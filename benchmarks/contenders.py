@@ -13,15 +13,17 @@ from jax import lax
 from benchmarks.cases import Case
 
 BF16, F32 = jnp.bfloat16, jnp.float32
-OURS = "jaxgemm"
+OURS, COPY = "jaxgemm", "copy"
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}  # These options leave products to cuBLAS.
 _DRAWN_ON_HOST = 2**20
+_NOISE = 4_194_319  # It is a prime, so that no two rows of an array are equal.
 
 
 class Contender(NamedTuple):
     run: Callable[[], Any]
     error: Callable[[Any], float]  # Of the first run's result, as a multiple of what is allowed.
     peak_bytes: Callable[[], int] | None = None
+    is_left_to_xla: Callable[[], bool] = bool  # Then its time does not count as ours.
 
 
 class Suite(NamedTuple):
@@ -33,6 +35,7 @@ class Suite(NamedTuple):
     axes: str = "B x M x N x K"
     draw: Callable[[int, int], list[Case]] | None = None  # Other cases, from a seed and a count.
     ours: tuple[str, ...] = (OURS,)  # The table's speed-ups are the first one's.
+    one_at_a_time: bool = False  # A case may fill the GPU, or changes what other threads see.
 
 
 def jitted(function: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
@@ -60,18 +63,18 @@ def carrying(step: Callable[..., Any], start: Callable[[], Any], *args: Any) -> 
 
 @functools.cache
 def _noise() -> jax.Array:
-    return jax.random.normal(jax.random.key(0), (2**30 + 2**26,), F32)
+    return jnp.asarray(np.random.default_rng(0).standard_normal(_NOISE, np.float32))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _slice(noise: jax.Array, start: int, scale: float, shape: Any, dtype: Any) -> jax.Array:
-    part = lax.dynamic_slice_in_dim(noise, start, math.prod(shape))
-    return (scale * part).reshape(shape).astype(dtype)
+def _repeated(noise: jax.Array, start: int, scale: float, shape: Any, dtype: Any) -> jax.Array:
+    places = (lax.iota(jnp.uint32, math.prod(shape)) + jnp.uint32(start)) % noise.size
+    return (scale * noise[places]).reshape(shape).astype(dtype)
 
 
 def normal(shape: tuple[int, ...], dtype: Any = BF16, seed: int = 0, scale: float = 1) -> jax.Array:
-    """Slices of one draw: the generator takes longer to compile than a case takes to run."""
+    """Repeats of one draw: the generator takes longer to compile than a case takes to run."""
     if math.prod(shape) <= _DRAWN_ON_HOST:
         return jnp.array((scale * np.random.default_rng(seed).standard_normal(shape)).astype(dtype))
     # An odd stride, so that the rows of two arrays never line up.
-    return _slice(_noise(), seed * 1_000_003, float(scale), shape, jnp.dtype(dtype))
+    return _repeated(_noise(), seed * 1_000_003, float(scale), shape, jnp.dtype(dtype))

@@ -1,7 +1,8 @@
 """The peers that run through PyTorch. They get the same numbers, in the layouts they prefer."""
 
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ except ImportError:
 
 # Left out of the tables without PyTorch.
 NAMES = ("cuBLAS", "cuBLASLt", "torch._grouped_mm", "torch._scaled_mm")
+_PRECISION = threading.Lock()  # All threads share PyTorch's switch for TF32.
 
 
 def available() -> bool:
@@ -41,7 +43,8 @@ def _peer(set_up: Callable[..., Callable[[], Any]]) -> Callable[..., Callable[[]
 
         def run() -> Any:
             out = ready()()
-            torch.cuda.synchronize()
+            # A wait for the whole GPU would break a CUDA graph that another thread is capturing.
+            torch.cuda.current_stream().synchronize()
             return out
 
         return run
@@ -49,10 +52,22 @@ def _peer(set_up: Callable[..., Callable[[], Any]]) -> Callable[..., Callable[[]
     return make
 
 
+def _with_tf32(allowed: bool, function: Callable[..., Any], *args: Any) -> Any:
+    with _PRECISION:
+        torch.backends.cuda.matmul.allow_tf32 = allowed
+        return function(*args)
+
+
 @_peer
-def bmm(a: jax.Array, b: jax.Array) -> Callable[[], Any]:
-    torch.backends.cuda.matmul.allow_tf32 = True  # As JAX does by default.
-    return functools.partial(torch.bmm, to_torch(a), to_torch(b))
+def bmm(a: jax.Array, b: jax.Array, tf32: bool = True) -> Callable[[], Any]:
+    return functools.partial(_with_tf32, tf32, torch.bmm, to_torch(a), to_torch(b))
+
+
+@_peer
+def einsums(products: Sequence[tuple[str, jax.Array, jax.Array]], tf32: bool) -> Callable[[], Any]:
+    """PyTorch transposes where cuBLAS needs it, and the results are row-major, as JAX's are."""
+    given = [(subscripts, to_torch(a), to_torch(b)) for subscripts, a, b in products]
+    return lambda: [_with_tf32(tf32, torch.einsum, *x).contiguous() for x in given]
 
 
 @_peer

@@ -3,21 +3,34 @@
 import collections
 import contextlib
 import dataclasses
+import gc
 import itertools
+import math
 import statistics
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import NamedTuple
 
 import jax
 
 from benchmarks import cublas
 from benchmarks.cases import Case, shrunk
-from benchmarks.contenders import OURS, Contender, Suite
+from benchmarks.contenders import COPY, OURS, Contender, Suite
 from benchmarks.page import row
-from jaxgemm._cuda.tuning.timing import time_in_turns
+from jaxgemm._cuda.tuning.timing import REPEATS, Timing, time_in_turns
 
 _SHORTEST = 10  # Microseconds. A drawn case that is quicker than this times mostly its launch.
+_THREADS = 8
+_BY_XLA = " (by XLA)"
+_Prepared = tuple[Case, dict[str, Contender]]  # It has the contenders whose results are right.
+
+
+class _Draw(NamedTuple):
+    over_peers: float
+    over_copy: float
+    is_ours: bool  # A product that is left to XLA counts in no mean.
 
 
 @dataclasses.dataclass
@@ -26,6 +39,8 @@ class Runner:
 
     quick: bool = False
     show_kernels: bool = False
+    repeats: int = REPEATS
+    gigabytes: float = 4  # Once the prepared cases hold this much, no more are started.
     failures: list[str] = dataclasses.field(default_factory=list)
 
     def check(self, suite: Suite) -> Iterator[str]:
@@ -42,8 +57,7 @@ class Runner:
         peers = [name for name in suite.peers if name in columns]
         yield row("case", suite.axes, *columns, f"over {' or '.join(peers) or '(no peer)'}")
         yield row(*["---"] * 2, *["---:"] * (len(columns) + 1))
-        for case in suite.cases:
-            cells, times = self._measure(suite, case)
+        for case, cells, times in self._measured(suite):
             # Without its fastest peer a case would look better than it is.
             if all(name in times for name in peers) and peers:
                 for name in times.keys() & speed_ups.keys():
@@ -66,23 +80,33 @@ class Runner:
     def summary(self, suite: Suite) -> Iterator[str]:
         """A row for each kind of case, and one for all. The cases themselves go to stderr."""
         peers = [name for name in suite.peers if name in self._columns(suite)]
-        by_kind = collections.defaultdict(list)
-        for case in suite.cases:
-            cells, times = self._measure(suite, case)
+        rows = collections.defaultdict(list)
+        for case, cells, times in self._measured(suite):
             print(_describe(case), cells, file=sys.stderr, flush=True)
-            if peers and all(name in times for name in (OURS, *peers)):
-                quickest = min(times[name] for name in peers)
-                by_kind[case.kind] += [quickest / times[OURS]] * (quickest >= _SHORTEST)
-        rows = {kind: ratios for kind, ratios in by_kind.items() if ratios}
+            is_whole = peers and all(name in times for name in (OURS, *peers))
+            if is_whole and (quickest := min(times[name] for name in peers)) >= _SHORTEST:
+                ratios = (x / times[OURS] for x in (quickest, times.get(COPY, math.nan)))
+                rows[case.kind].append(_Draw(*ratios, is_ours=_BY_XLA not in cells[OURS]))
         if len(rows) > 1:
             rows["all"] = list(itertools.chain(*rows.values()))
-        over = f"over {' or '.join(peers) or '(no peer)'}"
-        yield row("product", "cases", "under 1.0x", "under 0.95x", "worst", over)
-        yield row(*["---"] * 2, *["---:"] * 4)
-        for kind, ratios in rows.items():
-            under = (str(sum(x < floor for x in ratios)) for floor in (1, 0.95))
-            figures = min(ratios), statistics.geometric_mean(ratios)
-            yield row(kind, f"{len(ratios)} draws", *under, *(f"{x:.3f}x" for x in figures))
+        columns: dict[str, Callable[[list[_Draw]], str]] = {
+            "left to XLA": lambda draws: str(sum(not x.is_ours for x in draws)),
+            "under 1.0x": lambda draws: str(sum(x.over_peers < 1 for x in draws if x.is_ours)),
+            "under 0.95x": lambda draws: str(sum(x.over_peers < 0.95 for x in draws)),
+            "worst": lambda draws: f"{min(x.over_peers for x in draws):.3f}x",
+            "over a copy": lambda draws: _mean([x.over_copy for x in draws if x.is_ours]),
+            f"over {' or '.join(peers) or '(no peer)'}": lambda draws: _mean(
+                [x.over_peers for x in draws if x.is_ours]
+            ),
+        }
+        if all(x.is_ours for draws in rows.values() for x in draws):
+            del columns["left to XLA"]
+        if COPY not in self._columns(suite):
+            del columns["over a copy"]
+        yield row("product", "cases", *columns)
+        yield row(*["---"] * 2, *["---:"] * len(columns))
+        for kind, draws in rows.items():
+            yield row(kind, f"{len(draws)} draws", *(cell(draws) for cell in columns.values()))
         yield ""
         yield f"Geometric means on {_machine()}."
 
@@ -90,20 +114,51 @@ class Runner:
         names = (*suite.ours, *suite.peers, *(() if self.quick else suite.others))
         return tuple(name for name in names if name not in cublas.NAMES or cublas.available())
 
-    def _measure(self, suite: Suite, case: Case) -> tuple[dict[str, str], dict[str, float]]:
-        """The text of each contender's cell, and the times of those that have one."""
-        cells, times = dict.fromkeys(self._columns(suite), "failed"), {}
-        with self._running(suite, case):
-            passing = {name: found[0] for name, found in self._passing(suite, case).items()}
-            timings = time_in_turns([x.run for x in passing.values()]) if passing else []
-            for (name, contender), timing in zip(passing.items(), timings, strict=True):
-                times[name], cells[name] = timing.microseconds, f"{timing.microseconds:.1f}"
-                if contender.peak_bytes:
-                    cells[name] += f" (peak {contender.peak_bytes() / 2**30:.2f} GiB)"
-                if self.show_kernels and name in suite.ours:
-                    for kernel, microseconds in timing.kernels:
-                        print(f"    {microseconds:8.1f}  {kernel[:150]}", file=sys.stderr)
-        return cells, times
+    def _measured(self, suite: Suite) -> Iterator[tuple[Case, dict[str, str], dict[str, float]]]:
+        """Each case, the text of each contender's cell, and the times of those that have one."""
+        waiting = collections.deque(suite.cases)
+        while waiting:
+            yield from self._timed(suite, self._prepared(suite, waiting))
+
+    def _prepared(self, suite: Suite, waiting: collections.deque[Case]) -> list[_Prepared]:
+        """Compiles and checks the next cases in threads, as many as the memory holds."""
+
+        def prepare(case: Case) -> _Prepared:
+            with self._running(suite, case):
+                return case, {name: found[0] for name, found in self._passing(suite, case).items()}
+            return case, {}
+
+        gc.collect()  # The arrays of earlier cases may be held by cycles.
+        limit, started = _bytes_in_use() + self.gigabytes * 1e9, []
+        with futures.ThreadPoolExecutor(_THREADS) as pool:
+            while waiting and not (started and (suite.one_at_a_time or _bytes_in_use() > limit)):
+                started.append(pool.submit(prepare, waiting.popleft()))
+                # One more thread joins for each case that ends, by when its memory is known.
+                running = [x for x in started if not x.done()]
+                if len(running) >= min(_THREADS, 2 + len(started) - len(running)):
+                    futures.wait(running, return_when=futures.FIRST_COMPLETED)
+        return [x.result() for x in started]
+
+    def _timed(
+        self, suite: Suite, group: list[_Prepared]
+    ) -> Iterator[tuple[Case, dict[str, str], dict[str, float]]]:
+        """One profile serves all the cases, since starting one takes longer than most of them."""
+        calls = [_mode(case)(x.run) for case, passing in group for x in passing.values()]
+        timings = iter(list[Timing]())
+        with self._surviving(f"{suite.title}, timing {len(group)} cases"):
+            timings = iter(time_in_turns(calls, self.repeats) if calls else [])
+        for case, passing in group:
+            cells, times = dict.fromkeys(self._columns(suite), "failed"), {}
+            with self._running(suite, case):
+                for (name, contender), timing in zip(passing.items(), timings, strict=False):
+                    times[name], cells[name] = timing.microseconds, f"{timing.microseconds:.1f}"
+                    if contender.peak_bytes:
+                        cells[name] += f" (peak {contender.peak_bytes() / 2**30:.2f} GiB)"
+                    cells[name] += _BY_XLA * contender.is_left_to_xla()
+                    if self.show_kernels and name in suite.ours:
+                        for kernel, microseconds in timing.kernels:
+                            print(f"    {microseconds:8.1f}  {kernel[:150]}", file=sys.stderr)
+            yield case, cells, times
 
     def _passing(self, suite: Suite, case: Case) -> dict[str, tuple[Contender, float]]:
         """The contenders whose results are right, with their errors."""
@@ -119,7 +174,7 @@ class Runner:
     @contextlib.contextmanager
     def _running(self, suite: Suite, case: Case) -> Iterator[None]:
         what = f"{suite.title}, {_describe(case)}"
-        with self._surviving(what), jax.enable_x64(case.kind == "float64"):
+        with self._surviving(what), _mode(case):
             yield
 
     @contextlib.contextmanager
@@ -129,6 +184,21 @@ class Runner:
         except Exception:
             self.failures.append(what)
             print(f"FAILED: {what}\n{traceback.format_exc(limit=-4)}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _mode(case: Case) -> Iterator[None]:
+    """JAX keeps this switch for each thread. As a decorator, it is set at each call."""
+    with jax.enable_x64(case.kind == "float64"):
+        yield
+
+
+def _bytes_in_use() -> int:
+    return (jax.devices()[0].memory_stats() or {}).get("bytes_in_use", 0)
+
+
+def _mean(ratios: list[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):.3f}x" if ratios else ""
 
 
 def _machine() -> str:

@@ -1,12 +1,14 @@
 """For each table: its cases, and who competes."""
 
 import functools
+from collections.abc import Callable
 
 from benchmarks import (
     accelerated,
     cases,
     decoding,
     dense,
+    einsums,
     grouped,
     layers,
     loss,
@@ -16,13 +18,20 @@ from benchmarks import (
     training,
     whole_layers,
 )
-from benchmarks.contenders import Suite
+from benchmarks.cases import Case
+from benchmarks.contenders import COPY, Suite
 
 _GROUPED_AXES = "groups x M x N x K"
 _BLOCK_AXES = "batch x tokens x MLP x width"
 _LAYER_AXES = "1 x tokens x out x in"
 _draw_bf16 = functools.partial(layers.draw, list(dense.LAYER_PRODUCTS))
 _draw_fp8 = functools.partial(layers.draw, ["block FP8"])
+
+
+def _of_einsums(title: str, draw: Callable[..., list[Case]], **options: object) -> Suite:
+    draw = functools.partial(draw, **options)
+    return Suite(title, draw(), einsums.contenders, ("JAX", "cuBLAS"), (COPY,), draw=draw)
+
 
 SUITES = {
     "real": Suite(
@@ -43,6 +52,23 @@ SUITES = {
     ),
     "dense": Suite("Dense", cases.DENSE, dense.matmul, ("jnp.matmul", "cuBLAS")),
     "float64": Suite("float64", cases.FLOAT64, dense.matmul, ("jnp.matmul",)),
+    "batches": _of_einsums("Small matrices under vmap", einsums.draw_batches),
+    "batch-calls": _of_einsums(
+        "Small matrices, called in other ways", einsums.draw_batches, calls=einsums.CALLS
+    ),
+    "batch-gradients": _of_einsums(
+        "Gradients of small matrices",
+        einsums.draw_batches,
+        calls=("vmap", *einsums.CALLS, "vmap"),
+        trains=True,
+    ),
+    "einsums": Suite(
+        "einsum", cases.EINSUMS, einsums.contenders, ("JAX",), ("cuBLAS", COPY), "sizes, a to z"
+    ),
+    "drawn-einsums": _of_einsums("Drawn einsums", einsums.draw_einsums),
+    "einsum-gradients": _of_einsums(
+        "Gradients of drawn einsums", einsums.draw_einsums, trains=True
+    ),
     "gemm": Suite("gemm with bias and GELU", cases.BIAS_AND_GELU, dense.bias_and_gelu, ("JAX",)),
     "accumulate": Suite(
         "gemm into a float32 sum", cases.ACCUMULATE, dense.accumulate, ("JAX", "cuBLAS")
@@ -153,4 +179,8 @@ SUITES = {
         (models.PEER,),
         axes="models x rows x in x out",
     ),
+}
+SUITES |= {
+    name: SUITES[name]._replace(one_at_a_time=True)
+    for name in ("portable", "portable-grouped", "moe", "loss", "decoding", "accelerate", "models")
 }

@@ -3,6 +3,7 @@
 import math
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -49,11 +50,9 @@ def test_checks_notice_an_edge_and_a_nan():
     assert math.isnan(checks.distance((a, b.at[0, 0, 0].set(jnp.nan)), (a, b)))
 
 
-def test_large_operands_are_slices_of_one_draw(monkeypatch):
-    noise = np.arange(2**21 + 2**10, dtype=np.float32)
-    monkeypatch.setattr(contenders, "_noise", lambda: jnp.asarray(noise))
-    x = normal((1025, 1024), "float32", seed=1, scale=2)
-    np.testing.assert_array_equal(x.ravel(), 2 * noise[1_000_003:][: x.size])
+def test_large_operands_repeat_one_draw():
+    x, noise = normal((4100, 1024), "float32", seed=1, scale=2), np.asarray(contenders._noise())
+    np.testing.assert_array_equal(x.ravel(), 2 * np.resize(np.roll(noise, -1_000_003), x.size))
 
 
 def made_up(case):
@@ -69,7 +68,7 @@ def made_up(case):
 
 @pytest.fixture
 def made_up_suite(monkeypatch):
-    def time_in_turns(calls):
+    def time_in_turns(calls, repeats):
         return [SimpleNamespace(microseconds=call(), kernels=[]) for call in calls]
 
     cases = [Case(kind, (1, 2, 3, 4)) for kind in ("unbuildable", "wrong", "fine")]
@@ -109,6 +108,34 @@ def test_drawn_cases_are_summed_up(made_up_suite):
         f"| {kind} | {count} draws | 0 | 0 | 2.500x | 2.500x |"
         for kind, count in (("a", 2), ("b", 1), ("all", 3))
     ]
+
+
+def test_cases_share_a_profile_until_the_memory_is_full(made_up_suite, monkeypatch):
+    made, profiles, timer = [], [], runner.time_in_turns
+
+    def contenders_of(case):
+        made.append(case)
+        wide = Contender(lambda: 20.0 if jax.config.jax_enable_x64 else 10.0, lambda out: 0)
+        return {"jaxgemm": wide, "peer": Contender(lambda: 40.0, lambda out: 0)}
+
+    monkeypatch.setattr(runner, "_bytes_in_use", lambda: len(made) * 1e9)
+    monkeypatch.setattr(runner, "time_in_turns", lambda *x: profiles.append(x) or timer(*x))
+    cases = [Case(kind, (1,)) for kind in ("float64", "float32") * 15]
+    suite = Suite("Made up", cases, contenders_of, ("peer",))
+    lines = list(runner.Runner(gigabytes=4).table(suite))
+    assert [line.split()[-2] for line in lines[2:32]] == ["2.000x", "4.000x"] * 15
+    assert 2 <= len(profiles) <= 6
+
+
+def test_a_product_left_to_xla_counts_in_no_mean(made_up_suite):
+    def contenders_of(case):
+        is_left = case.label == "left"
+        ours = Contender(lambda: 50.0 if is_left else 10.0, lambda out: 0, None, lambda: is_left)
+        return {"jaxgemm": ours, "peer": Contender(lambda: 40.0, lambda out: 0)}
+
+    cases = [Case("a", (1,), label) for label in ("left", "kept")]
+    lines = list(runner.Runner().summary(Suite("Made up", cases, contenders_of, ("peer",))))
+    assert lines[2] == "| a | 2 draws | 1 | 0 | 1 | 0.800x | 4.000x |"
 
 
 def test_quick_runs_only_the_peers(made_up_suite):
