@@ -8,6 +8,7 @@ from pathlib import Path
 # Before JAX starts: CPU devices to shard over, and a GPU that several workers can share.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "2")  # Each worker's idle threads would spin.
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # The plugin may only compile.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_cpu_parallel_codegen_split_count=1"
@@ -83,12 +84,12 @@ def has_library():
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_once():
-    """Without a GPU, all workers and later runs share what XLA has compiled."""
-    if not has_gpu():
-        lru_cache.LRUCache.put = functools.partialmethod(put_atomically, lru_cache.LRUCache.put)
-        jax.config.update("jax_compilation_cache_dir", str(PROGRAMS))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        compilation_cache.reset_cache()
+    """All workers and later runs share what XLA has compiled."""
+    lru_cache.LRUCache.put = functools.partialmethod(put_atomically, lru_cache.LRUCache.put)
+    jax.config.update("jax_compilation_cache_dir", str(PROGRAMS))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    compilation_cache.reset_cache()
 
 
 def put_atomically(cache, put, key, value):
@@ -101,10 +102,9 @@ def put_atomically(cache, put, key, value):
 
 @pytest.fixture(scope="session", autouse=True)
 def trace_quickly():
-    """Without a GPU, tracing and lowering take much of the time."""
-    if not has_gpu():
-        jax.config.update("jax_traceback_in_locations_limit", 0)
-        gc.set_threshold(100_000)
+    """Tracing and lowering take much of the time."""
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(100_000)
 
 
 def is_emulated(item):
