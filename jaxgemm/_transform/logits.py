@@ -5,6 +5,7 @@ token. A loss is a Form in which only the log-sum-exp and the label's logit are 
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
@@ -55,6 +56,8 @@ class Form:
     # zeros.
     kind: Literal["linear", "exp", "picked"] = "linear"
     labels: Labels | None = None
+    # These factors of what is picked, as from a mask, broadcast to one number for each token.
+    weights: tuple[tuple[Value, tuple[int, ...]], ...] = ()
 
     @property
     def is_logits(self) -> bool:
@@ -182,6 +185,8 @@ def _multiply(op: Op, form: Form, forms: Operands) -> Form | None:
     is_as_large = other.aval.shape == op.outputs[0].aval.shape
     if op.name == "mul" and is_as_large and (picked := _times_one_hot(form, other)):
         return picked
+    if op.name == "mul" and other.aval.size != 1:
+        return _weighted(form, other, op.outputs[0])
     if form.is_logits and head.cap is None:
         return form.then(op.name, other) if other.aval.size == 1 else None
     found = known(other) if other.aval.size == 1 else None
@@ -193,9 +198,28 @@ def _multiply(op: Op, form: Form, forms: Operands) -> Form | None:
     return form.times(number)
 
 
-def _times_one_hot(form: Form, mask: Value) -> Form | None:
-    if not (found := two_valued(mask)) or form.axis is None or form.kind != "linear" or form.labels:
+def _weighted(form: Form | None, weights: Value, result: Value) -> Form | None:
+    if not form or form.kind != "picked" or form.axis is None:
         return None
+    shape = result.aval.shape
+    is_column = weights.aval.shape[form.axis :][:1] == (1,)
+    if not is_column or not jnp.issubdtype(weights.aval.dtype, jnp.floating):
+        return None
+    column = *shape[: form.axis], 1, *shape[form.axis + 1 :]
+    return form.replace(weights=(*form.weights, (weights, column)))
+
+
+def _times_one_hot(form: Form, mask: Value) -> Form | None:
+    if form.axis is None or form.kind != "linear" or form.labels:
+        return None
+    if not (found := two_valued(mask)):
+        factors = mask.producer.inputs if mask.producer and mask.producer.name == "mul" else []
+        each = (
+            _weighted(_times_one_hot(form, one_hot), weights, mask)
+            for one_hot, weights in itertools.permutations(factors, 2)
+            if one_hot.aval.shape == mask.aval.shape
+        )
+        return next(filter(None, each), None)
     op, (off, on) = found[0], map(float, found[1])
     shape, is_one_hot = mask.aval.shape, on and math.isfinite(on) and not off
     if not is_one_hot or shape[form.axis :][:1] != (form.head.sizes[1],):
@@ -264,7 +288,8 @@ def _reduce(op: Op, form: Form, _: Operands) -> Form | None:
     if form.kind == "exp" and form.terms.get(LOGITS) == 1 and LSE not in form.terms:
         terms = {LSE if x == LOGITS else x: n for x, n in form.terms.items()}
         return form.replace(axis=None, terms=terms)
-    return form.replace(axis=None, kind="linear") if form.kind == "picked" else None
+    is_picked = form.kind == "picked" and not form.weights
+    return form.replace(axis=None, kind="linear") if is_picked else None
 
 
 def _new_shift(op: Op, form: Form, forms: Operands) -> Form | None:

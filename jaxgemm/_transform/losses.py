@@ -21,6 +21,7 @@ from jaxgemm._transform.graph import Evaluator, Graph, Op, Operand, Value
 from jaxgemm._transform.logits import (
     LABEL,
     LOGITS,
+    LSE,
     LSE_IF_LABELLED,
     Form,
     Head,
@@ -40,6 +41,7 @@ class _Uses:
     losses: dict[Op, Form] = dataclasses.field(default_factory=dict)
     choices: dict[Op, Form] = dataclasses.field(default_factory=dict)  # Each is an `argmax`.
     others: list[str] = dataclasses.field(default_factory=list)
+    has_softmax: bool = False
 
 
 def fuse_losses(graph: Graph) -> None:
@@ -50,6 +52,8 @@ def fuse_losses(graph: Graph) -> None:
                 product.outcome = FUSED_WITH_LOSS
             except Unsupported as reason:
                 product.remark = f"not fused with its loss since {reason}"
+        elif uses.has_softmax and uses.others:
+            product.remark = f"not fused with a loss since {uses.others[0].removesuffix(' too')}"
     graph.prune()
 
 
@@ -104,6 +108,7 @@ def _follow(
         found[form.head.product].losses[op] = form
     else:
         forms[op.outputs[0]] = form
+        found[form.head.product].has_softmax |= form.kind == "linear" and LSE in form.terms
     return True
 
 
@@ -133,7 +138,8 @@ def _fuse(graph: Graph, uses: _Uses) -> None:
     early = [op for op in graph.ops[:place] if op not in late]
     graph.ops = [*early, fused, *late, *graph.ops[place:]]
     for op, each in uses.losses.items():
-        op.rewrite, op.inputs = _Losses(each, op.inputs[0].aval.shape), fused.outputs[:2]
+        op.rewrite = _Losses(each, op.inputs[0].aval.shape)
+        op.inputs = [*fused.outputs[:2], *(value for value, _ in each.weights)]
     for op in uses.choices:
         op.rewrite, op.inputs = _as_result, fused.outputs[2:]
 
@@ -248,13 +254,16 @@ class _Losses:
     shape: tuple[int, ...]  # Of the operand, which a sum may reduce along the tokens too.
 
     def __call__(self, evaluator: Evaluator, op: Op, arrays: list[Operand]) -> list[Operand]:
-        (losses, is_labelled), form = arrays, self.form
+        (losses, is_labelled, *weights), form = arrays, self.form
         if LSE_IF_LABELLED in form.terms:
             is_held = form.labels and form.labels.out_of_range == "hold"
             losses = jnp.where(is_labelled, losses, lax.stop_gradient(losses) if is_held else 0)
         if form.labels and form.labels.out_of_range == "nan":
             losses += jnp.where(is_labelled, 0, math.nan)
         losses *= -form.terms[LABEL]
+        for x, (_, column) in zip(weights, form.weights, strict=True):
+            x = jnp.broadcast_to(evaluator.dense(x, "it weighs a loss"), column)
+            losses *= x.reshape(losses.shape)
         if form.axis is not None:
             shape = (*self.shape[: form.axis], 1, *self.shape[form.axis + 1 :])
             losses = lax.reduce_sum(losses.reshape(shape), op.params["axes"])

@@ -35,6 +35,12 @@ LOSSES = {
     "log_softmax, where": lambda z, y: jnp.where(
         y[..., None] == jnp.arange(V), jax.nn.log_softmax(z), 0
     ).sum(-1),
+    "masked targets": lambda z, y: (
+        -jnp.sum(jax.nn.log_softmax(z) * (one_hot(y) * (y != 9).astype(F32)[..., None]))
+    ),
+    "weighed before the sum": lambda z, y: (
+        jax.nn.log_softmax(z) * one_hot(y) * jnp.arange(3.0)[:, None] * (y > 0)[..., None]
+    ).sum(-1),
     "soft targets": lambda z, y: -((one_hot(y) * 0.5 + 0.0) * jax.nn.log_softmax(z)).sum(-1),
     "selected targets": lambda z, y: optax.softmax_cross_entropy(
         z,
@@ -192,6 +198,7 @@ UNFUSED = {
     "returned": (lambda z, y, loss: (loss(z, y), z), "its logits are returned too"),
     "read": (lambda z, y, loss: loss(z, y) + jnp.square(z).mean(), "`square` reads its logits too"),
     "self-labelled": (lambda z, y, loss: loss(z, z.argmax(-1)), "its labels depend on its logits"),
+    "smoothed": (lambda z, y, _: LOOKALIKES["soft labels"](z, y), "`mul` reads its logits"),
     "two labels": (lambda z, y, loss: loss(z, y) + loss(z, y[::-1]), "several sets of labels"),
 }
 
@@ -219,6 +226,10 @@ LOOKALIKES = {
     "a user's own rule": lambda z, y: halved_normaliser(z) - picked(z, y),
     "along the tokens": lambda z, y: -picked(jax.nn.log_softmax(z, 1), y),
     "soft labels": lambda z, y: optax.softmax_cross_entropy(z, 0.9 * one_hot(y) + 0.1 / V),
+    "weighed classes": lambda z, y: (jax.nn.log_softmax(z) * (one_hot(y) * jnp.arange(V))).sum(-1),
+    "a masked logit": lambda z, y: (
+        jax.nn.logsumexp(z, -1) - (z * one_hot(y) * (y > 3)[..., None]).sum(-1)
+    ),
     "classes in another order": lambda z, y: (
         -((y[..., None] == jnp.arange(V)[::-1]) * jax.nn.log_softmax(z)).sum(-1)
     ),
@@ -244,7 +255,8 @@ def test_what_only_looks_like_the_loss_is_left(given, name):
         return LOOKALIKES[name](x @ p["w"], labels)
 
     fast = jaxgemm.accelerate(model)
-    assert outcomes(fast, *given, LABELS) == ["converted: w"]
+    (outcome,) = outcomes(fast, *given, LABELS)
+    assert outcome.startswith("converted: w")
     assert_alike(fast(*given, LABELS), model(*given, LABELS), 3e-3)
 
 
