@@ -172,6 +172,14 @@ class Graph:
             for body in op.bodies if enters(op) else ():
                 yield from body.all_ops(enters)
 
+    def add_in_place_of(self, op: Op, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """Appends what `function` does, at `op`'s place in the source. Pytrees hold Values here."""
+        with op.context():
+            types = jax.tree.map(lambda x: x.aval, operands)
+            jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*types)
+        values = self._add(jaxpr, jax.tree.leaves(operands), op.names, op.callers)
+        return jax.tree.unflatten(jax.tree.structure(results), values)
+
     def _add(
         self,
         closed: ClosedJaxpr | Jaxpr,

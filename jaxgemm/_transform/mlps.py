@@ -192,7 +192,19 @@ def _layer_ending_at(op: Op, policy: Policy) -> tuple[list[_Branch], Activation,
     # In other dtypes `mlp` is only an epilogue, which would lose them.
     if not holds or not _pays(first) or (names != Names() and dtype != BF16):
         raise Unsupported("the products do not make a layer")
+    # A policy that saves products would keep the kernel's hidden rows too. Only ReLU's are free,
+    # since they stand in for u, and `everything_saveable` keeps them in JAX as well.
+    keeps_hidden = hidden.producer and _is_saved(hidden.producer, policy)
+    if dtype == BF16 and not keeps_hidden and (activation != "relu" or first[1:]):
+        are_saved = names.are_saved or all(_is_saved(x.product.op, policy) for x in first)
+        names = names._replace(are_saved=are_saved)
     return first, Activation(activation, None, names), ops
+
+
+def _is_saved(op: Op, policy: Policy) -> bool:
+    types = (x.aval for x in op.equation.invars)
+    answer = policy and policy(op.equation.primitive, *types, **op.params)
+    return bool(answer) and answer is not Recompute
 
 
 def _names(formula: Formula, arguments: list[Value], first: list[_Branch], policy: Policy) -> Names:
@@ -206,14 +218,10 @@ def _names(formula: Formula, arguments: list[Value], first: list[_Branch], polic
         else:
             after.append(op)
 
-    def is_saved(op: Op) -> bool:
-        answer = policy and policy(op.equation.primitive, op.inputs[0].aval, **op.params)
-        return bool(answer) and answer is not Recompute
-
     *of_first, of_hidden = (
         tuple(sorted(op.params["name"] for op in ops)) for ops in (*before, after)
     )
-    are_saved = all(any(map(is_saved, ops)) for ops in before)
+    are_saved = all(any(_is_saved(op, policy) for op in ops) for ops in before)
     return Names(tuple(of_first) * any(of_first), of_hidden, are_saved)
 
 

@@ -10,6 +10,7 @@ import jax
 from jaxgemm._layers.recording import is_recording
 from jaxgemm._primitives.quantized_product import Recipe
 from jaxgemm._transform.casts import sink_casts
+from jaxgemm._transform.concatenations import separate_weights
 from jaxgemm._transform.defaults import spared_weights
 from jaxgemm._transform.evaluation import Evaluation
 from jaxgemm._transform.finding import find_products
@@ -44,6 +45,8 @@ class Trace:
             jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*types)
         graph = Graph(jaxpr)
         find_weights(graph, weights)
+        if separate_weights(graph):
+            find_weights(graph, weights)
         return cls(graph, operands, jax.tree.structure(results), list(find_products(graph)))
 
     @property

@@ -56,6 +56,10 @@ def stacked(p, x):
     return gelu(both[..., 0, :]) * both[..., 1, :]
 
 
+def concatenated(p, x):
+    return x @ jnp.concatenate([p["gate"].T, p["up"].T]).T + p["bb"]
+
+
 def named(p, x):
     g, u = checkpoint_name(x @ p["gate"], "g"), checkpoint_name(x @ p["up"], "u")
     return checkpoint_name(silu(g) * u, "hidden")
@@ -76,6 +80,11 @@ HIDDEN = {
     "interleaved": (
         lambda p, x: glu(silu, *jnp.unstack((x @ p["joined"]).reshape(2, 16, N, 2), axis=-1)),
         "silu",
+    ),
+    "concatenated here": (lambda p, x: glu(silu, *jnp.split(concatenated(p, x), 2, -1)), "silu"),
+    "stacked here": (
+        lambda p, x: stacked({"stacked": jnp.stack([p["gate"], p["up"]])}, x),
+        "gelu",
     ),
     "named": (named, "silu"),
     "reordered": (lambda p, x: (x @ p["up"]) * (g := x @ p["gate"]) * jax.nn.sigmoid(g), "silu"),
@@ -183,6 +192,31 @@ def test_a_likeness_does_not(p, x, hidden):
     assert_like_float32(jaxgemm.accelerate(function), function, p, x)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda y: y,
+        lambda y: (y[..., :N], y[..., 1 : N + 1]),
+        lambda y: (y[..., :N], y.max()),
+        lambda y: y[..., ::2],
+    ],
+)
+def test_weights_stay_joined_unless_the_result_is_cut_where_they_meet(p, x, read):
+    def function(p, x):
+        return read(concatenated(p, x)), x @ p["joined"]
+
+    fast = jaxgemm.accelerate(function)
+    assert len(outcomes(fast, p, x)) == 2
+    assert_alike(fast(p, x), function(p, x), 1e-2)
+
+
+def test_weights_that_the_function_joins_can_be_quantized(p, x):
+    function = functools.partial(layer, HIDDEN["concatenated here"][0])
+    small = jaxgemm.quantize_weights(function, p, x, format="mxfp8")
+    assert {name for name, w in small.items() if w is not p[name]} == {"gate", "up", "down"}
+    assert_alike(jaxgemm.accelerate(function)(small, x), function(decoded(small, p), x), 3e-2)
+
+
 def test_a_large_weight_is_not_copied_for_a_few_tokens():
     function = jaxgemm.accelerate(
         functools.partial(layer, lambda p, x: glu(silu, *jnp.split(x @ p["joined"], 2, -1)))
@@ -209,6 +243,21 @@ def test_a_checkpoint_saves_what_it_names(p, x, recipe, saved, reruns):
 
     assert (products(fast) > products(everything)) == reruns
     assert_alike(*(with_gradients(f, (0, 1))(p, x) for f in (fast, everything)), 1e-2)
+
+
+@pytest.mark.parametrize("name", ["named", "by hand", "relu"])
+def test_a_policy_of_products_saves_no_more_than_in_jax(p, x, name):
+    function = functools.partial(layer, HIDDEN[name][0])
+    function = jax.checkpoint(function, policy=jax.checkpoint_policies.dots_saveable)
+
+    def saved(function):
+        kept = jax.tree.leaves(jax.eval_shape(lambda p, x: jax.vjp(function, p, x)[1], p, x))
+        return sum(leaf.nbytes for leaf in map(jnp.zeros_like, kept) if leaf.shape == (2, 16, N))
+
+    fast = jaxgemm.accelerate(function)
+    assert all("fused into mlp" in each for each in outcomes(fast, p, x))
+    assert saved(fast) == saved(function) > 0
+    assert_like_float32(fast, function, p, x)
 
 
 def projections(p, x):

@@ -205,6 +205,19 @@ def test_no_float32_array_of_the_hidden_width_is_written(between):
     assert not re.search(r"f32\[(1,)*8192,4096\]", text[text.index("\nENTRY") :])
 
 
+def test_fp8_saves_less_than_bf16_for_the_backward_pass():
+    shapes = {"up": (1024, 4096), "b": (4096,), "down": (4096, 1024)}
+    p = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in shapes.items()}
+    x = jax.ShapeDtypeStruct((8192, 1024), BF16)
+
+    def saved(recipe):
+        fast = accelerated(lambda p, x: jax.nn.gelu(x @ p["up"] + p["b"]) @ p["down"], recipe)
+        kept = jax.tree.leaves(jax.eval_shape(lambda p, x: jax.vjp(fast, p, x)[1], p, x))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in kept)
+
+    assert saved("fp8_block") < 0.6 * saved(None)
+
+
 @pytest.mark.sized
 @pytest.mark.parametrize(("examples", "is_left"), [(1, True), (64, False)])
 def test_on_a_gpu_a_small_product_keeps_its_own_equations(monkeypatch, examples, is_left):
