@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
+C64 = np.dtype(np.complex64)
 F64 = np.dtype(np.float64)
 F32 = np.dtype(jnp.float32)
 BF16 = np.dtype(jnp.bfloat16)

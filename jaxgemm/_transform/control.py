@@ -1,4 +1,4 @@
-"""Builds branches, checkpoints, calls and `shard_map` again, with JAX's public functions."""
+"""Builds branches, checkpoints, calls, linear solves and `shard_map` again."""
 
 import functools
 
@@ -57,6 +57,18 @@ def placed_jit(evaluator: Evaluator, op: Op, operands: list[Operand]) -> list[Op
 
     results = call(evaluator, op, list(map(placed, operands, op.params["in_shardings"])))
     return list(map(placed, results, op.params["out_shardings"]))
+
+
+def linear_solve(evaluator: Evaluator, op: Op, operands: list[Operand]) -> list[Operand]:
+    """It has a body for the matrix and one for its solver, and may have their transposes."""
+
+    def traced(body: Graph) -> object:
+        types = (value.aval for value in body.inputs)
+        return jax.make_jaxpr(lambda *arrays: evaluator.run(body, arrays))(*types)
+
+    given, bodies = op.params["jaxprs"], map(traced, op.bodies)
+    arrays = (evaluator.dense(x, f"it is inside `{op.name}`") for x in operands)
+    return op.bind(*arrays, jaxprs=given._make(x if x is None else next(bodies) for x in given))
 
 
 def shard_map(evaluator: Evaluator, op: Op, operands: list[Operand]) -> list[Operand]:

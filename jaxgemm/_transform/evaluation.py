@@ -9,7 +9,7 @@ from jax.extend import source_info_util
 
 from jaxgemm._api.blocked_axis import users_level
 from jaxgemm._transform import control, derivatives, loops
-from jaxgemm._transform.graph import Graph, Op, Operand, Parameter, Value
+from jaxgemm._transform.graph import LINEAR_SOLVE, Graph, Op, Operand, Parameter, Value
 from jaxgemm._transform.products import placed_as
 from jaxgemm._transform.propagation import propagated
 from jaxgemm._transform.quantized import Quantized, stands_for_dense
@@ -67,6 +67,8 @@ class Evaluation:
         has_quantized = any(map(stands_for_dense, operands))
         if op.kind and (has_quantized or op.has_rewrites):
             return _REBUILT[op.kind](self, op, operands)
+        if op.name == LINEAR_SOLVE and op.has_rewrites:
+            return control.linear_solve(self, op, operands)
         try:
             return propagated(op, operands) if has_quantized else op.bind(*operands)
         except Unsupported as reason:

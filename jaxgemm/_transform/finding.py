@@ -1,4 +1,4 @@
-"""The pass that finds the products of data and a weight, among JAX's and among jaxgemm's own."""
+"""The pass that describes JAX's products, and those of jaxgemm's own that have a weight."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,12 +19,14 @@ from jaxgemm._spec.axes import Axes, G, K, M, N, grouped_axes, oriented
 from jaxgemm._spec.jax_probes import compute_type
 from jaxgemm._spec.precision import Precision, resolve_precision
 from jaxgemm._transform.defaults import JAX_PRODUCTS
-from jaxgemm._transform.graph import Evaluator, Graph, Op, Operand, Value
+from jaxgemm._transform.graph import LINEAR_SOLVE, Evaluator, Graph, Op, Operand, Value
+from jaxgemm._transform.plain import PlainProduct
 from jaxgemm._transform.products import Product, Term, placed_as
 from jaxgemm._transform.quantized import Quantized
 from jaxgemm._transform.stored import as_stored
 from jaxgemm._transform.view import Unsupported
 
+Found = Product | PlainProduct | str
 _OURS = product.plain.primitive, grouped.operation.primitive
 
 
@@ -36,34 +38,45 @@ class _Parts(NamedTuple):
     epilogue: Epilogue = Epilogue()
 
 
-def find_products(graph: Graph, barrier: Op | None = None) -> Iterator[tuple[Op, Product | str]]:
+def find_products(graph: Graph, barrier: Op | None = None) -> Iterator[tuple[Op, Found]]:
     """Each product in the graph and its bodies, with its description or with why it has none."""
+    readers = {value: op for op in graph.ops for value in op.inputs}
+    # A linear solve is built again, but no weight is followed into it.
+    is_closed = barrier is not None and barrier.name != LINEAR_SOLVE
+    inside = f"it is inside `{barrier.name}`" if barrier else None
     for op in graph.ops:
         has_weight = any(value.weight for value in op.inputs)
         if op.name in JAX_PRODUCTS or (has_weight and op.equation.primitive in _OURS):
+            reader = readers.get(op.outputs[0])
             try:
-                yield op, f"it is inside `{barrier.name}`" if barrier else _described(op)
+                yield op, (is_closed and inside) or _described(op, reader, inside)
             except Unsupported as reason:
                 yield op, str(reason)
         elif op.layer_call and not barrier:
             op.rewrite = layer = Layer.of(op, op.layer_call)
             yield from ((op, each) for each in layer.products)
         for body in op.bodies:
-            yield from find_products(body, barrier or (None if op.kind else op))
+            yield from find_products(body, barrier if is_closed or op.kind else op)
 
 
-def _described(op: Op) -> Product:
+def _described(op: Op, reader: Op | None, kind: str | None) -> Product | PlainProduct:
     operands, axes, precision, sizes, epilogue = _parts(op)
     weights = {side: x for side, x in enumerate(operands) if isinstance(x, Value) and x.weight}
     # A dense product would need a quantized weight decoded, so that one always converts.
     quantized = [side for side, x in weights.items() if x.is_quantized]
-    if len(sides := quantized[-1:] or list(weights)) != 1:
-        raise Unsupported("both operands are weights" if sides else "neither operand is a weight")
-    (side,), dense = sides, [x for x in (*operands, *op.outputs) if isinstance(x, Value)]
-    if not all(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in dense):
-        raise Unsupported("it is not of real floats")
+    sides = quantized[-1:] or list(weights)
+    dense = [x for x in (*operands, *op.outputs) if isinstance(x, Value)]
     if place := compute_type(op.equation):
         raise Unsupported(f"it is computed on {place}")
+    if not all(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in dense):
+        kind = kind or "it is not of real floats"
+    elif len(sides) != 1:
+        kind = kind or ("both operands are weights" if sides else "neither operand is a weight")
+    if kind and op.name == "dot_general" and not quantized:
+        return PlainProduct(op, reader, axes, precision, kind)
+    if kind:
+        raise Unsupported(kind)
+    (side,) = sides
     if sizes and not side:
         raise Unsupported("its groups are not those of `ragged_dot`")
     data, axes = operands[1 - side], axes if side else axes.swapped()

@@ -15,6 +15,8 @@ from jaxgemm._api.inlined import inlined_jit
 from jaxgemm._api.notes import note
 from jaxgemm._api.recipes import find_recipe
 from jaxgemm._primitives.deferred import examples_in
+from jaxgemm._spec.formats import C64
+from jaxgemm._spec.precision import is_highest
 from jaxgemm._transform import nnx_graphs
 from jaxgemm._transform.arguments import (
     Skeleton,
@@ -24,8 +26,10 @@ from jaxgemm._transform.arguments import (
     parameters_among,
 )
 from jaxgemm._transform.defaults import JAX_PRODUCTS
+from jaxgemm._transform.finding import Found
 from jaxgemm._transform.graph import Op, Operand, Parameter, Path, Weight
 from jaxgemm._transform.places import place_of
+from jaxgemm._transform.plain import PlainProduct
 from jaxgemm._transform.products import FUSED_WITH_LOSS, Product
 from jaxgemm._transform.quantized import Quantized
 from jaxgemm._transform.rewriting import Trace
@@ -188,6 +192,7 @@ def _run(fn: Callable[..., object], options: Options, call: Call, examples: int)
     selection = trace.selection(recipe, options.where)
     selection.examples = examples
     is_idle = not any(map(selection.converts, trace.products))
+    is_idle = is_idle and all(map(selection.why_it_stays, trace.plain_products))
     if options.may_decline and is_idle and not any(x.is_quantized for x in parameters.values()):
         _report(name_of(fn), trace, selection, expects_products=False)
         return None
@@ -211,9 +216,12 @@ def _run(fn: Callable[..., object], options: Options, call: Call, examples: int)
 def _report(name: str, trace: Trace, selection: Selection, expects_products: bool) -> None:
     is_quantizing = selection.recipe or any(x.parameter.is_quantized for x in trace.products)
 
-    def outcome(product: Product | str) -> str:
+    def outcome(product: Found) -> str:
         if isinstance(product, str):
             return f"left, since {product}"
+        if isinstance(product, PlainProduct):
+            is_moved = product.op.rewrite is not None
+            return product.outcome if is_moved else f"left, since {selection.why_it_stays(product)}"
         if not selection.converts(product):
             return f"left, since {selection.refusal(product.parameter)}"
         if product in selection.small and product.outcome != FUSED_WITH_LOSS:
@@ -231,6 +239,7 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
     lines = [f"{_title_of(op, product)}: {outcome(product)}" for op, product in trace.found]
     found = list(filter(selection.converts, trace.products))
     count = sum(x not in selection.small or x.outcome == FUSED_WITH_LOSS for x in found)
+    count += sum(x.op.rewrite is not None for x in trace.plain_products)
     if any(isinstance(x, Product) and "transpose(" in str(op.names) for op, x in trace.found):
         lines.append(
             "It takes a gradient. With that outside `accelerate`, more products convert and fuse."
@@ -244,15 +253,20 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
         or (x.name, x.kind) == ("custom_vjp_call", None)
         for x in ops
     )
-    if expects_products and not found and not is_hidden:
+    # Scientific code has no weights to miss, and is often tried at sizes too small to gain.
+    is_scientific = any(
+        is_highest(x.precision) or x.op.outputs[0].aval.dtype == C64 for x in trace.plain_products
+    )
+    if expects_products and not (found or count or is_hidden or is_scientific):
         warnings.warn(
             f"accelerate found no product to convert in {name}. One operand must come from the "
-            "arguments that `weights=` names, not from a closure. `jaxgemm.explain` says more.",
+            "arguments that `weights=` names, not from a closure, unless the product is a large "
+            "one of float32 or complex64. `jaxgemm.explain` says more.",
             stacklevel=users_level(),
         )
 
 
-def _title_of(op: Op, product: Product | str) -> str:
+def _title_of(op: Op, product: Found) -> str:
     operands: Sequence[Any] = op.equation.invars[:2]
     if isinstance(product, Product) and op.name not in JAX_PRODUCTS:
         operands = product.x, product.weight

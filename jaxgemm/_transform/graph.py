@@ -27,6 +27,7 @@ _KINDS = {
     "custom_vjp_call": "custom_vjp",
     "remat2": "checkpoint",
 }
+LINEAR_SOLVE = "custom_linear_solve"  # JAX's iterative solvers run inside this one.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,9 +13,10 @@ from jaxgemm._transform.casts import sink_casts
 from jaxgemm._transform.concatenations import separate_weights
 from jaxgemm._transform.defaults import spared_weights
 from jaxgemm._transform.evaluation import Evaluation
-from jaxgemm._transform.finding import find_products
+from jaxgemm._transform.finding import Found, find_products
 from jaxgemm._transform.fusion import fuse
 from jaxgemm._transform.graph import Graph, Op, Operand, Parameter, Weight
+from jaxgemm._transform.plain import PlainProduct
 from jaxgemm._transform.products import Product
 from jaxgemm._transform.quantized import Quantized
 from jaxgemm._transform.scans import rewrite_scans
@@ -30,7 +31,7 @@ class Trace:
     graph: Graph
     operands: Sequence[Operand]
     results: Any  # Their PyTreeDef.
-    found: list[tuple[Op, Product | str]]
+    found: list[tuple[Op, Found]]
 
     @classmethod
     def of(
@@ -53,6 +54,10 @@ class Trace:
     def products(self) -> list[Product]:
         return [product for _, product in self.found if isinstance(product, Product)]
 
+    @property
+    def plain_products(self) -> list[PlainProduct]:
+        return [product for _, product in self.found if isinstance(product, PlainProduct)]
+
     def selection(self, recipe: Recipe | None, where: Where | None) -> Selection:
         return Selection(recipe, where, {} if where else spared_weights(self.graph, self.products))
 
@@ -61,6 +66,7 @@ class Trace:
     ) -> tuple[Any, Evaluation]:
         """A derivative rule's trace has `tangents`: the positions of any such operands."""
         selection.select(self.products, _downstream(self.graph, tangents or ()))
+        selection.select_plain(self.plain_products)
         sink_casts(self.graph, self.products)
         fuse(self.graph)
         rewrite_scans(self.graph)

@@ -11,6 +11,7 @@ from jaxgemm._program.recipe import Recipe
 from jaxgemm._spec.precision import is_highest
 from jaxgemm._transform.defaults import ROUTER
 from jaxgemm._transform.graph import Op, Parameter, Path
+from jaxgemm._transform.plain import PlainProduct
 from jaxgemm._transform.products import FUSED_WITH_LOSS, Product
 from jaxgemm._transform.sizes import sizes_of
 
@@ -29,6 +30,7 @@ class Selection:
     small: set[Product] = dataclasses.field(default_factory=set)  # These stay in JAX.
     _narrow: set[Product] = dataclasses.field(default_factory=set)
     _answers: dict[Parameter, bool | str] = dataclasses.field(default_factory=dict)
+    _reasons: dict[PlainProduct, str | None] = dataclasses.field(default_factory=dict)
 
     def select(self, products: Sequence[Product], linear: Collection[Op] = ()) -> None:
         """Makes each picked product its operation's rewrite, and gives it any recipe.
@@ -50,11 +52,26 @@ class Selection:
             size = sizes.get(product)
             product.yields = bool(size or product.op.params.get("yields")) and answer != DENSE
             # The planner would hand it back, but only JAX's own equations keep all XLA's fusions.
-            if gpu and size and product.yields and not product.recipe and not size.may_gain(gpu):
+            may_stay = product.yields and not product.recipe
+            kinds = product.result.dtype, product.precision
+            if gpu and size and may_stay and not size.may_gain(gpu, *kinds):
                 product.op.candidate = product
                 self.small.add(product)
             else:
                 product.op.rewrite = product.op.rewrite or product  # A layer has its own.
+
+    def select_plain(self, products: Sequence[PlainProduct]) -> None:
+        for product in products:
+            if not product.op.rewrite and not self.why_it_stays(product):
+                product.op.rewrite = product
+
+    def why_it_stays(self, product: PlainProduct) -> str | None:
+        """With no GPU here, the prices are an H100's, as in `explain` and in an export."""
+        if product not in self._reasons:
+            reason = product.why_it_stays(device.local_gpu() or device.H100, self.examples)
+            refusals = (self.refusal(x.weight.parameter) for x in product.op.inputs if x.weight)
+            self._reasons[product] = reason or next(filter(None, refusals), None)
+        return self._reasons[product]
 
     def converts(self, product: Product) -> bool:
         is_needed = product.parameter.is_quantized or product.outcome == FUSED_WITH_LOSS

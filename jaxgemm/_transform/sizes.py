@@ -5,9 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from jaxgemm._arrays.node import typed
+from jaxgemm._cuda import planner
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.families.xla import may_gain
-from jaxgemm._spec.axes import positions
+from jaxgemm._cuda.families.xla import may_gain, time_to_beat
+from jaxgemm._cuda.plan.gemm import Gemm
+from jaxgemm._program import product as program
+from jaxgemm._spec.axes import Axes, B, K, M, N, positions
+from jaxgemm._spec.precision import Precision
 from jaxgemm._transform.products import Product, origin_of
 
 MOST_NARROW, MANY_TOKENS = 512, 8192
@@ -31,8 +38,16 @@ class Size(NamedTuple):
         """
         return self.is_known and min(self[2:]) <= MOST_NARROW and self.tokens >= MANY_TOKENS
 
-    def may_gain(self, gpu: Gpu) -> bool:
-        return not self.is_known or may_gain(gpu, *self)
+    def may_gain(self, gpu: Gpu, dtype: np.dtype, precision: Precision) -> bool:
+        return not self.is_known or may_gain(gpu, *self) or self.saving(gpu, dtype, precision) > 0
+
+    def saving(self, gpu: Gpu, dtype: np.dtype, precision: Precision) -> float:
+        """The microseconds that the kernels save on the product alone, in the best of layouts."""
+        a, b = (typed((self.batch, rows, self.inputs), dtype) for rows in self[1::2])
+        types = program.Product.of(a, b, Axes((B, M, K), (B, N, K), (B, M, N)), dtype, precision)
+        bar = time_to_beat(Gemm.of(types), gpu)
+        plan = planner.plan(types, gpu) if bar else None
+        return bar - plan.microseconds if plan and plan.offers else 0
 
 
 def sizes_of(products: Sequence[Product]) -> dict[Product, Size]:

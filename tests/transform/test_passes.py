@@ -35,9 +35,9 @@ def test_a_weight_is_followed_through_moves_but_not_through_arithmetic():
 
 def test_products_and_defaults():
     graph, _ = marked(lambda w, x: (lax.top_k(x @ w, 2), x @ x.T))
-    (_, product), (_, reason) = find_products(graph)
+    (_, product), (_, plain) = find_products(graph)
     assert (product.extent("summed"), product.extent("free")) == (64, 128)
-    assert reason == "neither operand is a weight"
+    assert plain.kind == "neither operand is a weight"
     assert spared_weights(graph, [product]) == {W: "a router"}
 
 

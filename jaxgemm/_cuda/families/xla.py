@@ -2,19 +2,27 @@
 
 On its own, such a product is only level with XLA's, which also fuses what lies around a short one.
 So the kernels keep it where they fuse more than XLA can, or where they are measured to be ahead.
+In float32 and complex64 they do other arithmetic than cuBLAS, so there the two prices decide.
 """
 
 import math
 
 from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Offer
-from jaxgemm._spec.formats import F32, F64
+from jaxgemm._spec.formats import C64, F32, F64
 from jaxgemm._spec.precision import is_highest
 
 # The least side and the fewest microseconds at which a product gains, with and without fusion.
 _FUSED, _ALONE = (256, 20), (1024, 150)
 _FLOPS_A_MICROSECOND = 6e8  # A short product in 16 bits reaches about this.
 _ALIGNMENT = 16  # On rows of other lengths in bytes, XLA pads, or runs a far slower kernel.
+
+PRICED = F32, C64
+# The most multiply-adds of real numbers that cuBLAS does on an SM in a microsecond.
+_ON_CUDA_CORES, _IN_TF32 = 2.05e5, 1.55e6
+_LEAST_PRICED_MICROSECONDS = 30  # In less, the launches' latency outweighs the arithmetic.
+_MARGIN = 1.15  # The kernels' predictions are off by about this much.
 
 
 def may_gain(gpu: Gpu, batch: int, *sides: int) -> bool:
@@ -23,8 +31,25 @@ def may_gain(gpu: Gpu, batch: int, *sides: int) -> bool:
     return gpu.is_hopper and min(sides) >= _FUSED[0] and microseconds >= _FUSED[1]
 
 
+def time_to_beat(gemm: Gemm, gpu: Gpu) -> float:
+    """A product that is predicted to take fewer microseconds gains. It is 0 if none can.
+
+    The models are Hopper's. They carry over only to an A100 at full precision, whose tensor cores
+    are at least as far ahead of its CUDA cores.
+    """
+    highest, dtypes = is_highest(gemm.precision), {gemm.a.dtype, gemm.b.dtype}
+    has_model = gpu.is_hopper or (highest and gpu.compute_capability == (8, 0))
+    if not (has_model and dtypes <= {*PRICED}):
+        return 0
+    terms = gemm.batch_size * gemm.rows * gemm.cols * gemm.depth * (4 if C64 in dtypes else 1)
+    time = terms / gpu.sm_count / (_ON_CUDA_CORES if highest else _IN_TF32)
+    return time / _MARGIN if time >= _LEAST_PRICED_MICROSECONDS else 0
+
+
 def why_xla_is_quicker(offer: Offer, gpu: Gpu) -> str | None:
     gemm = offer.gemm
+    if offer.microseconds < time_to_beat(gemm, gpu):
+        return None
     # A bias and a residual are no gain, since cuBLAS adds them too.
     fuses = bool(gemm.steps or (gemm.epilogue and gemm.epilogue.activation))
     sides = gemm.rows, gemm.cols, gemm.depth

@@ -1,0 +1,102 @@
+"""The products that are no layer's: those with no weight or with two, and complex ones.
+
+No recipe reaches them, and nothing fuses into them. Each moves alone, where its price says so.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from jaxgemm._api.multiply import multiply
+from jaxgemm._api.promotion import ResultType, lax_rule
+from jaxgemm._arrays.limits import MAX_AXIS
+from jaxgemm._arrays.meshes import sharding_like
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.families.xla import PRICED
+from jaxgemm._cuda.plan.costs import streaming_time
+from jaxgemm._spec.axes import Axes, Labels
+from jaxgemm._spec.formats import F32
+from jaxgemm._spec.precision import Precision
+from jaxgemm._transform.graph import Evaluator, Op, Operand, Value
+from jaxgemm._transform.sizes import Size
+
+# XLA's product fuses none of these, so the arrays around them are in memory whoever multiplies.
+_APART = (
+    *("cond", "scan", "while"),
+    *("dot_general", "conv_general_dilated", "ffi_call", "fft", "gather", "sort"),
+    *("reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin", "top_k"),
+    *("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"),
+)
+
+
+@dataclasses.dataclass(eq=False)
+class PlainProduct:
+    """One of JAX's `dot_general`s, of dense operands."""
+
+    op: Op
+    reader: Op | None  # It reads the result, as others may too.
+    axes: Axes
+    precision: Precision
+    kind: str  # Why it is no layer's.
+    outcome: str = "converted"  # `explain` prints it.
+
+    @property
+    def is_priced(self) -> bool:
+        """Whether it has the types in which a product gains on its own."""
+        *operands, result = (x.aval.dtype for x in (*self.op.inputs, *self.op.outputs))
+        return {*operands} <= {*PRICED} and result == max(operands, key=PRICED.index)
+
+    def why_it_stays(self, gpu: Gpu, examples: int) -> str | None:
+        if not self.is_priced:
+            return self.kind
+        size, dtype = self._size, self.op.outputs[0].aval.dtype
+        if not size.is_known or max(size) * examples > MAX_AXIS:
+            return f"{self.kind}, and its size is symbolic or past the kernels' limits"
+        # A `vmap` around the function may map either operand, or both.
+        fields = "batch", "tokens", "outputs"
+        sizes = {size._replace(**{x: getattr(size, x) * examples}) for x in fields}
+        saved = max(each.saving(gpu, dtype, self.precision) for each in sizes)
+        if saved <= 0:
+            return f"{self.kind}, and XLA is as quick at this size"
+        written = sum(x.aval.size for x in _fused_values(self.op, self.reader)) * dtype.itemsize
+        if written and saved <= streaming_time(gpu, 2 * written * examples):
+            return f"{self.kind}, and XLA gains more by fusing it with its neighbours"
+        return None
+
+    @property
+    def _size(self) -> Size:
+        lhs, rhs, out = axes = self.axes
+        sizes = axes.sizes(*(x.aval.shape for x in self.op.inputs))
+
+        def extent(labels: Labels, without: Labels = ()) -> int:
+            return math.prod(sizes[label] for label in labels if label not in without)
+
+        return Size(extent(axes.shared), extent(lhs, rhs), extent(axes.summed), extent(out, lhs))
+
+    def __call__(self, evaluator: Evaluator, op: Op, operands: list[Operand]) -> list[Operand]:
+        result = op.outputs[0].aval
+        options = self.precision, result.dtype, sharding_like(result), None, lax_rule, None, True
+        out: jax.Array = multiply(*map(jnp.asarray, operands), self.axes, *options)
+        return [ResultType(out.dtype, result.weak_type).mark(out)]
+
+
+def _fused_values(op: Op, reader: Op | None) -> Iterator[Value]:
+    """The operands and the result, if XLA's own product might never write them to memory.
+
+    It computes the operands itself only in real numbers.
+    """
+    (result,) = op.outputs
+    for value in op.inputs if result.aval.dtype == F32 else ():
+        while value.uses == 1 and value.producer and value.producer.name == "transpose":
+            value = value.producer.inputs[0]  # The kernels read it in place, too.
+        if value.uses == 1 and _may_fuse(value.producer):
+            yield value
+    if result.uses == 1 and _may_fuse(reader):
+        yield result
+
+
+def _may_fuse(op: Op | None) -> bool:
+    return op is not None and op.name not in _APART

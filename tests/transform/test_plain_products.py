@@ -1,0 +1,116 @@
+"""`accelerate` on scientific code, whose products have no weights."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgemm
+from jaxgemm._transform.sizes import Size
+from tests.reference import BF16, F32, assert_close, normal
+from tests.transform.helpers import count, outcomes
+
+C64 = np.dtype(np.complex64)
+highest = functools.partial(jnp.matmul, precision="highest")
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def accelerated(function, **options):
+    return jaxgemm.accelerate(function, weights=(), **options)
+
+
+def types(dtype, *shapes):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+@pytest.fixture
+def all_gain(monkeypatch):
+    monkeypatch.setattr(Size, "saving", lambda *_: 1e9)
+
+
+def draw(rng, dtype, *shape):
+    x = normal(rng, shape, F32) / 4
+    return x + 1j * normal(rng, shape, F32) / 4 if dtype == C64 else x
+
+
+def in_scan(a, x):
+    return lax.scan(lambda x, _: (a @ x, x.sum()), x, length=3)[0]
+
+
+def in_while_loop(a, x):
+    return lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, a.conj().T @ s[1]), (0, x))[1]
+
+
+def in_cond(a, x):
+    return lax.cond(x.real.sum() > 0, jnp.matmul, lambda a, x: a.T @ x, a, x)
+
+
+def in_checkpoint(a, x):
+    return jax.checkpoint(lambda a: jnp.sin(a @ a) @ x)(a)
+
+
+def in_vmap(a, x):
+    return jax.vmap(jnp.matmul, (None, 1), 1)(a, x)
+
+
+def in_gradient(a, x):
+    return jax.grad(lambda x: jnp.square(jnp.abs(a @ x)).sum())(x)
+
+
+def in_solver(a, x):
+    def times(x):
+        return a.conj().T @ (a @ x) + 8 * x
+
+    return jax.scipy.sparse.linalg.cg(times, x, maxiter=4)[0]
+
+
+def real_factor(a, x):
+    return a.real @ x
+
+
+PROGRAMS = in_scan, in_while_loop, in_cond, in_checkpoint, in_vmap, in_gradient, in_solver
+
+
+@pytest.mark.parametrize(
+    ("program", "dtype"), [*((x, C64) for x in (*PROGRAMS, real_factor)), (in_solver, F32)]
+)
+def test_results_and_derivatives_are_jaxs(all_gain, rng, program, dtype):
+    a, x = draw(rng, dtype, 16, 16), draw(rng, dtype, 16, 8)
+
+    def with_derivative(function):
+        if program is in_while_loop:
+            return jax.jvp(function, (a, x), (a, x))
+        out, pullback = jax.vjp(function, a, x)
+        return out, *pullback(x)
+
+    with jax.default_matmul_precision("highest"):
+        fast = accelerated(program)
+        assert set(outcomes(fast, a, x)) == {"converted"}
+        assert count("jaxgemm_product", fast, a, x) > 0
+        ours, theirs = (jax.jit(with_derivative, static_argnums=0)(f) for f in (fast, program))
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert jax.typeof(actual) == jax.typeof(expected)
+        assert np.linalg.norm(actual - expected) <= 1e-5 * np.linalg.norm(expected)
+
+
+def test_no_recipe_reaches_them(all_gain, rng):
+    w, x = normal(rng, (128, 128), F32), normal(rng, (128, 128), F32)
+    fast = jaxgemm.accelerate(lambda w, x: (highest(x, x), highest(w, w)), "fp8_block")
+    assert outcomes(fast, w, x) == ["converted"] * 2
+    for actual, y in zip(fast(w, x), (x, w), strict=True):
+        assert_close(actual, np.float64(y) @ np.float64(y), 1e-5)
+
+
+def test_where_keeps_a_product_of_two_weights(all_gain):
+    fast = jaxgemm.accelerate(lambda w, x: (highest(w, w), highest(x, x)), where=lambda *_: False)
+    expected = ["left, since `where` does not pick the weight", "converted"]
+    assert outcomes(fast, *types(F32, (64, 64), (64, 64))) == expected
+
+
+def test_other_types_stay(all_gain):
+    for dtype in BF16, np.int32:
+        (outcome,) = outcomes(accelerated(highest), *types(dtype, (64, 64), (64, 64)))
+        assert outcome.startswith("left")
