@@ -195,6 +195,14 @@ HEADS = [
         ("float16", (3000, 24000, 640)),
         ("float32", (3000, 24000, 640)),
     )
+] + [
+    Case(kind, (1, *sizes), "none", trains=True)
+    for kind, sizes in (
+        ("bfloat16", (8192, 50257, 768)),
+        ("bfloat16", (100000, 1000, 1024)),
+        ("float32", (1000, 8000, 256)),
+        ("float32", (3000, 24000, 640)),
+    )
 ]
 
 # The sizes are 1, the tokens, the MLP's width and the model's.

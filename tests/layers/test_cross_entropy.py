@@ -102,6 +102,15 @@ def test_chunks_and_slabs(route, monkeypatch, rng, reduction, budget):
     check(given, labels, reduction=reduction, label_smoothing=0.1, finds_argmax=True, table=True)
 
 
+def test_logits_that_are_computed_again_come_in_slabs(backend, monkeypatch, rng):
+    set_budget(monkeypatch, 2**23)
+    monkeypatch.setattr(op, "LEAST_GPU_BUDGET", 0)
+    given, labels = with_extras(rng, *arrays(rng, (260,), 16, 9001, F32))
+    check(given, labels, (1e-6, LOSS), precision="highest", table=True)
+    report = str(jaxgemm.explain(step(), *types(260, 16, 9001, F32)))
+    assert "260 tokens and 1152 logits at a time" in report
+
+
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_float16_has_the_bounds_of_bf16(route, rng, reduction):
     given, labels = with_extras(rng, *arrays(rng, (140,), 32, 203, F16))
@@ -314,6 +323,7 @@ def test_memory_is_bounded_on_a_gpu(sizes, dtype, recipe):
         ((81920, 4096, 128256), BF16),
         ((8192, 4096, 32000), BF16),
         ((4096, 2048, 32000), F32),
+        ((2048, 512, 20000), F32),
     ],
 )
 def test_none_takes_two_bytes_a_logit_and_a_few_numbers_a_token(sizes, dtype):
@@ -337,8 +347,8 @@ def test_only_the_argmax_is_used(rng):
     ("sizes", "dtype", "kernels"),
     [
         ((1024, 256, 4096), BF16, 0),
-        ((2**18, 128, 72), BF16, 0),
-        ((2048, 512, 8192), F32, 0),
+        ((2**17, 128, 72), BF16, 0),
+        ((1024, 512, 8192), F32, 0),
         ((2048, 512, 8192), BF16, 2),
         ((2048, 512, 8192), F16, 2),
     ],

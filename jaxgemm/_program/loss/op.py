@@ -15,16 +15,13 @@ from jaxgemm._arrays.node import static, typed
 from jaxgemm._program.conversions import Quantize
 from jaxgemm._program.loss.gradients import Gradients
 from jaxgemm._program.loss.head import Head, Method, Softmax, Tokens
-from jaxgemm._program.loss.pieces import BUDGET, LEAST_BUDGET, Pieces, Sizes
+from jaxgemm._program.loss.pieces import BUDGET, LEAST_BUDGET, LEAST_GPU_BUDGET, Pieces, Sizes
 from jaxgemm._program.loss.sweep import Sweep
 from jaxgemm._program.op import Op, Repeated, Run, parts_of, repeated, type_name
 from jaxgemm._program.product import Product
 from jaxgemm._program.softmax import Totals
 from jaxgemm._spec.axes import K, Labels, N
 from jaxgemm._spec.formats import BF16, F16, F32, FP8_ROWS, I32
-
-# In float32, a head of up to this many logits is too small to be cut up and computed twice.
-_FEW_LOGITS = 2**26
 
 
 def fusing_pays(tokens: int, features: int, vocabulary: int) -> bool:
@@ -85,10 +82,9 @@ class CrossEntropy(Op[Results]):
 
     @property
     def may_keep_logits(self) -> bool:
-        """On a GPU, a small head that was cut up and computed twice would be slower than JAX."""
-        logits = self.token_count * self.head.size
-        is_few = self.method.dtype == F32 and isinstance(logits, int) and logits <= _FEW_LOGITS
-        return is_few or not (self.spares_memory and self.is_large)
+        """Whether a GPU may hold all of them in float32, and their gradient."""
+        size = self.token_count * self.head.size * (4 + self.method.dtype.itemsize)
+        return not self.spares_memory or (isinstance(size, int) and size <= LEAST_GPU_BUDGET)
 
     @property
     def routed(self) -> Self:
@@ -96,7 +92,9 @@ class CrossEntropy(Op[Results]):
         method = self.method
         # Smoothing lowers every logit's gradient alike, unless a softcap's derivative follows.
         is_uneven = method.objective.softcap and method.objective.label_smoothing
-        pays = (self.is_large and not is_uneven) or not (self.wanted or self.saves)
+        # Where the plain route would compute its logits twice, it is the slower one at any size.
+        is_quicker = self.is_large or not (self.is_bounded or self.may_keep_logits)
+        pays = (is_quicker and not is_uneven) or not (self.wanted or self.saves)
         is_fused = method.dtype == BF16 and pays
         is_open = method.is_fused is None
         return self.replace(method=method._replace(is_fused=is_fused)) if is_open else self
@@ -178,12 +176,15 @@ class CrossEntropy(Op[Results]):
         budget: float = BUDGET
         if is_tight and not self.is_bounded and not jax.export.is_symbolic_dim(n := count * size):
             # A softmax that is saved takes nearly all of the 2 bytes.
-            budget = min(max(n * (0.25 if self._saves_softmax else 1.9), LEAST_BUDGET), budget)
+            is_alone = self.kernels is not Kernels.NONE and not self._saves_softmax
+            least = LEAST_GPU_BUDGET if is_alone else LEAST_BUDGET
+            budget = min(max(n * (0.25 if self._saves_softmax else 1.9), least), budget)
         of_logit, of_feature = self.kernels.value
         if self.kernels is not Kernels.NONE and not (self.wanted or self.saves):
             of_logit = 0.1 + F32.itemsize * (self.kernels is Kernels.PRODUCTS)
         copies = self._bytes_of_copies(dw)
-        sizes = Sizes(count, x.shape[-1], size, budget, of_logit, of_feature, copies, dx, dw)
+        costs = of_logit, of_feature, copies
+        sizes = Sizes(count, x.shape[-1], size, budget, *costs, dx, dw, bool(self.tokens.totals))
         return sizes.in_chunks(size) if self._saves_softmax else sizes.pieces()
 
     def _bytes_of_copies(self, dw: np.dtype | None) -> int:

@@ -1,6 +1,7 @@
 """Bounds the loss's memory with chunks of tokens and, if need be, slabs of the vocabulary.
 
-Chunks cost little. Slabs cost a fourth product, since the gradients need the totals of all slabs.
+Chunks cost little. Slabs cost a fourth product, since the gradients need the totals of all slabs,
+unless a backward pass computes the logits again anyway.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,8 @@ from jaxgemm._spec.formats import F32, ceil_div
 BLOCK = 128  # Pieces are whole blocks of FP8, and whole tiles of a kernel.
 # The rest of 2 GiB is for the arrays that have a few numbers for each token.
 BUDGET = 2**31 - 2**26
-LEAST_BUDGET = 2**24  # Cutting any finer would cost much time and save nothing that matters.
+# Cutting any finer would cost much time, above all in a GPU's launches, and save little.
+LEAST_BUDGET, LEAST_GPU_BUDGET = 2**24, 2**26
 # Each addition to a bf16 sum rounds it. So many leave a gradient within 0.3% and within 0.5%.
 _FEW_ROUNDINGS, _MOST_ROUNDINGS = 4, 16
 _USUAL_CHUNK = 2048  # This serves where an export leaves the head's size open.
@@ -47,6 +49,7 @@ class Sizes(NamedTuple):
     copies: int
     x_dtype: np.dtype  # These two are the gradients'.
     w_dtype: np.dtype | None
+    has_totals: bool
 
     def longest_chunk(self, slab: int, held: int) -> int:
         """How many tokens fit, if each element of the slab takes `held` bytes."""
@@ -69,7 +72,7 @@ class Sizes(NamedTuple):
 
     def pieces(self) -> Pieces:
         """The quickest cut that keeps to the budget."""
-        tokens, features, vocabulary, budget, of_logit, _, copies, _, own = self
+        tokens, features, vocabulary, budget, of_logit, _, copies, _, own, _ = self
         if any(map(jax.export.is_symbolic_dim, (features, vocabulary))):
             return self.in_chunks(vocabulary)
         # A sum in the gradient's own dtype is the gradient, and takes no temporary memory.
@@ -77,6 +80,11 @@ class Sizes(NamedTuple):
         with_sum = copies + 4 * (own is not None and own != F32)
         if narrow is not None and self.has_room(copies, _FEW_ROUNDINGS):
             return self.in_chunks(vocabulary, copies, narrow)
+        # A slab is a copy, and so is its gradient.
+        held = copies + 4 + 4 * (own is not None)
+        has_many_sums = own is not None and not self.has_room(with_sum, most_chunks=2)
+        if self.has_totals and has_many_sums and (slabs := self._with_all_tokens(held)):
+            return slabs
         if self.has_room(with_sum) and 3 * with_sum * features * vocabulary <= 2 * budget:
             return self.in_chunks(vocabulary, with_sum)
         if narrow is not None and self.has_room(copies, _MOST_ROUNDINGS):
@@ -85,10 +93,20 @@ class Sizes(NamedTuple):
         sizes = self
         if not jax.export.is_symbolic_dim(tokens) and 4 * tokens * features <= budget / 4:
             sizes = self._replace(budget=budget - 4 * tokens * features, x_dtype=F32)
-        # A slab is a copy, and so is its gradient. They may take half of the budget.
-        held = copies + 4 + 4 * (own is not None)
+        # Those copies may take half of the budget.
         widest = sizes.budget / 2 / max(held * features, of_logit * BLOCK)
         return sizes.in_chunks(_even_length(vocabulary, int(widest)), held)
+
+    def _with_all_tokens(self, held: int) -> Pieces | None:
+        """Each chunk reads the weight's gradient back, but each slab only the smaller one of x."""
+        tokens, features = self.tokens, self.features
+        if jax.export.is_symbolic_dim(tokens):
+            return None
+        free = self.budget - (self.of_feature + 4) * features * tokens
+        widest = int(free // (self.of_logit * tokens + held * features))
+        if tokens >= self.vocabulary or widest < 8 * BLOCK:
+            return None
+        return Pieces(tokens, _even_length(self.vocabulary, widest), F32, F32, self.w_dtype)
 
 
 def _even_length(size: int, longest: int) -> int:

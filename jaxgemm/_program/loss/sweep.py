@@ -141,6 +141,8 @@ def _plus_rows(part: jax.Array, whole: jax.Array, start: Index) -> jax.Array:
     def add() -> jax.Array:
         return part + lax.dynamic_slice_in_dim(whole, start, part.shape[0])
 
+    if part.shape == whole.shape:
+        return part + whole
     # The branch is always taken. Without it the CPU compiler of jax 0.10 fuses this read into that
     # write, which then needs a copy of the whole array.
     return lax.cond(lax.optimization_barrier(start) >= 0, add, lambda: part)
