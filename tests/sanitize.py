@@ -162,7 +162,7 @@ def loss(x, w):
     labels = jnp.arange(len(x)) ** 2 % 13000 - 5
 
     def mean(x, head, recipe):
-        options = {"recipe": recipe, "finds_argmax": True, "softcap": 9 if recipe else None}
+        options = {"recipe": recipe, "finds_argmax": True, "softcap": 9.0 if recipe else None}
         return cross_entropy(x, head, labels, reduction="mean", **options)
 
     step = jax.value_and_grad(mean, (0, 1), has_aux=True)
