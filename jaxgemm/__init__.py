@@ -10,6 +10,7 @@ from jaxgemm._api.axpy import axpy
 from jaxgemm._api.compare import compare
 from jaxgemm._api.explain import autotune, explain
 from jaxgemm._api.gemm import gemm
+from jaxgemm._api.orthogonalize import orthogonalize
 from jaxgemm._api.products import dot_general, einsum, matmul
 from jaxgemm._api.quantize import dequantize, prepare, quantize
 from jaxgemm._api.ragged_dot import ragged_dot
@@ -56,6 +57,7 @@ __all__ = [
     "matmul",
     "mlp",
     "moe",
+    "orthogonalize",
     "prepare",
     "quantize",
     "quantize_weights",

@@ -231,6 +231,8 @@ def _gemm(inputs, results, attributes, block=128):
     if attributes.get("grouped_axis") == "rows":
         inside = _membership(inputs["group_sizes"], a.shape[-2]).mT
         out = jnp.where(inside, out, 0).sum(1, keepdims=True)
+    if "mirror" in attributes:
+        out = jnp.tril(out) + jnp.tril(out, -1).mT
     return {"out": out}
 
 

@@ -63,7 +63,7 @@ struct Matrix {
     return static_cast<T*>(data) + offset(batch, row, col);
   }
 
-  Matrix transposed() const {
+  JAXGEMM_HOST_DEVICE Matrix transposed() const {
     return {data, dtype,        outer,        inner,      cols,
             rows, outer_stride, inner_stride, col_stride, row_stride};
   }

@@ -6,6 +6,7 @@
 
 #include "ffi/call.h"
 #include "ffi/options.h"
+#include "passes/mirror/mirror.h"
 #include "passes/mx/route.h"
 #include "passes/pieces/pieces.h"
 #include "passes/repack/repack.h"
@@ -141,12 +142,20 @@ const uint32_t* read_staleness(const Call& call, const GemmProblem& p) {
   return out.data == p.out.data && scales.data == p.step.out_scales.data ? is_stale : nullptr;
 }
 
-// One product, with what must run before it.
+// A symmetric result comes from a kernel that stores each element twice, or else from a pass.
+enum class Mirror { kNone, kByKernel, kByPass };
+
+Mirror read_mirror(const Call& call) {
+  return call.option<Mirror>("mirror", {"none", "kernel", "pass"});
+}
+
+// One product, with what must run before and after it.
 struct Gemm {
   Repack a, b;
   GemmProblem problem;
   const GemmKernel& kernel;
   Schedule schedule;
+  Mirror mirror;
   std::optional<Pieces> pieces;
 
   // If there is a product `before`, its result is this one's first operand. If there is one to
@@ -156,7 +165,8 @@ struct Gemm {
       : a(before ? Repack{{}, before->out, {}} : read_repack(call, "a")),
         b(read_repack(call, "b")),
         kernel(read_kernel(call)),
-        schedule(read_schedule(call)) {
+        schedule(read_schedule(call)),
+        mirror(read_mirror(call)) {
     problem.a = a.operand();
     problem.b = b.operand();
     problem.awaits_a = a || before || redo;
@@ -199,6 +209,10 @@ struct Gemm {
                 (problem.groups.axis != Groups::Axis::kBlocks || kernel.takes_groups_of_blocks),
             "the kernel '", kernel.name,
             "' was built for another step, gather or groups than this call's");
+    problem.symmetric = mirror == Mirror::kByKernel;
+    require(kernel.takes_symmetric || !problem.symmetric, "the kernel '", kernel.name,
+            "' cannot mirror its result");
+    if (mirror == Mirror::kByPass) check_mirror(problem.out);
     kernel.check(problem, schedule);
     if (const Matrix partial_results = call.optional_matrix("pieces")) {
       uint32_t* table = call.words("table", Pieces::table_words(problem.groups, partial_results));
@@ -210,7 +224,11 @@ struct Gemm {
 
   void launch(cudaStream_t stream) const {
     launch_repack(a, b, stream);
-    if (!pieces) return kernel.launch(problem, schedule, stream);
+    if (!pieces) {
+      kernel.launch(problem, schedule, stream);
+      if (mirror == Mirror::kByPass) launch_mirror(problem.out, stream);
+      return;
+    }
     launch_cutting(*pieces, stream);
     kernel.launch(pieces->shortened(problem), schedule, stream);
     kernel.launch(pieces->rest(problem), schedule, stream);
@@ -224,6 +242,7 @@ void load_product(const Call& call) {
   read_kernel(call).load();
   if (call.optional_matrix("a_source") || call.optional_matrix("b_source")) load_repack();
   if (call.optional_matrix("pieces")) load_pieces();
+  if (read_mirror(call) == Mirror::kByPass) load_mirror();
 }
 
 // A product of widened weights comes with a second one, of the original weights, which runs if the

@@ -208,6 +208,8 @@ void check_problem(const GemmProblem& p) {
   check_fusion(p.fusion, p);
   check_step(p);
   check_groups(p);
+  require(!p.symmetric || (p.m() == p.n() && p.groups.axis == Groups::Axis::kNone && !p.row_mask),
+          "a symmetric result must be square, with no groups and no row mask, not ", p.out);
 }
 
 void check_weights(const GemmProblem& p, DType a_type, bool knows_format, const char* formats) {
@@ -225,8 +227,13 @@ void check_tiles(const GemmProblem& p, const Schedule& schedule, int tile_rows, 
   // This leaves room to advance past the last tile in 32 bits.
   constexpr int64_t kMaxTiles = int64_t{1} << 30;
   require(schedule.band >= 1, "a band needs at least one row of tiles, not ", schedule.band);
+  const int rows = tile_rows * schedule.cluster_m, cols = tile_cols * schedule.cluster_n;
+  require(!p.symmetric || rows % cols == 0 || cols % rows == 0, "tiles of ", rows, " x ", cols,
+          " do not make up the squares of a triangle");
   const int64_t tiles =
-      TileScheduler::count(p.out, tile_rows, tile_cols, p.row_groups()) * schedule.splits;
+      std::max(TileScheduler::count(p.out, tile_rows, tile_cols, p.row_groups()),
+               p.symmetric ? TileScheduler::count_in_triangle(p.out, rows, cols) : 0) *
+      schedule.splits;
   require(tiles <= kMaxTiles, "the result ", p.out, " has ", tiles, " tiles, over the limit of ",
           kMaxTiles, ": split the batch");
 }

@@ -79,6 +79,9 @@ struct GemmProblem {
   Matrix next_weights;        // Optional. The next kernel reads these, so this one prefetches them.
   Exponentials exponentials;  // This is for a step of that kind.
   TransposedForms transposed;
+  // Whether the kernel computes only the tiles of the lower triangle, and stores each element of
+  // that triangle at its mirror image too.
+  bool symmetric = false;
 
   Start start() const { return awaits_a || awaits_b ? Start::kEarly : Start::kInOrder; }
   int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }
@@ -106,6 +109,7 @@ struct GemmKernel {
   LayerStep::Kind step = LayerStep::Kind::kNone;
   Gather::Side gathers = Gather::Side::kNone;
   bool takes_groups_of_blocks = false;
+  bool takes_symmetric = false;
 };
 
 bool register_gemm_kernel(const GemmKernel& kernel);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/matrix.h"
 
@@ -35,6 +36,24 @@ class TileScheduler {
     last_band_height_ = Divisor(std::max(down % band, 1));
   }
 
+  // Covers only the lower triangle of square results, in squares of a tile's longer side. The
+  // shorter side must divide that one. Walk it with `origin_in_triangle`.
+  static TileScheduler of_triangle(const Matrix& out, int tile_rows, int tile_cols, int band) {
+    const int side = std::max(tile_rows, tile_cols);
+    TileScheduler scheduler(out, tile_rows, tile_cols, band);
+    scheduler.count_ = static_cast<int>(count_in_triangle(out, tile_rows, tile_cols));
+    scheduler.tiles_per_matrix_ = Divisor(static_cast<int>(scheduler.count_ / out.batch_size()));
+    scheduler.across_ = ceil_div(out.cols, side);
+    scheduler.band_height_ = Divisor(ceil_div(band, side / tile_rows));
+    return scheduler;
+  }
+
+  static int64_t count_in_triangle(const Matrix& out, int tile_rows, int tile_cols) {
+    const int side = std::max(tile_rows, tile_cols);
+    const int64_t across = ceil_div(out.cols, side);
+    return out.batch_size() * (across * (across + 1) / 2) * (side / tile_rows) * (side / tile_cols);
+  }
+
   // The end of each group can start one more row of tiles.
   static int64_t most_rows_of_tiles(const Matrix& out, int tile_rows, int row_groups) {
     return std::min<int64_t>(int64_t{ceil_div(out.rows, tile_rows)} + row_groups, out.rows);
@@ -62,6 +81,33 @@ class TileScheduler {
             across * tile_cols_};
   }
 
+  // A band is a rectangle, walked as in `origin`, and then a small triangle, walked row by row. A
+  // square at the edge of the result may have tiles that lie wholly outside it.
+  JAXGEMM_HOST_DEVICE TileOrigin origin_in_triangle(int index) const {
+    const auto [batch_element, in_matrix] = tiles_per_matrix_.divide(index);
+    const auto [outer, inner] = inner_batch_.divide(batch_element);
+    const bool is_tall = tile_rows() > tile_cols_;
+    const uint32_t side = is_tall ? tile_rows() : tile_cols_;
+    const uint32_t part_size = is_tall ? tile_cols_ : tile_rows(), parts = side / part_size;
+    const uint32_t square = in_matrix / parts, offset = (in_matrix - square * parts) * part_size;
+
+    const uint32_t top = band_height_.divide(row_in_triangle(square)).quotient * band_height();
+    const uint32_t height = across_ - top < band_height() ? across_ - top : band_height();
+    const uint32_t in_band = square - triangular(top), in_corner = in_band - top * height;
+    const bool is_in_corner = in_band >= top * height;
+    const uint32_t down = is_in_corner ? row_in_triangle(in_corner) : in_band % height;
+    const uint32_t across = is_in_corner ? top + in_corner - triangular(down) : in_band / height;
+    return {batch_element,
+            {outer, inner},
+            static_cast<int>((top + down) * side + (is_tall ? 0 : offset)),
+            static_cast<int>(across * side + (is_tall ? offset : 0))};
+  }
+
+  template <bool kTriangle>
+  JAXGEMM_HOST_DEVICE TileOrigin origin(int index) const {
+    return kTriangle ? origin_in_triangle(index) : origin(index);
+  }
+
   JAXGEMM_HOST_DEVICE int index_in_matrix(int index) const {
     return tiles_per_matrix_.divide(index).remainder;
   }
@@ -83,6 +129,17 @@ class TileScheduler {
   }
 
  private:
+  // So many squares lie above that row of a triangle.
+  static JAXGEMM_HOST_DEVICE uint32_t triangular(uint32_t row) { return row * (row + 1) / 2; }
+
+  // The root is the row or the next one, whichever way it is rounded.
+  static JAXGEMM_HOST_DEVICE uint32_t row_in_triangle(uint32_t square) {
+    const auto root = static_cast<uint32_t>(sqrtf(2.0f * static_cast<float>(square) + 0.25f));
+    return root - (triangular(root) > square);
+  }
+
+  JAXGEMM_HOST_DEVICE uint32_t band_height() const { return band_height_.value(); }
+
   JAXGEMM_HOST_DEVICE int rows_of_tiles(int rows) const {
     return tile_rows_.divide(rows + tile_rows() - 1).quotient;
   }

@@ -13,6 +13,7 @@
 #include "sm90/mainloop/register.cuh"
 #include "sm90/mainloop/widened.cuh"
 #include "sm90/store/exponentials.cuh"
+#include "sm90/store/mirroring.cuh"
 #include "sm90/store/quantized_derivatives.cuh"
 #include "sm90/store/residual.cuh"
 #include "sm90/store/sum_of_squares.cuh"
@@ -43,6 +44,15 @@ using bf16_rows = PromotedMainloop<cute::bfloat16_t, Scaling::kPerColumn, kRows,
 
 template <int kRows, int kCols>
 using tf32 = RegisterMainloop<Tf32Feed, kRows, kCols>;
+
+template <int kRows, int kCols>
+using half_mirroring = Mirroring<half<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using pingpong_mirroring = Mirroring<pingpong<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using tf32_mirroring = Mirroring<tf32<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using half_skewed = RegisterMainloop<SkewedFeed<2>, kRows, kCols>;

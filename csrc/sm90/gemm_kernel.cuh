@@ -196,7 +196,8 @@ GemmKernel describe_kernel(std::string_view name) {
           },
           Mainloop::kLayerStep,
           Mainloop::kGathers,
-          Mainloop::kTakesGroupsOfBlocks};
+          Mainloop::kTakesGroupsOfBlocks,
+          Mainloop::kIsSymmetric};
 }
 
 }  // namespace jaxgemm::sm90

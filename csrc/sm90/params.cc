@@ -144,7 +144,7 @@ GatherParams make_gather(const GemmProblem& p) {
 bool accumulates(const KernelTraits& kernel, const GemmProblem& p) {
   const Fusion& f = p.fusion;
   const bool writes_once =
-      kernel.tile_cols * sizeof(float) % kSmemRowBytes == 0 && p.row_groups() == 0;
+      kernel.tile_cols * sizeof(float) % kSmemRowBytes == 0 && p.row_groups() == 0 && !p.symmetric;
   return f.c.data == p.out.data && p.out.dtype == DType::kF32 && !f.beta && !f.bias &&
          f.activation == Activation::kNone && writes_once;
 }
@@ -198,6 +198,14 @@ bool only_streams(const Params& params) {
   return streams(params.a()) && streams(params.b()) && !params.is_irregular;
 }
 
+TileScheduler make_scheduler(const KernelTraits& kernel, const GemmProblem& p,
+                             const Schedule& schedule) {
+  const int rows = kernel.tile_rows * schedule.cluster_m;
+  const int cols = kernel.result_cols() * schedule.cluster_n;
+  return p.symmetric ? TileScheduler::of_triangle(p.out, rows, cols, schedule.band)
+                     : TileScheduler(p.out, rows, cols, schedule.band, p.row_groups());
+}
+
 StepParams make_params(const KernelTraits& kernel, const GemmProblem& p, const Schedule& schedule,
                        const SharedLayout& shared) {
   const auto view = [&](const Matrix& m) {
@@ -231,7 +239,7 @@ StepParams make_params(const KernelTraits& kernel, const GemmProblem& p, const S
   params.skewed_b = p.b;
   params.gather = make_gather(p);
   params.b_interleaved = p.b_interleaved;
-  params.scheduler = TileScheduler(p.out, span_rows, span_cols, schedule.band, p.row_groups());
+  params.scheduler = make_scheduler(kernel, p, schedule);
   params.groups = p.groups;
   params.condition = p.condition;
   params.has_successor = p.has_successor;
@@ -291,9 +299,7 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
   // tile. With four blocks in a cluster, the number of clusters that fit differs from card to card.
   const bool is_persistent = schedule.splits == 1 && cluster_size <= 2;
   const int resident = std::max(sm_count() * schedule.blocks_per_sm / cluster_size, 1);
-  const int tiles =
-      TileScheduler::count(problem.out, kernel.tile_rows * schedule.cluster_m,
-                           kernel.result_cols() * schedule.cluster_n, problem.row_groups());
+  const int tiles = make_scheduler(kernel, problem, schedule).count();
   // Launch the fewest clusters that finish in the same number of waves. More would only draw power,
   // and so lower the clock. With groups, the count of tiles is only a bound.
   const int waves = ceil_div(tiles, resident);

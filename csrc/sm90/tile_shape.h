@@ -80,6 +80,7 @@ struct TileShape {
   }
 
   static constexpr bool kIsConditional = false;  // Whether it takes a GemmProblem's `condition`.
+  static constexpr bool kIsSymmetric = false;    // See store/mirroring.cuh.
   static constexpr Gather::Side kGathers = Gather::Side::kNone;
   static constexpr bool kTakesGroupsOfBlocks = false;
 

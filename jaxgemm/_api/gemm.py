@@ -9,11 +9,12 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._api.inlined import inlined_jit
-from jaxgemm._api.multiply import as_factor, multiply
+from jaxgemm._api.multiply import as_factor, multiply, unless_repeated
 from jaxgemm._api.promotion import Factor, jnp_rule, result_type
 from jaxgemm._api.signatures import Shape, matmul_axes
 from jaxgemm._arrays.epilogue import ACTIVATIONS, Epilogue, accumulator_dtype
 from jaxgemm._primitives.bilinear import ANY_SHARDING
+from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.axes import Axes, oriented
 from jaxgemm._spec.errors import ShapeError
@@ -34,6 +35,7 @@ def gemm(
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     kernel: str | None = None,
+    symmetric: bool = False,
 ) -> jax.Array:
     """`activation(alpha * a @ b + beta * c + bias)` in one launch, rounded once.
 
@@ -47,6 +49,12 @@ def gemm(
         transpose_a: Multiplies by `a.mT`, without a copy.
         transpose_b: Multiplies by `b.mT`, without a copy.
         preferred_element_type: The result's dtype. By default it is the expression's in JAX.
+        symmetric: A promise that the result equals its own transpose. The result is then its lower
+            triangle, mirrored, and a GPU computes only that. A product of an array with its own
+            transpose needs no promise, unless it has a `c` or a `bias`.
+
+    Raises:
+        ShapeError: If the shapes do not fit, or a `symmetric` result is not square.
     """
     if activation not in (None, *ACTIVATIONS):
         raise ValueError(
@@ -55,17 +63,24 @@ def gemm(
     a, b = as_factor(a), as_factor(b)
     lhs, rhs, out = matmul_axes(oriented(a.shape, transpose_a), oriented(b.shape, transpose_b))
     axes = Axes(oriented(lhs, transpose_a), oriented(rhs, transpose_b), out)
+    shape = axes.out_shape(a.shape, b.shape)
+    if symmetric and (min(a.ndim, b.ndim) < 2 or shape[-2] != shape[-1]):
+        raise ShapeError(
+            f"`symmetric=True` needs a result of square matrices, but operands of shapes {a.shape} "
+            f"and {b.shape} give {shape}. Check `transpose_a` and `transpose_b`, or leave it out."
+        )
 
     terms: dict[str, ArrayLike] = {"alpha": alpha}
     terms |= {} if c is None else {"beta": beta, "c": c}
     terms |= {} if bias is None else {"bias": bias}
     for name, term in terms.items():
-        check_term(name, term, axes.out_shape(a.shape, b.shape))
+        check_term(name, term, shape)
     # Terms that change nothing are left out, but still count toward the result's dtype.
     idle = [name for name in ("alpha", "beta") if _is_python(terms.get(name), 1)]
     idle += ["beta", "c"] if _is_python(beta, 0) else []
-    options = resolve_precision(precision), preferred_element_type, kernel
-    return _gemm(a, b, terms, tuple(idle), activation, axes, *options)
+    options = resolve_precision(precision), preferred_element_type, kernel, bool(symmetric)
+    other, axes = unless_repeated(a, b, axes)
+    return _gemm(a, other, terms, tuple(idle), activation, axes, *options)
 
 
 def _is_python(term: object, number: int) -> bool:
@@ -84,10 +99,10 @@ def check_term(name: str, term: object, result: Shape) -> None:
         )
 
 
-@functools.partial(inlined_jit, static_argnums=range(3, 9))
+@functools.partial(inlined_jit, static_argnums=range(3, 10))
 def _gemm(
     a: Factor,
-    b: Factor,
+    b: Factor | None,
     terms: dict[str, jax.Array],
     idle: tuple[str, ...],
     activation: str | None,
@@ -95,9 +110,10 @@ def _gemm(
     precision: Precision,
     preferred: DTypeLike | None,
     kernel: str | None,
+    symmetric: bool,
 ) -> jax.Array:
     terms = {name: jnp.asarray(term) for name, term in terms.items()}
-    result = result_type((a, b), preferred, jnp_rule)
+    result = result_type((a, a if b is None else b), preferred, jnp_rule)
     if preferred is None:
         product_type = np.zeros((), result.dtype).item() if result.weak else result.dtype
         # GELU and SiLU turn integers into floats, as a Python float does.
@@ -116,5 +132,7 @@ def _gemm(
     product = functools.partial(
         multiply, a, b, axes, precision, dtype, ANY_SHARDING, kernel, jnp_rule
     )
-    out = product(epilogue) if fuses else epilogue.apply(product().astype(wide)).astype(dtype)
-    return result.mark(out)
+    if fuses:
+        return result.mark(product(epilogue, False, symmetric))
+    out = epilogue.apply(product().astype(wide)).astype(dtype)
+    return result.mark(Symmetry.of_last_two(axes.out).mirrored(out, axes.out) if symmetric else out)

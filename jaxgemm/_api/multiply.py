@@ -17,8 +17,10 @@ from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.limits import check_axes, check_product
 from jaxgemm._primitives.product import bind
 from jaxgemm._program.product import Product
+from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.axes import Axes, Labels, oriented
+from jaxgemm._spec.jax_probes import transposition_between
 from jaxgemm._spec.precision import Precision
 
 
@@ -35,10 +37,22 @@ def as_factor(x: object) -> Factor:
     return factor
 
 
-@functools.partial(inlined_jit, static_argnums=(*range(2, 8), 9))
+def unless_repeated(a: Factor, b: Factor, axes: Axes) -> tuple[Factor | None, Axes]:
+    """Returns `b` and the axes. If the product is a Gram matrix, None stands for `a` again.
+
+    Call it before a `jit`, inside which two arguments are never known to be one array.
+    """
+    order = None if isinstance(a, ScaledArray) else transposition_between(a, b)
+    if order is None:
+        return b, axes
+    of_a = axes._replace(rhs=tuple(axes.rhs[order.index(axis)] for axis in range(a.ndim)))
+    return (None, of_a) if Symmetry.of_gram(of_a, a.dtype) else (b, axes)
+
+
+@functools.partial(inlined_jit, static_argnums=(*range(2, 8), 9, 10))
 def multiply(
     a: Factor,
-    b: Factor,
+    b: Factor | None,
     axes: Axes,
     precision: Precision,
     preferred: DTypeLike | None,
@@ -47,7 +61,14 @@ def multiply(
     result_rule: ResultRule,
     epilogue: Epilogue | None = None,
     yields: bool = False,
+    symmetric: bool = False,
 ) -> jax.Array:
+    """`b` is None as in `unless_repeated`. `symmetric` is a promise about the last two axes."""
+    symmetry = None
+    if b is None:
+        b, symmetry = a, Symmetry.of_gram(axes, a.dtype, None if symmetric else epilogue)
+    if symmetric and not symmetry:
+        symmetry = Symmetry.of_last_two(axes.out)
     result = result_type((a, b), preferred, result_rule)
     dtype = result.dtype
     a, b = promote(a, b, dtype)
@@ -61,7 +82,7 @@ def multiply(
     (a_stored, lhs), (b_stored, rhs) = stored(a, axes.lhs), stored(b, axes.rhs)
     axes = Axes(lhs, rhs, axes.out)
     op = Product.of(a_stored, b_stored, axes, dtype, precision, epilogue=epilogue, kernel=kernel)
-    return result.mark(bind(op.replace(yields=yields), out_sharding)[0])
+    return result.mark(bind(op.replace(yields=yields, symmetry=symmetry), out_sharding)[0])
 
 
 def _without_private_axes(

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from opt_einsum import parser
 
 from jaxgemm._api.inlined import inlined_jit
-from jaxgemm._api.multiply import as_factor, multiply
+from jaxgemm._api.multiply import as_factor, multiply, unless_repeated
 from jaxgemm._api.promotion import Factor, jnp_rule, lax_rule, result_type
 from jaxgemm._api.quantize import dequantize
 from jaxgemm._api.signatures import OutSharding, Shape, dot_general_axes, einsum_labels, matmul_axes
@@ -49,7 +49,7 @@ def matmul(
     a, b = as_factor(a), as_factor(b)
     axes = matmul_axes(a.shape, b.shape)
     options = resolve_precision(precision), preferred_element_type, out_sharding, kernel
-    return multiply(a, b, axes, *options, jnp_rule)
+    return multiply(a, *unless_repeated(a, b, axes), *options, jnp_rule)
 
 
 def dot_general(
@@ -68,7 +68,7 @@ def dot_general(
     a, b = as_factor(lhs), as_factor(rhs)
     axes = dot_general_axes(dimension_numbers, a.shape, b.shape)
     options = resolve_precision(precision), preferred_element_type, out_sharding, None
-    return multiply(a, b, axes, *options, lax_rule)
+    return multiply(a, *unless_repeated(a, b, axes), *options, lax_rule)
 
 
 def einsum(
@@ -95,6 +95,10 @@ def einsum(
     factors = [as_factor(x) for x in operands]
     shapes = [x.shape for x in factors]
     terms, labels = einsum_labels(subscripts, shapes)
+    if len(terms) == 2:
+        b, axes = unless_repeated(factors[0], factors[1], Axes(terms[0], terms[1], labels))
+        if b is None:
+            return multiply(factors[0], None, axes, *options, None, jnp_rule)
     path = _path(terms, labels, shapes, optimize) if len(terms) > 2 else ()
     return _contract(factors, terms, labels, path, *options)
 

@@ -14,6 +14,7 @@ from jaxgemm._cuda.plan.costs import fitted_costs, work_after, work_before
 from jaxgemm._cuda.plan.family import BAND_ROWS, Family, ranked
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Launch, Offer, Work
+from jaxgemm._cuda.plan.mirroring import with_mirroring
 from jaxgemm._cuda.plan.pieces import with_pieces
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._spec.errors import CannotRun
@@ -56,7 +57,7 @@ def launches(gemm: Gemm, gpu: Gpu, families: list[Family]) -> Iterator[tuple[Fam
         return
     for form in (gemm,) if gemm.steps else forms.as_sums(gemm, gpu):
         for family in (x for x in families if x.is_built_for(gemm) and x.runs_on(gpu)):
-            for launch in family.launches(form, gpu):
+            for launch in with_mirroring(family, form, gpu):
                 yield from ((family, x) for x in _backed_up(launch, form, gpu))
 
 

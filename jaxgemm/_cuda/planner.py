@@ -109,7 +109,7 @@ def _in_parts(op: Op, gpu: Gpu, picks: Picks) -> Plan:
         text = f"unfused: the step '{op.steps[-1]}' runs after the product"
         # With only one part, the step has become a term of its Epilogue.
         return Plan(op, (Work(text),) if parts[1:] else (), parts)
-    uses_xla = not parts or (isinstance(op, Product) and op.epilogue.terms)
+    uses_xla = not parts or (isinstance(op, Product) and (op.epilogue.terms or op.symmetry))
     work = Work("pass: XLA runs it", pass_time(op, gpu))
     return Plan(op, (work,) if uses_xla and _has_work(op) else (), parts)
 

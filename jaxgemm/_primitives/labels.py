@@ -44,16 +44,23 @@ def batched_terms(to_front: ToFront, epilogue: Epilogue, dims: Epilogue) -> Epil
 
 
 def labelled_product(op: Product | Chain) -> Labelled:
+    if isinstance(op, Product) and op.symmetry and op.needs_mirroring:
+        # Only a device that holds a whole matrix can mirror it.
+        *pairs, (_, out) = _kept_whole([*_parts(op), (None, op.out_labels)], op.symmetry.labels)
+        return labelled(*pairs, results=[out])
     if isinstance(op, Product):
         more = (labels for step in op.steps for labels in step.output_labels(op.out_labels))
         return labelled(*_parts(op), results=[op.out_labels, *more])
     arrays = jax.tree.leaves(op.first, lambda x: isinstance(x, Epilogue))
     pairs = [(x, op.then.input_labels) for x in arrays]
     if isinstance(first := op.first, Product):
-        # An activation needs all of its sum. An axis that has no label is never split.
-        whole = dict.fromkeys(first.axes.summed)
-        pairs = [(x, tuple(whole.get(y, y) for y in labels)) for x, labels in _parts(first)]  # type: ignore[misc]
+        pairs = _kept_whole(_parts(first), first.axes.summed)  # An activation needs all of its sum.
     return labelled(*pairs, *_parts(op.then), results=[op.then.out_labels])
+
+
+def _kept_whole(parts: list[tuple[object, Labels]], whole: Labels) -> list[tuple[object, Labels]]:
+    """An axis that has no label is never split."""
+    return [(x, tuple(None if y in whole else y for y in labels)) for x, labels in parts]  # type: ignore[misc]
 
 
 def _parts(op: Product) -> list[tuple[object, Labels]]:
@@ -73,6 +80,9 @@ def on_shard(run: Run, shard: Shard, op: Product | Chain) -> Outputs:
             return _summed(run, shard, part)  # type: ignore[return-value]
         return part.expand(summing) if is_summed or (part is op and shard.summed) else run(part)
 
+    if isinstance(op, Product) and op.symmetry:
+        cut = {*filter(shard.splits.get, shard.splits), *(op.out_labels[i] for i in shard.scattered)}
+        op = op.replace(symmetry=None) if cut & {*op.symmetry.labels} else op
     outputs = summing(op)
     if isinstance(op, Product) and any(sums := [x for step in op.steps for x in step.summed_axes]):
         labels = enumerate(op.out_labels)
@@ -87,4 +97,5 @@ def _summed(run: Run, shard: Shard, op: Product) -> Outputs:
         return run(op.with_epilogue(Epilogue(), dtype=dtype))[0]
 
     total = functools.partial(summed_over_devices, multiply, shard, op.final_dtype, op.precision)
-    return (op.epilogue.after(total, op.dtype),)
+    # Devices may add up the two halves of a symmetric result in different orders.
+    return (op.mirrored(op.epilogue.after(total, op.dtype)),)

@@ -60,6 +60,10 @@ def _dense(op: Product, out_sharding: object) -> Outputs:
     sharding = result_sharding(labelled, op.out_labels, out_sharding)
     placed = (w.replace(epilogue=epilogue_rules.placed(w.epilogue, sharding)) for w in op.weights)
     op = op.replace(weights=tuple(placed))
+    if op.symmetry and _cuts_matrices(op, sharding):
+        # No device holds a whole matrix, so a promise is kept by exchanging the shards afterwards.
+        (out,) = _dense(op.replace(symmetry=None), sharding)
+        return (op.mirrored(out) if op.needs_mirroring else out,)
     if op.steps and sharding is not None:
         specs = (where_even(sharding.spec.partitions, x.shape, sharding.mesh) for x in op.outputs)
         return block(op, out_sharding=tuple(with_partitions(sharding, spec) for spec in specs))
@@ -75,7 +79,15 @@ def _dense(op: Product, out_sharding: object) -> Outputs:
     params = {x: getattr(op, x) for x in ("axes", "dtype", "precision", "kernel", "coarse_scales")}
     params |= {} if op.rounded_to is None else {"rounded_to": op.rounded_to}
     params |= {"yields": True} if op.yields else {}
+    params |= {"symmetry": op.symmetry} if op.symmetry else {}
     return plain(lhs, rhs, *filter(None, [op.epilogue.or_none()]), out_sharding=sharding, **params)
+
+
+def _cuts_matrices(op: Product, sharding: Sharding) -> bool:
+    if sharding is None or op.symmetry is None:
+        return False
+    splits = zip(op.out_labels, sharding.spec.partitions, strict=True)
+    return bool(sharding.spec.unreduced) or any(x for at, x in splits if at in op.symmetry.labels)
 
 
 def _is_scaled_row(x: Operand) -> TypeGuard[Blocks]:
@@ -89,7 +101,8 @@ def _batch(to_front: ToFront, op: Product, dims: Product, sharding: Sharding) ->
     sharding = sharding and sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
     bare = op.with_epilogue(Epilogue(), rounded_to=op.final_dtype)
     after = batched_terms(to_front, op.epilogue, dims.epilogue).after
-    return after(lambda dtype: bind(bare.replace(dtype=dtype), sharding)[0][None], op.dtype)
+    out = after(lambda dtype: bind(bare.replace(dtype=dtype), sharding)[0][None], op.dtype)
+    return jax.vmap(op.mirrored)(out) if op.symmetry else out
 
 
 def _jvp(op: Product, tangents: Product, sharding: Sharding) -> tuple[Outputs, Outputs]:
@@ -102,15 +115,24 @@ def _jvp(op: Product, tangents: Product, sharding: Sharding) -> tuple[Outputs, O
     def saving(activation: str) -> Outputs:
         return bind(op.replace(steps=(SavePreActivation(activation),)), sharding)
 
-    scaled, epilogue = op.with_epilogue(Epilogue(op.epilogue.alpha)), op.epilogue
-    operands = op.lhs, op.rhs, tangents.lhs, tangents.rhs
-    if not epilogue.or_none():
-        return bind(op, sharding), (product_tangent(term, *operands),)
-    saves = saving if op.dtype == BF16 and op.kernel is None else None
-    moved = product_tangent(term, *operands)
-    moves = tangents.epilogue, moved
-    out, tangent = epilogue_rules.jvp(primal, saves, epilogue, *moves, op.dtype, op.yields)
-    return (out,), (tangent,)
+    scaled, epilogue = op.with_epilogue(Epilogue(op.epilogue.alpha), symmetry=None), op.epilogue
+    symmetry = op.symmetry
+    is_gram = symmetry and symmetry.is_gram and symmetry.survives(scaled.epilogue, op.out_labels)
+    # The two terms of a Gram matrix's tangent are each other's transposes, so one product serves.
+    moved = product_tangent(term, op.lhs, op.rhs, tangents.lhs, None if is_gram else tangents.rhs)
+    if symmetry and is_gram and moved is not None:
+        moved += symmetry.transposed(moved, op.out_labels)
+    if epilogue.or_none():
+        saves = saving if op.dtype == BF16 and op.kernel is None and not symmetry else None
+        moves = tangents.epilogue, moved
+        out, moved = epilogue_rules.jvp(primal, saves, epilogue, *moves, op.dtype, op.yields)
+        if op.needs_mirroring and tangents.epilogue.alpha is not None:
+            out = op.mirrored(out)  # Plain JAX has added the terms.
+    else:
+        (out,) = bind(op, sharding)
+    if moved is not None and op.needs_mirroring:
+        moved = op.mirrored(moved)
+    return (out,), (moved,)
 
 
 def _transpose(op: Product, cotangent: jax.Array) -> Iterator[tuple[object, jax.Array]]:
@@ -118,6 +140,8 @@ def _transpose(op: Product, cotangent: jax.Array) -> Iterator[tuple[object, jax.
         like_cotangent = sharding_like(jax.typeof(cotangent))
         return bind(op.with_epilogue(Epilogue(), dtype=dtype), like_cotangent)[0]
 
+    if op.symmetry:
+        (cotangent,) = jax.linear_transpose(op.mirrored, cotangent)(cotangent)
     if op.epilogue.activation or any(map(ad.is_undefined_primal, op.epilogue.terms.values())):
         found = epilogue_rules.transposed_terms(op.epilogue, cotangent, bare).terms
         yield from ((op.epilogue.terms[name], x) for name, x in found.items())

@@ -14,6 +14,7 @@ from jaxgemm._primitives.gradient_layout import is_marked, unmarked
 from jaxgemm._primitives.slices import adds_leading_axis, guarded, is_spare, permutation_of
 from jaxgemm._program.op import Op
 from jaxgemm._program.product import Product
+from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._spec.formats import F32
 
 
@@ -47,9 +48,16 @@ def lower_without(
             avals[position] = _reordered(avals[position], [axis + skipped for axis in order])
             stripped |= {position} if added else set()
 
+    # Tracing cannot see every product of an array with itself, such as one that two `vmap`s make.
+    is_plain = type(op) is Product and not op.steps and op.group_sizes is None
+    is_gram = is_plain and op.lhs is markers[0] and op.rhs is markers[1] and values[0] == values[1]  # type: ignore[attr-defined]
+
     def function(*leaves: jax.Array) -> object:
         restored = (x[None] if i in stripped else x for i, x in enumerate(leaves))
         given = jax.tree.unflatten(jax.tree.structure(op), restored)
+        if is_gram and not given.symmetry:
+            symmetry = Symmetry.of_gram(given.axes, given.lhs.dtype, given.epilogue)
+            given = given.replace(symmetry=symmetry)
         swapped = given.transposed() if is_wanted_swapped and isinstance(given, Product) else None
         return bind(given, False) if swapped is None else [bind(swapped, True)[0].mT]
 

@@ -17,6 +17,7 @@ from jaxgemm._program.conversions import Dequantize
 from jaxgemm._program.op import Op, Outputs, Run, type_name
 from jaxgemm._program.routing import Gathered, Spread, groups_of_rows, take
 from jaxgemm._program.steps.step import Step
+from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._spec.axes import Axes, B, G, Labels, M, broadcast_size, swap_last_two
 from jaxgemm._spec.formats import BF16, F32
 from jaxgemm._spec.precision import Precision
@@ -59,6 +60,7 @@ class Product(Op[Outputs]):
         default=False
     )  # It was JAX's, and goes back to XLA where that is quicker.
     spares_c: bool = static(default=False)  # Nothing else needs the Epilogue's `c`.
+    symmetry: Symmetry | None = static(default=None)  # It goes with no steps and no groups.
 
     @classmethod
     def of(
@@ -94,6 +96,13 @@ class Product(Op[Outputs]):
     @property
     def final_dtype(self) -> np.dtype:
         return self.dtype if self.rounded_to is None else self.rounded_to
+
+    @property
+    def needs_mirroring(self) -> bool:
+        """Whether mirroring may change the result by more than its rounding."""
+        if (symmetry := self.symmetry) is None:
+            return False
+        return not (symmetry.is_gram and symmetry.survives(self.epilogue, self.out_labels))
 
     @property
     def sums_groups(self) -> bool:
@@ -140,15 +149,21 @@ class Product(Op[Outputs]):
 
     def transposed(self) -> Self | None:
         """The product whose result is this one's `.mT`, or None if there is no such product."""
-        if self.steps or self.epilogue.terms or len(self.out_labels) < 2:
+        if self.steps or self.epilogue.terms or self.symmetry or len(self.out_labels) < 2:
             return None
         if self.group_sizes is None:
             return self.replace(out_labels=swap_last_two(self.out_labels))
         is_symmetric = self.sums_groups and (type(self) is Product or self.coarse_scales)
         return self.with_operands(self.rhs, self.lhs) if is_symmetric else None
 
+    def mirrored(self, x: jax.Array) -> jax.Array:
+        """Gives any symmetry of this product to an array that has the axes of its result."""
+        return self.symmetry.mirrored(x, self.out_labels) if self.symmetry else x
+
     def expand(self, run: Run) -> Outputs:
         lhs, rhs, axes, sizes = self.lhs, self.rhs, self.axes, self.group_sizes
+        if self.symmetry:
+            return (self.mirrored(*run(self.replace(symmetry=None))),)
         if self.steps[1:]:
             result, *earlier = run(self.replace(steps=self.steps[:-1]))
             result, *more = self.steps[-1].compose(run, [lambda _: result], self.dtype)
@@ -190,6 +205,7 @@ class Product(Op[Outputs]):
             parts = [type_name(self.group_sizes), *["rhs_is_nk"] * (axes.rhs[-1:] == axes.summed)]
         terms = [f"{k} {type_name(x)}" for w in self.weights for k, x in w.epilogue.terms.items()]
         parts = [*terms, *filter(None, [self.epilogue.activation]), *parts, *map(str, self.steps)]
+        parts += ["symmetric"] * bool(self.symmetry)
         parts += [f"precision {self.precision}"] * (self.precision != lax.Precision.DEFAULT)
         names = (
             f"gathered {type_name(x.types)}" if type(x) is Gathered else type_name(x)

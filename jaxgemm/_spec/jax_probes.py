@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -26,6 +27,43 @@ def has_rule_of_logsumexp(equation: JaxprEqn) -> bool:
     """Whether a `custom_jvp` is the one that `jax.nn.logsumexp` has from jax 0.12 on."""
     origin = getattr(equation.params.get("jvp_jaxpr_fun"), "debug_info", None)
     return getattr(origin, "func_name", None) == "_logsumexp_impl_jvp"
+
+
+def transposition_between(a: object, b: object) -> tuple[int, ...] | None:
+    """The order for which `b` is `a.transpose(order)`, in value and derivative, if tracing shows it.
+
+    It reads attributes of JAX's tracers. Should one of those go, it only finds less.
+    """
+    (a, of_a), (b, of_b) = _before_transposes(a), _before_transposes(b)
+    order = tuple(range(len(of_a))) if a is b else _transposition_inside(a, b)
+    return None if order is None else tuple(of_a.index(order[axis]) for axis in of_b)
+
+
+def _before_transposes(x: object) -> tuple[object, tuple[int, ...]]:
+    """An array, and the order that transposes it to `x`."""
+    parent = getattr(x, "parent", None) if isinstance(x, jax.core.Tracer) else None
+    if getattr(parent, "primitive", None) is not lax.transpose_p or not hasattr(parent, "in_tracers"):
+        return x, tuple(range(getattr(x, "ndim", 0)))
+    source, order = _before_transposes(parent.in_tracers[0])  # type: ignore[union-attr]
+    return source, tuple(order[axis] for axis in parent.params["permutation"])  # type: ignore[union-attr]
+
+
+def _transposition_inside(a: Any, b: Any) -> tuple[int, ...] | None:
+    """Looks into two tracers of one differentiation, or of one `vmap`."""
+    if not isinstance(a, jax.core.Tracer) or type(a) is not type(b):
+        return None
+    if getattr(a, "_trace", a) is not getattr(b, "_trace", b):
+        return None
+    if hasattr(a, "primal") and hasattr(a, "tangent"):
+        order = transposition_between(a.primal, b.primal)
+        return order if order == transposition_between(a.tangent, b.tangent) else None
+    if hasattr(a, "batch_dim") and hasattr(a, "val"):
+        order, mapped = transposition_between(a.val, b.val), a.batch_dim
+        if order is None or mapped is None or b.batch_dim is None:
+            return order if mapped is b.batch_dim else None
+        if order[b.batch_dim] == mapped:
+            return tuple(axis - (axis > mapped) for axis in order if axis != mapped)
+    return None
 
 
 def uses_remat3() -> bool:

@@ -53,9 +53,13 @@ class TileWalk {
 
  private:
   JAXGEMM_DEVICE bool place(TileToLoad& tile) {
-    const TileOrigin origin = params_.scheduler.origin(index_);
+    const TileOrigin origin = params_.scheduler.template origin<Mainloop::kIsSymmetric>(index_);
     tile = {{origin, params_.rows, role_.k_range, false}, 0, origin.batch.inner};
-    if (params_.is_irregular && !place_irregular(tile)) return false;
+    if constexpr (Mainloop::kIsSymmetric) {
+      if (max(tile.row, tile.col) >= params_.rows) return false;
+    } else if (params_.is_irregular && !place_irregular(tile)) {
+      return false;
+    }
     tile.row += role_.down(params_) * Mainloop::kRows;
     tile.col += role_.across(params_) * (Mainloop::kCols / Mainloop::kWeights);
     return true;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "epilogue/fusion.cuh"
+#include "epilogue/mirror.cuh"
 #include "sm90/schedule/tile_walk.cuh"
 #include "sm90/store/blocks.cuh"
 #include "sm90/store/split_k.cuh"
@@ -40,7 +41,8 @@ class Epilogue {
     for (int pass = 0; pass < Shape::kPasses; ++pass) {
       const FragmentPlace place = place_of(tile, pass);
       if (!is_own(place, pass)) continue;
-      fuse(accum[pass], params_.output, place);
+      fuse</*kReadsF16Rows=*/Shape::kIsSymmetric && !Shape::kSwapped>(accum[pass], params_.output,
+                                                                      place);
       if (tile.blank) {
         // This keeps the `if` a branch. Every tile would otherwise run it as selections.
         __syncwarp();
@@ -64,7 +66,9 @@ class Epilogue {
     for (int pass = 0; pass < Shape::kPasses; ++pass) {
       const FragmentPlace place = place_of(tile, pass);
       if (!is_own(place, pass)) continue;
-      if constexpr (Shape::kSwapped) {
+      if constexpr (Shape::kIsSymmetric) {
+        store_twice(accum[pass], pass, place, tile);
+      } else if constexpr (Shape::kSwapped) {
         store_swapped(accum[pass], params_.output.out, place);
       } else {
         staged_.store(accum[pass], pass, place, tile.batch_element);
@@ -92,15 +96,36 @@ class Epilogue {
   JAXGEMM_DEVICE bool leads() const { return Shape::slice_of(warp_) == 0; }
 
   JAXGEMM_DEVICE bool is_own(const FragmentPlace& place, int pass) const {
-    return leads() && place.row < place.row_end && reduction_.owns(pass);
+    return leads() && place.row < place.row_end && reduction_.owns(pass) &&
+           (!Shape::kIsSymmetric || place.col < place.col_end);
   }
 
   JAXGEMM_DEVICE FragmentPlace place_of(const Tile& tile, int pass) const {
     const int down = Shape::fragment_down(warp_, pass);
-    if constexpr (Shape::kSwapped) {
+    // The fragment of a symmetric result ends where it leaves the lower triangle.
+    if constexpr (Shape::kIsSymmetric && Shape::kSwapped) {
+      const int end = min(tile.row + Shape::kRows, params_.rows);
+      return {tile.batch, tile.col + down, tile.row, end, end};
+    } else if constexpr (Shape::kIsSymmetric) {
+      const int end = min(tile.row + down + kFragmentRows, params_.rows);
+      return {tile.batch, tile.row + down, tile.col, params_.rows, end};
+    } else if constexpr (Shape::kSwapped) {
       return {tile.batch, tile.col + down, tile.row, params_.cols, tile.row_end};
     } else {
       return {tile.batch, tile.row + down, tile.col, tile.row_end, params_.cols};
+    }
+  }
+
+  // The mirror image leaves straight from registers, and first, so that TMA's copy of the fragment
+  // itself can drain under the next mainloop. The staged store mirrors what lies on the diagonal.
+  JAXGEMM_DEVICE void store_twice(typename Shape::Fragment& accum, int pass,
+                                  const FragmentPlace& place, const Tile& tile) const {
+    if constexpr (Shape::kSwapped) {
+      store_mirrored</*kHoldsUpper=*/true>(accum, params_.output.out, place);
+    } else {
+      store_swapped(accum, params_.output.out.transposed(),
+                    {place.batch, place.row, place.col, place.row_end, /*col_end=*/place.row});
+      staged_.store(accum, pass, place, tile.batch_element);
     }
   }
 

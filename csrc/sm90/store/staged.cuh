@@ -62,6 +62,7 @@ class StagedStore {
         fill<kType>(slots + i * kSlotBytes, &accum[first_col(i) / 2]);
     });
 
+    if constexpr (Shape::kIsSymmetric) return drain_to_diagonal<Bits, kFirst, kCount>(slots, place);
     // TMA stops at the edge of the result, but not at that of a group.
     if (params_.store.use_tma && place.row_end >= min(place.row + kFragmentRows, params_.rows)) {
       cute::tma_store_fence();
@@ -92,6 +93,55 @@ class StagedStore {
 #pragma unroll 1
       for (int i = 0; i < kCount; ++i) {
         copy_by_row<Bits>(slots + i * kSlotBytes, place, place.col + first_col(i), batch_element);
+      }
+    }
+  }
+
+  // TMA takes the slots that lie wholly below the diagonal. What is above it goes nowhere.
+  template <class Bits, int kFirst, int kCount>
+  JAXGEMM_DEVICE void drain_to_diagonal(uint8_t* slots, const FragmentPlace& place) const {
+    constexpr int kCols = kSmemRowBytes / sizeof(Bits);
+    const int first_col = place.col + kFirst * kCols;
+    const int below = params_.store.use_tma ? min((place.row - first_col) / kCols, kCount) : 0;
+    cute::tma_store_fence();
+    __syncwarp();
+    if (cute::elect_one_sync()) {
+      const auto target = [&](int slot) {
+        return StoreTarget(params_.store, place.batch, first_col + slot * kCols, place.row);
+      };
+      const bool wide = below == wide_slots(Shape::kCols) && params_.store.has_wide_map;
+      if (wide) store_boxes(params_.wide_map, slots, target(0));
+#pragma unroll 1
+      for (int i = 0; i < below && !wide; ++i) {
+        store_box(params_.slot_map, slots + i * kSlotBytes, target(i));
+      }
+      cute::tma_store_arrive();
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int i = max(below, 0); i < kCount && first_col + i * kCols <= place.row; ++i) {
+      copy_to_diagonal<Bits>(slots + i * kSlotBytes, place, first_col + i * kCols);
+    }
+  }
+
+  // Copies a slot up to the end of the 16 x 16 square on the diagonal. The upper half of that
+  // square is read from its lower half.
+  template <class Bits>
+  JAXGEMM_DEVICE void copy_to_diagonal(const uint8_t* slot, const FragmentPlace& place,
+                                       int first_col) const {
+    const Matrix& out = params_.output.out;
+    const int diagonal = place.row - first_col, rows = place.row_end - place.row;
+#pragma unroll 1
+    for (int col = lane_index();
+         col < min(place.col_end - first_col, int{kSmemRowBytes / sizeof(Bits)});
+         col += kWarpSize) {
+      Bits* target = out.at<Bits>(place.batch, place.row) + first_col + col;
+#pragma unroll 8
+      for (int row = 0; row < kFragmentRows; ++row, target += out.row_stride) {
+        const int offset =
+            swizzled_offset(max(row, col - diagonal), min(col, row + diagonal) * sizeof(Bits));
+        const Bits value = *reinterpret_cast<const Bits*>(slot + offset);
+        if (row < rows) *target = value;
       }
     }
   }

@@ -66,6 +66,9 @@ def emit_product(offer: planned.Offer, product: Product, gpu: Gpu) -> Outputs:
             # As in the kernels, rows past the last group stay zero.
             ends = group_ends(product.group_sizes, out.shape[1])[:, -1:, None]
             out = jnp.where(jnp.arange(out.shape[1])[None, :, None] < ends, out, 0)
+    is_changed = gemm.epilogue and not launch.gemm.epilogue
+    if launch.leaves_mirroring or is_changed:
+        out = product.mirrored(out)
     return out.astype(product.dtype), *more
 
 

@@ -66,6 +66,7 @@ def work_after(gemm: Gemm, launch: Launch, gpu: Gpu) -> Iterator[Work]:
         "XLA: applies the epilogue, whose types or shapes the kernels cannot fuse": (
             gemm.epilogue is not None and launch.gemm.epilogue is None
         ),
+        "XLA: mirrors the lower triangle": launch.leaves_mirroring,
         f"copy: the result is converted to {gemm.out.dtype}": (
             out.dtype != out.tensor.dtype and "out_scales" not in launch.workspace
         ),

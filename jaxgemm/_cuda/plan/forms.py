@@ -192,6 +192,7 @@ def as_sums(gemm: Gemm, gpu: Gpu) -> Iterator[Gemm]:
         return
     # Slicing K pays only where the result is too small to fill the GPU.
     depth, tiles = gemm.sizes[summed[0]], gemm.batch_size * gemm.rows * gemm.cols
+    tiles = ceil_div(tiles, 2) if gemm.symmetry else tiles
     if isinstance(depth, int) and depth >= 4 * _LEAST_SLICE:
         most = min(depth // _LEAST_SLICE, gpu.sm_count // ceil_div(tiles, _LARGEST_TILE))
         for power in range(1, int(math.log2(max(most, 1))) + 1):

@@ -13,6 +13,7 @@ from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._program.product import Product
 from jaxgemm._program.routing import Gathered
 from jaxgemm._program.steps.step import Step
+from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._spec.axes import Axes, Labels, M
 from jaxgemm._spec.formats import Format
 from jaxgemm._spec.precision import Precision
@@ -98,6 +99,7 @@ class Gemm:
     coarse_scales: bool = False  # The scales are powers of two, and the least elements may be lost.
     steps: tuple[Step, ...] = ()  # Any further weight has the type and the layout of b.
     spares_c: bool = False  # Nothing else needs the epilogue's `c`.
+    symmetry: Symmetry | None = None
 
     @classmethod
     def of(cls, product: Product) -> "Gemm":
@@ -113,6 +115,7 @@ class Gemm:
             product.coarse_scales,
             product.steps,
             product.spares_c,
+            product.symmetry,
         )
 
     def replace(self, **changes: Any) -> "Gemm":

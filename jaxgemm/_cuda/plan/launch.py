@@ -86,6 +86,11 @@ class Launch:
         return self.gemm.spares_c and is_like_c and self.is_one_product
 
     @property
+    def leaves_mirroring(self) -> bool:
+        """Whether a symmetric result is not yet mirrored when the call ends."""
+        return self.gemm.symmetry is not None and "mirror" not in self.attributes
+
+    @property
     def is_one_product(self) -> bool:
         return self.target == library.GEMM and not self.b.tensor.is_widened
 
@@ -118,6 +123,7 @@ class Launch:
             gates=epilogue.activation in ("gelu", "silu"),
             c_bytes=self.gemm.c_bytes,
             accumulates=self.overwrites_c and only_adds and out.dtype == F32,
+            symmetric=self.attributes.get("mirror") == "kernel",
         )
 
 

@@ -28,6 +28,7 @@ class Problem:
     gates: bool = False  # Whether the epilogue has a GELU or a SiLU.
     c_bytes: int = 0
     accumulates: bool = False  # The result's memory holds `c`, and nothing follows the addition.
+    symmetric: bool = False  # Whether the kernel computes only the tiles of the lower triangle.
 
     def rows_of_tiles(self, height: int) -> int:
         if not self.row_groups or height == 1:
@@ -72,6 +73,10 @@ class Choice:
 
     def blocks(self, problem: Problem) -> int:
         kernel = all_kernels()[self.kernel]
+        if problem.symmetric:  # See `of_triangle` in csrc/product/tile_scheduler.h.
+            side = max(kernel.tile_m * self.cluster_m, kernel.tile_n * self.cluster_n)
+            squares = math.comb(ceil_div(problem.n, side) + 1, 2) * problem.batch
+            return squares * (side // kernel.tile_m) * (side // kernel.tile_n) * self.splits
         down = problem.rows_of_tiles(kernel.tile_m * self.cluster_m) * self.cluster_m
         across = ceil_div(problem.n, kernel.tile_n * self.cluster_n) * self.cluster_n
         return problem.batch * down * across * self.splits

@@ -1,0 +1,167 @@
+"""Muon's step: the Newton-Schulz iteration, as a short program of symmetric products."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxgemm._api.gemm import gemm
+from jaxgemm._api.inlined import inlined_jit
+from jaxgemm._arrays.epilogue import accumulator_dtype
+from jaxgemm._spec.errors import ShapeError
+from jaxgemm._spec.formats import F16
+
+Triple = tuple[float, float, float]
+
+# The iterate is held in f16 at about this norm, which keeps its elements out of the subnormals.
+_STORED_NORM = 256.0
+# From this ratio of the sides on, iterating on the Gram matrix is the quicker form.
+_WIDE = 1.5
+# Steps on one Gram matrix amplify its rounding by the product of their `a`, so it is computed anew
+# before that passes this bound. Muon's coefficients then restart once, after the second step.
+_MOST_GAIN = 48
+_MOST_STEPS_ON_GRAM = 3
+
+
+def orthogonalize(
+    x: ArrayLike,
+    *,
+    steps: int = 5,
+    coefficients: Sequence[float] | Sequence[Sequence[float]] = (3.4445, -4.775, 2.0315),
+    eps: float = 1e-8,
+) -> jax.Array:
+    """Muon's step, which moves every singular value of each matrix toward 1.
+
+    It divides a matrix by its Frobenius norm plus `eps`, and then `steps` times sets
+    `x = a x + (b A + c A A) x`, where `A = x x^T` along the shorter side. Whatever `x`'s dtype, the
+    products are in f16 with float32 sums, which is closer to the exact iteration than bf16 is.
+
+    Args:
+        x: `[..., m, n]`, real floats of any magnitude. Stack matrices of one shape, since a batch
+            fills the GPU better.
+        steps: The number of steps.
+        coefficients: The numbers `(a, b, c)`, or one such triple for each step.
+        eps: It is added to the norm. A matrix of zeros gives zeros, even if this is 0.
+
+    Returns:
+        An array of `x`'s shape and dtype.
+
+    Raises:
+        ShapeError: If `x` has fewer than two axes.
+        TypeError: If `x` does not hold real floats.
+        ValueError: If `steps` is negative, or `coefficients` does not fit it.
+
+    Example:
+        >>> x = jax.random.normal(jax.random.key(0), (4, 64, 256))
+        >>> values = jnp.linalg.svdvals(jaxgemm.orthogonalize(x))
+        >>> bool(0.6 < values.min() and values.max() < 1.3)
+        True
+    """
+    x = jnp.asarray(x)
+    if x.ndim < 2:
+        raise ShapeError(
+            f"`orthogonalize` takes matrices, `[..., m, n]`, not an array of shape {x.shape}. "
+            "Leave vectors to another optimizer, or reshape them."
+        )
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"`orthogonalize` takes real floats, not {x.dtype}. Cast it to float32.")
+    return _orthogonalize(x, eps, _triples(coefficients, steps))
+
+
+def _triples(coefficients: object, steps: int) -> tuple[Triple, ...]:
+    try:
+        steps, table = operator.index(steps), np.asarray(coefficients, float)
+    except (TypeError, ValueError):
+        raise TypeError(
+            "`steps` must be an integer and `coefficients` numbers, none of them traced, not "
+            f"{steps!r} and {coefficients!r}."
+        ) from None
+    if steps < 0 or table.shape not in ((3,), (steps, 3)):
+        raise ValueError(
+            f"`coefficients` has shape {table.shape}, and `steps` is {steps}. Pass 0 steps or "
+            "more, with one triple (a, b, c) for all of them, or one for each."
+        )
+    return tuple(map(tuple, np.broadcast_to(table, (steps, 3)).tolist()))
+
+
+@functools.partial(inlined_jit, static_argnums=2)
+def _orthogonalize(x: jax.Array, eps: float, triples: tuple[Triple, ...]) -> jax.Array:
+    if 0 in x.shape:
+        return x
+    # The iterate is `scale * stored`. A norm far below `eps` would underflow f16 on its own.
+    unit, scale = _normalized(x, eps)
+    if not triples:
+        return (unit * scale).astype(x.dtype)
+    stored, scale = (unit * _STORED_NORM).astype(F16), scale / _STORED_NORM
+    m, n = (_nominal(size) for size in x.shape[-2:])
+    is_tall = m > n
+    *earlier, last = _runs(triples, _MOST_STEPS_ON_GRAM if max(m, n) >= _WIDE * min(m, n) else 1)
+
+    def after(run: Sequence[Triple], factor: jax.Array, dtype: np.dtype) -> jax.Array:
+        transposes = {"transpose_a" if is_tall else "transpose_b": True}
+        gram = gemm(stored, stored, alpha=scale**2, preferred_element_type=F16, **transposes)
+        polynomial = _polynomial(gram, run)
+        pair = (stored, polynomial) if is_tall else (polynomial, stored)
+        # The polynomial is symmetric, and the kernels read a transposed second operand best.
+        return gemm(*pair, alpha=factor, transpose_b=is_tall, preferred_element_type=dtype)
+
+    for run in earlier:
+        gain = max(abs(math.prod(a for a, _, _ in run)), 1)
+        growth = jnp.minimum(gain, 1 / jnp.maximum(scale * _STORED_NORM, 1 / gain))
+        growth = lax.stop_gradient(growth)
+        stored, scale = after(run, 1 / growth, F16), scale * growth
+    stored_dtype = x.dtype if x.dtype.itemsize in (2, 4) else np.dtype(np.float32)
+    if x.dtype == np.float64:
+        return after(last, jnp.ones_like(scale), stored_dtype).astype(x.dtype) * scale
+    return after(last, scale, stored_dtype).astype(x.dtype)
+
+
+def _nominal(size: int) -> int:
+    """Which side is the shorter changes only the speed, so a symbolic one counts as long."""
+    return 2**31 if jax.export.is_symbolic_dim(size) else size
+
+
+def _normalized(x: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+    """Returns `x / norm` and `norm / (norm + eps)`. No square overflows or underflows."""
+    x = x.astype(accumulator_dtype(x.dtype))
+    limits = jnp.finfo(x.dtype)
+    largest = lax.stop_gradient(jnp.abs(x).max((-2, -1), keepdims=True))
+    # Both this and its reciprocal are normal numbers, which no device flushes to zero.
+    size = jnp.where(largest > 0, jnp.clip(largest, limits.tiny, 1 / limits.tiny), 1)
+    x *= 1 / size
+    norm = jnp.sqrt(jnp.where(largest > 0, jnp.square(x).sum((-2, -1), keepdims=True), 1))
+    return x * (1 / norm), jnp.where(largest > 0, norm / (norm + eps / size), 0)
+
+
+def _runs(triples: Sequence[Triple], most_steps: int) -> Iterator[Sequence[Triple]]:
+    """Cuts the steps into runs that share a Gram matrix. Early ones are the shorter, since
+    their rounding is amplified by all that follow."""
+    if not triples:
+        return
+    start = len(triples) - 1
+    while start > max(len(triples) - most_steps, 0):
+        if abs(math.prod(a for a, _, _ in triples[start - 1 :])) > _MOST_GAIN:
+            break
+        start -= 1
+    yield from _runs(triples[:start], most_steps)
+    yield triples[start:]
+
+
+def _polynomial(gram: jax.Array, run: Sequence[Triple]) -> jax.Array:
+    """The symmetric matrix by which these steps multiply an `x` that has this Gram matrix."""
+    product = functools.partial(gemm, transpose_b=True, symmetric=True)
+    (a, b, c), *later = run
+    if not later:
+        diagonal = a * jnp.eye(gram.shape[-1], dtype=F16)
+        return product(gram, gram, gram, alpha=c, beta=b, bias=diagonal)
+    # This step multiplies by `a + z`. That sum is never rounded, since it would drown a small `z`.
+    z = product(gram, gram, gram, alpha=c, beta=b)
+    half = product(gram, z, gram, beta=a)
+    rest = _polynomial(product(half, z, half, beta=a), later)
+    return product(rest, z, rest, beta=a)

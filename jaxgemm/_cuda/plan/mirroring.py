@@ -1,0 +1,37 @@
+"""What mirrors a symmetric result: the kernel's own store, a pass in the same call, or XLA."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.plan.costs import streaming_time
+from jaxgemm._cuda.plan.family import Family
+from jaxgemm._cuda.plan.gemm import Gemm
+from jaxgemm._cuda.plan.launch import Launch, Work
+from jaxgemm._program.symmetry import Symmetry
+
+_BY_KERNEL = Work("symmetric: only the lower triangle is computed, and it is stored twice")
+
+
+def with_mirroring(family: Family, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+    """The family's launches, each with the way in which its call mirrors, if it can."""
+    for launch in family.launches(gemm, gpu):
+        if not gemm.symmetry or not _sees_symmetry(launch, gemm.symmetry):
+            yield from () if family.needs_symmetry else (launch,)
+        elif family.mirrors:
+            yield _mirrored_by(launch, "kernel", _BY_KERNEL)
+        else:
+            time = streaming_time(gpu, 2 * launch.out.bytes)
+            yield _mirrored_by(launch, "pass", Work("pass: the lower triangle is mirrored", time))
+
+
+def _mirrored_by(launch: Launch, mirror: str, work: Work) -> Launch:
+    attributes = {**launch.attributes, "mirror": mirror}
+    return dataclasses.replace(launch, attributes=attributes, work=(*launch.work, work))
+
+
+def _sees_symmetry(launch: Launch, symmetry: Symmetry) -> bool:
+    """Whether the call's rows and columns are the axes that mirror each other."""
+    view, sizes = launch.out.view, launch.out.tensor.sizes
+    sides = [tuple(x for x in side if sizes[x] != 1) for side in (symmetry.rows, symmetry.cols)]
+    return launch.is_one_product and [view.group("r"), view.group("c")] == sides
