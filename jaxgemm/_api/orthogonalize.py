@@ -71,6 +71,8 @@ def orthogonalize(
         )
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"`orthogonalize` takes real floats, not {x.dtype}. Cast it to float32.")
+    if not isinstance(eps, jax.core.Tracer) and not eps >= 0:
+        raise ValueError(f"`eps` must be 0 or more, not {eps}.")
     return _orthogonalize(x, eps, _triples(coefficients, steps))
 
 

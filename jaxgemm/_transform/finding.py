@@ -19,6 +19,7 @@ from jaxgemm._spec.axes import Axes, G, K, M, N, grouped_axes, oriented
 from jaxgemm._spec.jax_probes import compute_type
 from jaxgemm._spec.precision import Precision, resolve_precision
 from jaxgemm._transform.defaults import JAX_PRODUCTS
+from jaxgemm._transform.grams import as_gram
 from jaxgemm._transform.graph import LINEAR_SOLVE, Evaluator, Graph, Op, Operand, Value
 from jaxgemm._transform.plain import PlainProduct
 from jaxgemm._transform.products import Product, Term, placed_as
@@ -73,7 +74,8 @@ def _described(op: Op, reader: Op | None, kind: str | None) -> Product | PlainPr
     elif len(sides) != 1:
         kind = kind or ("both operands are weights" if sides else "neither operand is a weight")
     if kind and op.name == "dot_general" and not quantized:
-        return PlainProduct(op, reader, axes, precision, kind)
+        plain = PlainProduct(op, reader, axes, precision, kind)
+        return as_gram(plain) or plain
     if kind:
         raise Unsupported(kind)
     (side,) = sides
@@ -106,6 +108,8 @@ def _parts(op: Op) -> _Parts:
         own = op_of(op.inputs, **op.params)
         if own.kernel or own.coarse_scales or own.rounded_to or isinstance(own, QuantizedProduct):
             raise Unsupported("it names a kernel, or is a part of one of jaxgemm's own rules")
+        if own.symmetry:
+            raise Unsupported("it is one of jaxgemm's symmetric products already")
         is_one_batch = all(value.aval.shape[:1] == (1,) for value in op.inputs)
         if not own.group_sizes or (is_one_batch and own.axes in map(grouped_axes, (False, True))):
             return _Parts(

@@ -27,6 +27,7 @@ from jaxgemm._transform.arguments import (
 )
 from jaxgemm._transform.defaults import JAX_PRODUCTS
 from jaxgemm._transform.finding import Found
+from jaxgemm._transform.grams import Gram
 from jaxgemm._transform.graph import Op, Operand, Parameter, Path, Weight
 from jaxgemm._transform.places import place_of
 from jaxgemm._transform.plain import PlainProduct
@@ -255,7 +256,7 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
     )
     # Scientific code has no weights to miss, and is often tried at sizes too small to gain.
     is_scientific = any(
-        is_highest(x.precision) or x.op.outputs[0].aval.dtype == C64 for x in trace.plain_products
+        isinstance(x, Gram) or is_highest(x.precision) or x.op.outputs[0].aval.dtype == C64 for x in trace.plain_products
     )
     if expects_products and not (found or count or is_hidden or is_scientific):
         warnings.warn(

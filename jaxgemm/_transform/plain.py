@@ -55,16 +55,21 @@ class PlainProduct:
         size, dtype = self._size, self.op.outputs[0].aval.dtype
         if not size.is_known or max(size) * examples > MAX_AXIS:
             return f"{self.kind}, and its size is symbolic or past the kernels' limits"
-        # A `vmap` around the function may map either operand, or both.
-        fields = "batch", "tokens", "outputs"
-        sizes = {size._replace(**{x: getattr(size, x) * examples}) for x in fields}
-        saved = max(each.saving(gpu, dtype, self.precision) for each in sizes)
-        if saved <= 0:
+        if (saved := self._saving(gpu, examples)) <= 0:
             return f"{self.kind}, and XLA is as quick at this size"
         written = sum(x.aval.size for x in _fused_values(self.op, self.reader)) * dtype.itemsize
         if written and saved <= streaming_time(gpu, 2 * written * examples):
             return f"{self.kind}, and XLA gains more by fusing it with its neighbours"
         return None
+
+    def _saving(self, gpu: Gpu, examples: int) -> float:
+        # A `vmap` around the function may map either operand, or both.
+        size, fields = self._size, ("batch", "tokens", "outputs")
+        sizes = {size._replace(**{x: getattr(size, x) * examples}) for x in fields}
+        return max(x.saving(gpu, self.op.outputs[0].aval.dtype, self.precision) for x in sizes)
+
+    def _factors(self, operands: list[Operand]) -> tuple[jax.Array, jax.Array | None]:
+        return jnp.asarray(operands[0]), jnp.asarray(operands[1])
 
     @property
     def _size(self) -> Size:
@@ -79,7 +84,7 @@ class PlainProduct:
     def __call__(self, evaluator: Evaluator, op: Op, operands: list[Operand]) -> list[Operand]:
         result = op.outputs[0].aval
         options = self.precision, result.dtype, sharding_like(result), None, lax_rule, None, True
-        out: jax.Array = multiply(*map(jnp.asarray, operands), self.axes, *options)
+        out: jax.Array = multiply(*self._factors(operands), self.axes, *options)
         return [ResultType(out.dtype, result.weak_type).mark(out)]
 
 

@@ -13,6 +13,7 @@ from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families.xla import may_gain, time_to_beat
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._program import product as program
+from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._spec.axes import Axes, B, K, M, N, positions
 from jaxgemm._spec.precision import Precision
 from jaxgemm._transform.products import Product, origin_of
@@ -41,10 +42,11 @@ class Size(NamedTuple):
     def may_gain(self, gpu: Gpu, dtype: np.dtype, precision: Precision) -> bool:
         return not self.is_known or may_gain(gpu, *self) or self.saving(gpu, dtype, precision) > 0
 
-    def saving(self, gpu: Gpu, dtype: np.dtype, precision: Precision) -> float:
+    def saving(self, gpu: Gpu, dtype: np.dtype, precision: Precision, symmetry: Symmetry | None = None) -> float:
         """The microseconds that the kernels save on the product alone, in the best of layouts."""
         a, b = (typed((self.batch, rows, self.inputs), dtype) for rows in self[1::2])
         types = program.Product.of(a, b, Axes((B, M, K), (B, N, K), (B, M, N)), dtype, precision)
+        types = types.replace(symmetry=symmetry)
         bar = time_to_beat(Gemm.of(types), gpu)
         plan = planner.plan(types, gpu) if bar else None
         return bar - plan.microseconds if plan and plan.offers else 0

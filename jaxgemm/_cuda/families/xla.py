@@ -2,7 +2,8 @@
 
 On its own, such a product is only level with XLA's, which also fuses what lies around a short one.
 So the kernels keep it where they fuse more than XLA can, or where they are measured to be ahead.
-In float32 and complex64 they do other arithmetic than cuBLAS, so there the two prices decide.
+In float32 and complex64 they do other arithmetic than cuBLAS, and for a symmetric result half
+of it, so there the two prices decide.
 """
 
 import math
@@ -10,7 +11,7 @@ import math
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Offer
-from jaxgemm._spec.formats import C64, F32, F64
+from jaxgemm._spec.formats import BF16, C64, F16, F32, F64
 from jaxgemm._spec.precision import is_highest
 
 # The least side and the fewest microseconds at which a product gains, with and without fusion.
@@ -21,6 +22,7 @@ _ALIGNMENT = 16  # On rows of other lengths in bytes, XLA pads, or runs a far sl
 PRICED = F32, C64
 # The most multiply-adds of real numbers that cuBLAS does on an SM in a microsecond.
 _ON_CUDA_CORES, _IN_TF32 = 2.05e5, 1.55e6
+_IN_OTHER_TYPES = {BF16: 3.1e6, F16: 3.1e6, F64: 2.5e5}
 _LEAST_PRICED_MICROSECONDS = 30  # In less, the launches' latency outweighs the arithmetic.
 _MARGIN = 1.15  # The kernels' predictions are off by about this much.
 
@@ -39,10 +41,15 @@ def time_to_beat(gemm: Gemm, gpu: Gpu) -> float:
     """
     highest, dtypes = is_highest(gemm.precision), {gemm.a.dtype, gemm.b.dtype}
     has_model = gpu.is_hopper or (highest and gpu.compute_capability == (8, 0))
-    if not (has_model and dtypes <= {*PRICED}):
+    rate = _ON_CUDA_CORES if highest else _IN_TF32
+    if gemm.symmetry and gemm.a.dtype in _IN_OTHER_TYPES:
+        has_model, rate = gpu.is_hopper, _IN_OTHER_TYPES[gemm.a.dtype]
+    else:
+        has_model &= dtypes <= {*PRICED}
+    if not has_model:
         return 0
     terms = gemm.batch_size * gemm.rows * gemm.cols * gemm.depth * (4 if C64 in dtypes else 1)
-    time = terms / gpu.sm_count / (_ON_CUDA_CORES if highest else _IN_TF32)
+    time = terms / gpu.sm_count / rate
     return time / _MARGIN if time >= _LEAST_PRICED_MICROSECONDS else 0
 
 

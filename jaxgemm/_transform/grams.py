@@ -1,0 +1,65 @@
+"""The products of an array with its own transpose, of which the kernels compute only half."""
+
+import dataclasses
+from collections.abc import Hashable
+
+import jax
+import numpy as np
+
+from jaxgemm._cuda import device
+from jaxgemm._cuda.device import Gpu
+from jaxgemm._program.symmetry import Symmetry
+from jaxgemm._spec.axes import Axes, Labels, M, N, positions
+from jaxgemm._transform.graph import Operand, Value
+from jaxgemm._transform.plain import PlainProduct
+from jaxgemm._transform.products import origin_of
+
+
+@dataclasses.dataclass(eq=False)
+class Gram(PlainProduct):
+    """Both operands of `axes` are the equation's first one."""
+
+    outcome: str = "converted, as a symmetric product"
+
+    @property
+    def is_priced(self) -> bool:
+        return True
+
+    def why_it_stays(self, gpu: Gpu, examples: int) -> str | None:
+        """Its gradient saves a product on any device. A GPU's planner can still hand it back."""
+        return super().why_it_stays(gpu, examples) if device.local_gpu() else None
+
+    def _saving(self, gpu: Gpu, examples: int) -> float:
+        size = self._size._replace(batch=self._size.batch * examples)
+        symmetry = Symmetry((M,), (N,), is_gram=True)
+        return size.saving(gpu, self.op.inputs[0].aval.dtype, self.precision, symmetry)
+
+    def _factors(self, operands: list[Operand]) -> tuple[jax.Array, jax.Array | None]:
+        return super()._factors(operands)[0], None
+
+
+def as_gram(product: PlainProduct) -> Gram | None:
+    (lhs, rhs), axes = product.op.inputs, product.axes
+    (source, left), (other, right) = _source_of(lhs, axes.lhs), _source_of(rhs, axes.rhs)
+    if source != other:
+        return None
+    axes = Axes(axes.lhs, tuple(right[axis] for axis in positions(axes.lhs, left)), axes.out)
+    if not Symmetry.of_gram(axes, lhs.aval.dtype):
+        return None
+    return Gram(product.op, product.reader, axes, product.precision, "it is symmetric")
+
+
+def _source_of(x: Value, labels: Labels) -> tuple[Hashable, Labels]:
+    """What `x` is made from by transposes and casts, with those casts, and that source's labels.
+
+    A conjugate is another array, so `x @ x.conj().T` is not taken for symmetric.
+    """
+    casts: list[np.dtype] = []
+    while (op := x.producer) and op.name in ("transpose", "convert_element_type"):
+        if op.name == "transpose":
+            order = positions(range(len(labels)), op.params["permutation"])
+            labels = tuple(labels[axis] for axis in order)
+        else:
+            casts.append(x.aval.dtype)
+        x = op.inputs[0]
+    return (origin_of(x), *casts), labels
