@@ -69,6 +69,20 @@ ACCUMULATE = [
     for m, n, tokens in ((4096, 4096, 256), (2048, 8192, 1024), (4096, 14336, 4096))
 ]
 
+# These two have the sizes of `x`.
+SYMMETRIC = [
+    Case("bfloat16", (1, 4096, 14336)),
+    Case("bfloat16", (16, 2048, 2048)),
+    Case("float16", (64, 1024, 1024)),
+    Case("float32", (4, 3072, 4096)),
+    Case("float32 highest", (1, 4096, 4096)),
+    Case("float64", (1, 4096, 4096)),
+]
+
+ORTHOGONALIZE = [
+    Case("bfloat16", sizes) for sizes in ((32, 2048, 2048), (128, 768, 2048), (8, 2048, 8192))
+]
+
 # A matrix M x K.
 AXPY = [Case(dtype, (1, 8192, 1, 8192)) for dtype in ("bfloat16", "float32", "float64")]
 

@@ -15,11 +15,12 @@ from benchmarks import (
     models,
     portable,
     scaled,
+    symmetric,
     training,
     whole_layers,
 )
 from benchmarks.cases import Case
-from benchmarks.contenders import COPY, Suite
+from benchmarks.contenders import COPY, OURS, Suite
 
 _GROUPED_AXES = "groups x M x N x K"
 _BLOCK_AXES = "batch x tokens x MLP x width"
@@ -72,6 +73,17 @@ SUITES = {
     "gemm": Suite("gemm with bias and GELU", cases.BIAS_AND_GELU, dense.bias_and_gelu, ("JAX",)),
     "accumulate": Suite(
         "gemm into a float32 sum", cases.ACCUMULATE, dense.accumulate, ("JAX", "cuBLAS")
+    ),
+    "symmetric": Suite(
+        "x @ x.mT",
+        cases.SYMMETRIC,
+        symmetric.gram,
+        ("JAX",),
+        axes="B x M x N",
+        ours=(OURS, "accelerate"),
+    ),
+    "orthogonalize": Suite(
+        "orthogonalize", cases.ORTHOGONALIZE, symmetric.orthogonalize, ("JAX",), axes="B x M x N"
     ),
     "axpy": Suite("axpy in place", cases.AXPY, dense.axpy, ("JAX",)),
     "fp8": Suite(

@@ -24,6 +24,7 @@ from jaxgemm._program.conversions import AS_STORED, BOTH, Affine, QuantizeAndSum
 from jaxgemm._program.gating import Gating
 from tests import gpus
 from tests.csrc import test_layer_steps as layer_steps
+from tests.csrc import test_mirroring as mirroring
 from tests.families import (
     FAMILIES,
     PERSISTENT,
@@ -191,6 +192,17 @@ def without_step(rng, name):
         layer_steps.check(choice, layer_steps.without_step(rng, name, 259, 131, 1696))
 
 
+def mirrored(rng, name):
+    for choice in mirroring.schedules(name)[::2]:
+        dtype = mirroring.dtypes_of(name)[1]
+        mirroring.check(rng, choice, (2, 328, 1000), dtype, dtype, ("c", "bias"))
+
+
+def mirror_pass(x, w):
+    """One matrix of several squares, and a batch of tiny ones."""
+    return [jaxgemm.matmul(a, a.mT, kernel="sm80_half_64x64") for a in (x[:133], w[:, :5])]
+
+
 def small_members(x, w):
     """Each layout has its own loads."""
     w = w[:, :20, :36]
@@ -222,6 +234,7 @@ _OTHERS = (
     as_on_an_a100,
     small_members,
     many_tiles,
+    mirror_pass,
 )
 OTHERS = {function.__name__: function for function in _OTHERS}
 
@@ -249,10 +262,12 @@ if __name__ == "__main__":
     others = [name for name in OTHERS if name not in unseen]
     runs = dict.fromkeys(OTHERS, other) | dict.fromkeys(STEP_KERNELS, with_step)
     runs |= dict.fromkeys(layer_steps.WITHOUT_STEP, without_step)
+    runs |= dict.fromkeys(mirroring.MIRRORING, mirrored)
     for name in sys.argv[1:] or [
         *one_kernel_of_each_family(),
         *steps,
         *layer_steps.WITHOUT_STEP,
+        *{all_kernels()[name].family: name for name in mirroring.MIRRORING}.values(),
         *others,
     ]:
         runs.get(name, product)(rng, name)

@@ -40,6 +40,12 @@ def test_moe_learns_its_task_in_fp8_too_and_keeps_it_in_mxfp4():
     assert losses["expert-parallel"] == pytest.approx(losses["mxfp4"], rel=1e-2)
 
 
+def test_muon_trains_as_optax_does():
+    untrained, theirs, ours = load("muon")["main"](steps=60).values()
+    assert theirs < untrained / 3
+    assert ours == pytest.approx(theirs, rel=0.01)
+
+
 def test_tuning(tmp_path):
     # In a process of its own, so that what it tunes reaches no other test.
     environment = os.environ | {"JAXGEMM_CACHE_DIR": str(tmp_path)}

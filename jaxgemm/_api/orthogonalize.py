@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxgemm._api.gemm import gemm
 from jaxgemm._api.inlined import inlined_jit
 from jaxgemm._arrays.epilogue import accumulator_dtype
 from jaxgemm._spec.errors import ShapeError
-from jaxgemm._spec.formats import F16
+from jaxgemm._spec.formats import BF16, F16, F32
 
 Triple = tuple[float, float, float]
 
@@ -24,9 +24,8 @@ _STORED_NORM = 256.0
 # From this ratio of the sides on, iterating on the Gram matrix is the quicker form.
 _WIDE = 1.5
 # Steps on one Gram matrix amplify its rounding by the product of their `a`, so it is computed anew
-# before that passes this bound. Muon's coefficients then restart once, after the second step.
-_MOST_GAIN = 48
-_MOST_STEPS_ON_GRAM = 3
+# before that passes a bound. A schedule with a steep step is more sensitive, and has the lower one.
+_MOST_GAIN, _MOST_GAIN_IF_STEEP, _STEEP = 48, 20, 3.5
 
 
 def orthogonalize(
@@ -103,25 +102,25 @@ def _orthogonalize(x: jax.Array, eps: float, triples: tuple[Triple, ...]) -> jax
     stored, scale = (unit * _STORED_NORM).astype(F16), scale / _STORED_NORM
     m, n = (_nominal(size) for size in x.shape[-2:])
     is_tall = m > n
-    *earlier, last = _runs(triples, _MOST_STEPS_ON_GRAM if max(m, n) >= _WIDE * min(m, n) else 1)
+    *earlier, last = _runs(triples) if max(m, n) >= _WIDE * min(m, n) else [[x] for x in triples]
 
     def after(run: Sequence[Triple], factor: jax.Array, dtype: np.dtype) -> jax.Array:
-        transposes = {"transpose_a" if is_tall else "transpose_b": True}
-        gram = gemm(stored, stored, alpha=scale**2, preferred_element_type=F16, **transposes)
-        polynomial = _polynomial(gram, run)
+        """The stored matrix after these steps, times `factor`."""
+        product = functools.partial(gemm, transpose_a=is_tall, transpose_b=not is_tall)
+        polynomial = _polynomial(
+            product(stored, stored, alpha=scale**2, preferred_element_type=F16), run
+        )
         pair = (stored, polynomial) if is_tall else (polynomial, stored)
-        # The polynomial is symmetric, and the kernels read a transposed second operand best.
         return gemm(*pair, alpha=factor, transpose_b=is_tall, preferred_element_type=dtype)
 
     for run in earlier:
-        gain = max(abs(math.prod(a for a, _, _ in run)), 1)
-        growth = jnp.minimum(gain, 1 / jnp.maximum(scale * _STORED_NORM, 1 / gain))
-        growth = lax.stop_gradient(growth)
+        # While the iterate is small it grows by the gain, which goes into the scale.
+        room = 1 / lax.stop_gradient(scale * _STORED_NORM)
+        growth = jnp.clip(room, 1, max(_gain(run), 1))
         stored, scale = after(run, 1 / growth, F16), scale * growth
-    stored_dtype = x.dtype if x.dtype.itemsize in (2, 4) else np.dtype(np.float32)
-    if x.dtype == np.float64:
-        return after(last, jnp.ones_like(scale), stored_dtype).astype(x.dtype) * scale
-    return after(last, scale, stored_dtype).astype(x.dtype)
+    if x.dtype in (BF16, F16, F32):
+        return after(last, scale, x.dtype)
+    return (after(last, jnp.ones_like(scale), F32).astype(scale.dtype) * scale).astype(x.dtype)
 
 
 def _nominal(size: int) -> int:
@@ -141,18 +140,26 @@ def _normalized(x: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
     return x * (1 / norm), jnp.where(largest > 0, norm / (norm + eps / size), 0)
 
 
-def _runs(triples: Sequence[Triple], most_steps: int) -> Iterator[Sequence[Triple]]:
-    """Cuts the steps into runs that share a Gram matrix. Early ones are the shorter, since
-    their rounding is amplified by all that follow."""
-    if not triples:
-        return
-    start = len(triples) - 1
-    while start > max(len(triples) - most_steps, 0):
-        if abs(math.prod(a for a, _, _ in triples[start - 1 :])) > _MOST_GAIN:
-            break
-        start -= 1
-    yield from _runs(triples[:start], most_steps)
-    yield triples[start:]
+def _runs(triples: Sequence[Triple]) -> list[Sequence[Triple]]:
+    """Cuts the steps into runs that share a Gram matrix. Muon's five make runs of two and three.
+
+    Later steps amplify a run's rounding, so only the last run may have three, if it is not the
+    first.
+    """
+    is_steep = any(abs(a) > _STEEP for a, _, _ in triples)
+    most_gain = _MOST_GAIN_IF_STEEP if is_steep else _MOST_GAIN
+    runs: list[Sequence[Triple]] = []
+    while triples:
+        longest = 3 if triples[3:] and not runs else 2
+        candidates = (triples[-count:] for count in range(longest, 1, -1))
+        run = next((x for x in candidates if _gain(x) <= most_gain), triples[-1:])
+        runs, triples = [run, *runs], triples[: -len(run)]
+    return runs
+
+
+def _gain(run: Sequence[Triple]) -> float:
+    """These steps multiply a small singular value by so much."""
+    return abs(math.prod(a for a, _, _ in run))
 
 
 def _polynomial(gram: jax.Array, run: Sequence[Triple]) -> jax.Array:

@@ -81,7 +81,10 @@ def on_shard(run: Run, shard: Shard, op: Product | Chain) -> Outputs:
         return part.expand(summing) if is_summed or (part is op and shard.summed) else run(part)
 
     if isinstance(op, Product) and op.symmetry:
-        cut = {*filter(shard.splits.get, shard.splits), *(op.out_labels[i] for i in shard.scattered)}
+        cut = {
+            *filter(shard.splits.get, shard.splits),
+            *(op.out_labels[i] for i in shard.scattered),
+        }
         op = op.replace(symmetry=None) if cut & {*op.symmetry.labels} else op
     outputs = summing(op)
     if isinstance(op, Product) and any(sums := [x for step in op.steps for x in step.summed_axes]):

@@ -21,7 +21,9 @@ class Symmetry(NamedTuple):
     is_gram: bool = False
 
     @classmethod
-    def of_gram(cls, axes: Axes, dtype: np.dtype, terms: Epilogue | None = None) -> "Symmetry | None":
+    def of_gram(
+        cls, axes: Axes, dtype: np.dtype, terms: Epilogue | None = None
+    ) -> "Symmetry | None":
         """The symmetry of a product of an array with itself, if it has any that is worth using."""
         pairs = [(x, y) for x, y in zip(axes.lhs, axes.rhs, strict=True) if x != y]
         free = [label for pair in pairs for label in pair]

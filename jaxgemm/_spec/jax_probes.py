@@ -42,7 +42,9 @@ def transposition_between(a: object, b: object) -> tuple[int, ...] | None:
 def _before_transposes(x: object) -> tuple[object, tuple[int, ...]]:
     """An array, and the order that transposes it to `x`."""
     parent = getattr(x, "parent", None) if isinstance(x, jax.core.Tracer) else None
-    if getattr(parent, "primitive", None) is not lax.transpose_p or not hasattr(parent, "in_tracers"):
+    if getattr(parent, "primitive", None) is not lax.transpose_p or not hasattr(
+        parent, "in_tracers"
+    ):
         return x, tuple(range(getattr(x, "ndim", 0)))
     source, order = _before_transposes(parent.in_tracers[0])  # type: ignore[union-attr]
     return source, tuple(order[axis] for axis in parent.params["permutation"])  # type: ignore[union-attr]

@@ -256,7 +256,8 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
     )
     # Scientific code has no weights to miss, and is often tried at sizes too small to gain.
     is_scientific = any(
-        isinstance(x, Gram) or is_highest(x.precision) or x.op.outputs[0].aval.dtype == C64 for x in trace.plain_products
+        isinstance(x, Gram) or is_highest(x.precision) or x.op.outputs[0].aval.dtype == C64
+        for x in trace.plain_products
     )
     if expects_products and not (found or count or is_hidden or is_scientific):
         warnings.warn(

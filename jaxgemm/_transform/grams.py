@@ -14,6 +14,8 @@ from jaxgemm._transform.graph import Operand, Value
 from jaxgemm._transform.plain import PlainProduct
 from jaxgemm._transform.products import origin_of
 
+_SQUEEZED = -1  # No axis of a `dot_general` has this label.
+
 
 @dataclasses.dataclass(eq=False)
 class Gram(PlainProduct):
@@ -41,7 +43,7 @@ class Gram(PlainProduct):
 def as_gram(product: PlainProduct) -> Gram | None:
     (lhs, rhs), axes = product.op.inputs, product.axes
     (source, left), (other, right) = _source_of(lhs, axes.lhs), _source_of(rhs, axes.rhs)
-    if source != other:
+    if source != other or [x == _SQUEEZED for x in left] != [x == _SQUEEZED for x in right]:
         return None
     axes = Axes(axes.lhs, tuple(right[axis] for axis in positions(axes.lhs, left)), axes.out)
     if not Symmetry.of_gram(axes, lhs.aval.dtype):
@@ -50,15 +52,18 @@ def as_gram(product: PlainProduct) -> Gram | None:
 
 
 def _source_of(x: Value, labels: Labels) -> tuple[Hashable, Labels]:
-    """What `x` is made from by transposes and casts, with those casts, and that source's labels.
+    """What `x` is made from by rearranging and casting, with those casts, and that source's labels.
 
     A conjugate is another array, so `x @ x.conj().T` is not taken for symmetric.
     """
     casts: list[np.dtype] = []
-    while (op := x.producer) and op.name in ("transpose", "convert_element_type"):
+    while (op := x.producer) and op.name in ("transpose", "squeeze", "convert_element_type"):
         if op.name == "transpose":
             order = positions(range(len(labels)), op.params["permutation"])
             labels = tuple(labels[axis] for axis in order)
+        elif op.name == "squeeze":  # `jnp.matmul` drops a batch axis of size 1 from each operand.
+            for axis in sorted(op.params["dimensions"]):
+                labels = (*labels[:axis], _SQUEEZED, *labels[axis:])
         else:
             casts.append(x.aval.dtype)
         x = op.inputs[0]

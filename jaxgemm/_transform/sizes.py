@@ -42,7 +42,9 @@ class Size(NamedTuple):
     def may_gain(self, gpu: Gpu, dtype: np.dtype, precision: Precision) -> bool:
         return not self.is_known or may_gain(gpu, *self) or self.saving(gpu, dtype, precision) > 0
 
-    def saving(self, gpu: Gpu, dtype: np.dtype, precision: Precision, symmetry: Symmetry | None = None) -> float:
+    def saving(
+        self, gpu: Gpu, dtype: np.dtype, precision: Precision, symmetry: Symmetry | None = None
+    ) -> float:
         """The microseconds that the kernels save on the product alone, in the best of layouts."""
         a, b = (typed((self.batch, rows, self.inputs), dtype) for rows in self[1::2])
         types = program.Product.of(a, b, Axes((B, M, K), (B, N, K), (B, M, N)), dtype, precision)

@@ -52,7 +52,9 @@ def spectra(rng, shape):
 
 def assert_as_close_as_bf16(out, x, triples=MUON):
     expected = iteration(x, triples)
-    errors = (relative_error(y, expected, (-2, -1)) for y in (out, iteration(x, triples, dtype=BF16)))
+    errors = (
+        relative_error(y, expected, (-2, -1)) for y in (out, iteration(x, triples, dtype=BF16))
+    )
     np.testing.assert_array_less(*errors)
 
 

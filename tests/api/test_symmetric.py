@@ -55,6 +55,7 @@ GRAMS = {
         lambda x: jaxgemm.dot_general(x, x, (((2,), (2,)), ((0,), (0,)))),
         lambda x: x @ x.mT,
     ),
+    "batch of one": (lambda x: jaxgemm.matmul(y := x[:1], y.mT), lambda x: x[:1] @ x[:1].mT),
     "vmap": (jax.vmap(lambda x: jaxgemm.matmul(x, x.T)), lambda x: x @ x.mT),
     "vmap inside": (
         jax.vmap(lambda x: jaxgemm.matmul(x.T, x), 1),
@@ -81,7 +82,9 @@ def test_a_gram_matrix_is_found_and_its_gradient_is_one_product(backend, rng, na
     assert_close(jax.jit(gradient)(x), to_float64(expected_gradient), TF32)
 
 
-@pytest.mark.parametrize("spec", ["abk,cdk->abcd", "abk,cdk->acbd", "abk,cdk->cbad", "bik,bjk->ibj"])
+@pytest.mark.parametrize(
+    "spec", ["abk,cdk->abcd", "abk,cdk->acbd", "abk,cdk->cbad", "bik,bjk->ibj"]
+)
 def test_the_mirrored_axes_may_be_several_and_anywhere(backend, rng, spec):
     x = normal(rng, (3, 10, 16))
     function = functools.partial(jaxgemm.einsum, spec, preferred_element_type=F32)
@@ -186,7 +189,9 @@ def test_a_promise_has_the_derivatives_of_what_it_computes(backend, rng, is_gram
 
     args = *(normal(rng, (12, 12), F32) for _ in range(3)), jnp.float32(0.3)
     with jax.default_matmul_precision("highest"):
-        pairs = zip(*(jax.jit(results, static_argnums=0)(f, *args) for f in (ours, theirs)), strict=True)
+        pairs = zip(
+            *(jax.jit(results, static_argnums=0)(f, *args) for f in (ours, theirs)), strict=True
+        )
     for actual, expected in pairs:
         assert_close(actual, to_float64(expected))
 
@@ -210,6 +215,7 @@ def test_a_promise_needs_square_matrices(a, b):
     "function",
     [
         lambda x: x @ x.T,
+        lambda x: (y := x[None]) @ y.mT,
         lambda x: x.T.astype(F16) @ x.astype(F16),
         lambda x: jnp.einsum("ik,jk->ij", x, x, preferred_element_type=F32),
         lambda x: jax.vmap(lambda x: x.T @ x)(x.reshape(2, -1, 4096)),
@@ -217,7 +223,10 @@ def test_a_promise_needs_square_matrices(a, b):
 )
 @pytest.mark.parametrize("weights", [0, ()])
 def test_accelerate_finds_a_gram_matrix_of_a_weight_or_of_data(function, weights):
-    x, fast = jax.ShapeDtypeStruct((8192, 4096), BF16), jaxgemm.accelerate(function, weights=weights)
+    x, fast = (
+        jax.ShapeDtypeStruct((8192, 4096), BF16),
+        jaxgemm.accelerate(function, weights=weights),
+    )
     assert "mirroring" in cuda_text(fast, x)
     assert len(products(jax.grad(lambda x: fast(x).sum()), x)) == 2
 

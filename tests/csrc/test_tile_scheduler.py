@@ -12,8 +12,8 @@ from tests.csrc.host import compiled
 def walk(tmp_path_factory):
     program = compiled("walk_tiles.cc", tmp_path_factory.mktemp("scheduler"))
 
-    def run(kind, shape=(1, 1, 1, 1), tile=(64, 64), band=1, k_tiles=1, splits=1):
-        arguments = map(str, (*shape, *tile, band, k_tiles, splits))
+    def run(kind, shape=(1, 1, 1, 1), tile=(64, 64), band=1, k_tiles=1, splits=1, triangle=0):
+        arguments = map(str, (*shape, *tile, band, k_tiles, splits, triangle))
         lines = subprocess.check_output([program, *arguments], text=True).splitlines()
         return [tuple(map(int, line.split()[1:])) for line in lines if line.startswith(kind)]
 
@@ -31,6 +31,23 @@ def test_every_tile_comes_once(walk, shape, tile, band):
     walked = walk("tile", shape, tile, band)
     assert sorted(visit[2:] for visit in walked) == list(expected)
     assert all(batch_element == i * inner + j for _, batch_element, i, j, _, _ in walked)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 1, 9000, 9000), (3, 2, 700, 700)])
+@pytest.mark.parametrize("tile", [(256, 256), (128, 512), (384, 192)])
+@pytest.mark.parametrize("band", [1, 3, 1000])
+def test_a_triangle_has_each_tile_that_reaches_the_diagonal_or_lies_below(walk, shape, tile, band):
+    outer, inner, rows, cols = shape
+    every = itertools.product(
+        range(outer), range(inner), range(0, rows, tile[0]), range(0, cols, tile[1])
+    )
+    walked = sorted(visit[2:] for visit in walk("tile", shape, tile, band, triangle=1))
+    assert [x for x in walked if max(x[2:]) < rows] == [x for x in every if x[3] < x[2] + tile[0]]
+
+
+def test_a_triangles_root_holds_up_to_the_limit(walk):
+    for index, *_, row, col in walk("tile", (1, 1, 46340, 46340), (1, 1), triangle=1):
+        assert col <= row and index == row * (row + 1) // 2 + col
 
 
 def test_tiles_in_flight_together_form_a_rectangle(walk):
