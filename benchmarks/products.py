@@ -82,6 +82,14 @@ def like_experts(rng: random.Random) -> Sizes:
             return groups, tokens, n, k
 
 
+def like_a_gram_matrix(rng: random.Random) -> Sizes:
+    while True:
+        batch = rng.choice([1, 1, 1, 4, 16, 64])
+        n, k = (64 * int(2 ** rng.uniform(2, most)) for most in (7, 8))
+        if 2e9 < batch * n * n * k < 3e11 and batch * n * max(n, k) < 8e7:
+            return batch, n, n, k
+
+
 def like_a_weight_gradient(rng: random.Random) -> Sizes:
     _, tokens, n, k = like_a_layer(rng)
     return 1, k, n, tokens
@@ -121,6 +129,7 @@ class Kind(NamedTuple):
     a_is_m_major: bool = False  # `[B, K, M]`.
     epilogue: str | None = None  # "gelu" with a bias, a "residual", or a float32 "sum".
     is_portable: bool = False  # Planned as for Ampere.
+    is_symmetric: bool = False  # It is promised to be, and M must equal N.
 
     @property
     def transposes(self) -> bool:
@@ -157,8 +166,8 @@ class Kind(NamedTuple):
             return jaxgemm.ragged_dot(a[0], b, third[0])
         if self.epilogue == "gelu":
             return jaxgemm.gemm(a, b, bias=third, activation="gelu")
-        if self.epilogue:
-            return jaxgemm.gemm(a, b, third)
+        if self.epilogue or self.is_symmetric:
+            return jaxgemm.gemm(a, b, third, symmetric=self.is_symmetric)
         dtype = BF16 if isinstance(self.b, str) else None
         return jaxgemm.matmul(a, b, precision=self.precision, preferred_element_type=dtype)
 

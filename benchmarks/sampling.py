@@ -71,6 +71,8 @@ _KINDS = [
     (0.8, Kind(BF16, BF16, a_is_m_major=True, epilogue="sum"), (products.like_a_weight_gradient,)),
 ]
 _DECODING, _EXPERTS = (products.like_decoding,), (products.like_experts,)
+_GRAMS = (products.like_a_gram_matrix,)
+_SYMMETRIC = functools.partial(Kind, b_is_k_major=True, is_symmetric=True)
 _IN_LAYERS = [
     (1.5, InLayer("keeping", trains=True), _LAYERS),
     (1.5, InLayer("half_activating", trains=True), _LAYERS),
@@ -80,6 +82,9 @@ _IN_LAYERS = [
     (1.5, InLayer("fp8_block_differentiating", recipe="fp8_block", trains=True), _LAYERS),
     *((1, InLayer("residual", recipe=x), _LAYERS) for x in (None, "fp8_block")),
     (1, InLayer("squaring"), _LAYERS),
+    (2, _SYMMETRIC(BF16, BF16), _GRAMS),
+    (1, _SYMMETRIC(BF16, BF16, epilogue="residual"), _GRAMS),
+    (1, _SYMMETRIC(F32, F32), _GRAMS),
     *(
         (1.5, InLayer("exponentiating", recipe=x), (products.like_a_vocabulary,))
         for x in (None, "fp8_block")

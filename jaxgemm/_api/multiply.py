@@ -42,8 +42,7 @@ def unless_repeated(a: Factor, b: Factor, axes: Axes) -> tuple[Factor | None, Ax
 
     Call it before a `jit`, inside which two arguments are never known to be one array.
     """
-    order = None if isinstance(a, ScaledArray) else transposition_between(a, b)
-    if order is None:
+    if isinstance(a, ScaledArray) or (order := transposition_between(a, b)) is None:
         return b, axes
     of_a = axes._replace(rhs=tuple(axes.rhs[order.index(axis)] for axis in range(a.ndim)))
     return (None, of_a) if Symmetry.of_gram(of_a, a.dtype) else (b, axes)
@@ -66,6 +65,7 @@ def multiply(
     """`b` is None as in `unless_repeated`. `symmetric` is a promise about the last two axes."""
     symmetry = None
     if b is None:
+        assert not isinstance(a, ScaledArray)
         b, symmetry = a, Symmetry.of_gram(axes, a.dtype, None if symmetric else epilogue)
     if symmetric and not symmetry:
         symmetry = Symmetry.of_last_two(axes.out)

@@ -30,7 +30,7 @@ def has_rule_of_logsumexp(equation: JaxprEqn) -> bool:
 
 
 def transposition_between(a: object, b: object) -> tuple[int, ...] | None:
-    """The order for which `b` is `a.transpose(order)`, in value and derivative, if tracing shows it.
+    """The order for which tracing shows `b` to be `a.transpose(order)`, in value and derivative.
 
     It reads attributes of JAX's tracers. Should one of those go, it only finds less.
     """

@@ -17,7 +17,7 @@ class Kernel(NamedTuple):
 
     @property
     def is_for_layers(self) -> bool:
-        """Whether it fuses a step, gathers rows or mirrors, which the end of its family's name says."""
+        """Whether it fuses a step, gathers rows or mirrors. The end of its family's name says."""
         return self.family.endswith(("ing", "_gated", "_paired", "_residual"))
 
 
