@@ -48,7 +48,7 @@ def as_gram(product: PlainProduct) -> Gram | None:
     axes = Axes(axes.lhs, tuple(right[axis] for axis in positions(axes.lhs, left)), axes.out)
     if not Symmetry.of_gram(axes, lhs.aval.dtype):
         return None
-    return Gram(product.op, product.reader, axes, product.precision, "it is symmetric")
+    return Gram(product.op, product.reader, axes, product.precision, product.kind)
 
 
 def _source_of(x: Value, labels: Labels) -> tuple[Hashable, Labels]:

@@ -21,10 +21,10 @@ DEPTH = 2**16
 
 
 def dense(rng):
-    def product(x):
-        return jaxgemm.matmul(x, x.T, kernel="sm90_half_128x128")
+    def product(x, w):
+        return jaxgemm.matmul(x, w.T, kernel="sm90_half_128x128")
 
-    return product, normal(rng, (512, DEPTH))
+    return product, *[normal(rng, (512, DEPTH))] * 2
 
 
 def chain(rng):

@@ -160,7 +160,7 @@ def test_where_and_several_arguments(params, x):
         return path != (2, 0, "up")
 
     def model(x, first, second):
-        return (x @ first, x @ second[0]["up"], x @ x.mT, first @ second[0]["down"])
+        return (x @ first, x @ second[0]["up"], x @ jnp.sin(x).mT, first @ second[0]["down"])
 
     fast = jaxgemm.accelerate(model, weights=(1, 2), where=where)
     assert outcomes(fast, x, params["gate"], [params]) == [
