@@ -295,6 +295,12 @@ def _quantize(inputs, results, attributes):
     return {name: leaf.reshape(results[name].array.shape) for name, leaf in leaves.items()}
 
 
+def _quantize_integers(inputs, results, attributes):
+    format = _format(results["values"].array, attributes)
+    blocks = quantize(inputs["dense"], format, "up", "zero_points" in results)
+    return {name: getattr(blocks, name) for name in results}
+
+
 def _dequantize(inputs, results, attributes):
     values = inputs["values"]
     blocks = Blocks(
@@ -305,6 +311,7 @@ def _dequantize(inputs, results, attributes):
 
 _TARGETS = {
     library.GEMM: _with_step,
+    library.QUANTIZE_INTEGERS: _quantize_integers,
     library.QUANTIZE_DERIVATIVES: _quantize_derivatives,
     library.MX_GEMM: lambda *call: _gemm(*call, block=32),
     library.QUANTIZE: _quantize,

@@ -4,6 +4,7 @@
 #include "ffi/call.h"
 #include "ffi/options.h"
 #include "passes/quantize/affine.h"
+#include "passes/quantize/integers.h"
 #include "passes/widen/widen.h"
 
 namespace jaxgemm {
@@ -31,6 +32,18 @@ void run_quantize(const Call& call) {
     return launch_quantize_rows(problem.conversion, call.stream());
   }
   launch_quantize(problem, call.stream());
+}
+
+void prepare_quantize_integers(const Call& call) { load_quantize_integers(read_conversion(call)); }
+
+void run_quantize_integers(const Call& call) {
+  QuantizeIntegers problem{read_conversion(call), call.optional_matrix("zero_points"),
+                           call.optional_matrix("above"), call.optional_matrix("below")};
+  // A call reads any 4-bit buffer as E2M1, since `prepare` keeps that format's bits in int4.
+  DType& type = problem.conversion.values.dtype;
+  if (type == DType::kE2M1) type = DType::kI4;
+  check_quantize_integers(problem);
+  launch_quantize_integers(problem, call.stream());
 }
 
 void prepare_quantize_both(const Call& call) { load_quantize_both(read_conversion(call)); }
@@ -156,6 +169,7 @@ void run_dequantize(const Call& call) {
 }  // namespace jaxgemm
 
 JAXGEMM_HANDLER(jaxgemm_quantize_v1, prepare_quantize, run_quantize, "");
+JAXGEMM_HANDLER(jaxgemm_quantize_integers_v1, prepare_quantize_integers, run_quantize_integers, "");
 JAXGEMM_HANDLER(jaxgemm_quantize_both_v1, prepare_quantize_both, run_quantize_both, "");
 JAXGEMM_HANDLER(jaxgemm_quantize_affine_v1, prepare_quantize_affine, run_quantize_affine, "");
 JAXGEMM_HANDLER(jaxgemm_quantize_slopes_v1, prepare_quantize_derivatives, run_quantize_derivatives,

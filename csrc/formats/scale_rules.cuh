@@ -10,6 +10,7 @@
 namespace jaxgemm {
 
 constexpr uint32_t kMantissaMask = 0x7FFFFF;
+constexpr float kLeastNormal = 0x1p-126f;
 
 // A scale that is not a power of two is computed from at most this magnitude. It is bf16's largest,
 // because products decode to bf16.
@@ -96,7 +97,6 @@ class Fp8RowRule {
   float scale;
 
  private:
-  static constexpr float kLeastNormal = 0x1p-126f;
   float divisor_;
 };
 

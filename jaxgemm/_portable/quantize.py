@@ -1,4 +1,4 @@
-"""Dense -> block-scaled. csrc/formats/scale_rules.cuh follows the same rules to the bit."""
+"""Dense -> block-scaled. The kernels in csrc/passes/quantize follow the same rules to the bit."""
 
 import functools
 from collections.abc import Callable
@@ -74,6 +74,11 @@ def finite_amax(x: jax.Array) -> jax.Array:
     return from_bits(jnp.where(magnitudes < INFINITY, magnitudes, 0).max((-2, -1), initial=0))
 
 
+def magnitudes_by_sign(bits: jax.Array) -> list[jax.Array]:
+    """Those of the positive elements, with zeros for the rest, and those of the negative ones."""
+    return [jnp.where(bits & SIGN == sign, bits & MAGNITUDE, 0) for sign in (0, SIGN)]
+
+
 def _ceiling(element: np.dtype, dense: np.dtype) -> np.uint32:
     """Under a scale that is a power of two, anything larger could round up out of `dense`."""
     top = 2.0 ** (15 if dense == F16 else 127)
@@ -137,9 +142,7 @@ def _integers(
     least, most = (float(x) for x in (jnp.iinfo(format.element).min, jnp.iinfo(format.element).max))
     amax = above = below = block_max(bits & MAGNITUDE)
     if has_zero_points:
-        above, below = (
-            block_max(jnp.where(bits & SIGN == s, bits & MAGNITUDE, 0)) for s in (0, SIGN)
-        )
+        above, below = map(block_max, magnitudes_by_sign(bits))
     part = jnp.where(from_bits(amax) < 2.0**126, 1, 0.5).astype(F32)  # The range could overflow.
     span = part * _flushed(above) + part * _flushed(below)
     scales = jnp.maximum(divide(span, part * (most - least), round_up=True), _LEAST_SCALE)

@@ -53,7 +53,7 @@ def reference(x, format, zero_points):
 @pytest.mark.optimized
 @pytest.mark.parametrize("format", INTEGER_FORMATS)
 @pytest.mark.parametrize("zero_points", [False, True])
-def test_the_integer_rule(rng, format, zero_points):
+def test_the_integer_rule(backend, rng, format, zero_points):
     x = rng.standard_normal((64, 256)) + rng.integers(-4, 5, (64, 1))
     x = (x * 2.0 ** rng.integers(-60, 60, (64, 1))).astype(np.float32)
     q = jaxgemm.quantize(x, format, zero_points=zero_points)
@@ -113,7 +113,8 @@ def test_the_gpu_gives_the_cpus_bits(rng, format, zero_points, dtype):
     @jax.jit
     def round_trip(x):
         q = jaxgemm.quantize(x, format, zero_points=zero_points)
-        return q, jaxgemm.dequantize(q), jaxgemm.dequantize(q[0], dtype)
+        down = jaxgemm.quantize(x, format, axis=-2, zero_points=zero_points)
+        return q, down, jaxgemm.dequantize(q), jaxgemm.dequantize(q[0], dtype)
 
     x = hard_input(rng, (3, 264, 401), dtype)
     jax.tree.map(same_bits, round_trip(x), round_trip(jax.device_put(x, jax.devices("cpu")[0])))

@@ -1,5 +1,6 @@
 #include "common/error.h"
 #include "passes/quantize/affine.h"
+#include "passes/quantize/integers.h"
 
 namespace jaxgemm {
 namespace {
@@ -23,10 +24,9 @@ void check_blocks(const Matrix& values, const Matrix& scales, int block_rows, in
           "x", block_cols);
 }
 
-void check_conversion(const Conversion& c) {
+static void check_layouts(const Conversion& c) {
   const Matrix &dense = c.dense, &values = c.values;
   check_blocks(values, c.scales, c.block_rows, c.block_cols);
-  require(!is_narrow_integer(values.dtype), "no kernel converts between ", dense, " and ", values);
   require(is_wide(dense.dtype) && has_shape(dense, values, values.rows, values.cols),
           "the dense matrix ", dense, " must be f32, bf16 or f16 in the shape of the values ",
           values);
@@ -39,6 +39,25 @@ void check_conversion(const Conversion& c) {
   require(!tensor || (tensor.dtype == DType::kF32 && (has_shape(tensor, values, 1, 1) ||
                                                       has_shape(tensor, values, values.rows, 1))),
           "the tensor scale ", tensor, " must be one f32 for each matrix or row of ", values);
+}
+
+void check_conversion(const Conversion& c) {
+  require(!is_narrow_integer(c.values.dtype), "this call does not convert ", c.values);
+  check_layouts(c);
+}
+
+void check_quantize_integers(const QuantizeIntegers& p) {
+  const Conversion& c = p.conversion;
+  const bool has_whole_rows = c.block_cols == kWholeRow;
+  check_layouts(c);
+  require(is_narrow_integer(c.values.dtype) && !c.tensor_scale &&
+              c.scales.dtype == (has_whole_rows ? DType::kF32 : DType::kBF16),
+          c.values, " must be integers, with bf16 scales for groups and f32 ones for rows");
+  check_zero_points(p.zero_points, c.values.dtype, c.scales);
+  for (const Matrix& m : {p.above, p.below}) {
+    require(has_whole_rows ? m && m.dtype == DType::kF32 && same_layout(m, c.scales) : !m,
+            "whole rows, and only those, need their extremes in f32, laid out as ", c.scales);
+  }
 }
 
 void check_quantize(const QuantizeProblem& p) {

@@ -19,7 +19,8 @@ from jaxgemm._cuda.emit.call import (
     pad_to_multiples,
 )
 from jaxgemm._cuda.plan.passes import has_kernel
-from jaxgemm._portable.quantize import finite_amax
+from jaxgemm._portable.float_bits import from_bits, to_bits
+from jaxgemm._portable.quantize import finite_amax, magnitudes_by_sign
 from jaxgemm._program.axpy import Axpy
 from jaxgemm._program.conversions import (
     RUN_LENGTH,
@@ -32,7 +33,7 @@ from jaxgemm._program.conversions import (
 from jaxgemm._program.op import Outputs, in_plain_jax
 from jaxgemm._program.steps.gate_gradient import QuantizedGateGradient
 from jaxgemm._spec.axes import oriented
-from jaxgemm._spec.formats import E4M3, F32, FP8_ROWS, Format
+from jaxgemm._spec.formats import E4M3, F32, FP8_ROWS, I8, Format
 
 # The kernels move whole vectors: see csrc/passes/quantize. Padding to a run adds no block.
 _TRANSPOSED_ROW_MULTIPLE = 8
@@ -66,11 +67,26 @@ def quantize(op: Quantize, sums: Mapping[str, int] = {}) -> Outputs:
         amax = finite_amax(x) if op.amax is None else op.amax
         arguments["tensor_amax"] = Buffer(_as_matrices(amax[..., None, None], fold))
         results["tensor_scale"] = arguments["tensor_amax"].like(F32)
+    if format.is_integer:
+        return (_integers(op, dense, results),)
     out = call(library.QUANTIZE, arguments, results, attributes)
     blocks = _restored(out["values"], out["scales"], (*batch, rows, cols), format)
     if format.has_tensor_scale:
         blocks = blocks.replace(tensor_scale=out["tensor_scale"].reshape(batch))
     return (blocks,)
+
+
+def _integers(op: Quantize, dense: Buffer, results: dict[str, Buffer]) -> Blocks:
+    arguments, format, shape = {"dense": dense}, op.format, op.outputs[0].shape
+    if format.block_cols is None:
+        rows = dense.array.mT if dense.layout == COLUMN_MAJOR else dense.array
+        extremes = (from_bits(x.max(-1, keepdims=True)) for x in magnitudes_by_sign(to_bits(rows)))
+        arguments |= zip(("above", "below"), map(Buffer, extremes), strict=True)
+    results |= {"zero_points": results["scales"].like(I8)} if op.zero_points else {}
+    out = call(library.QUANTIZE_INTEGERS, arguments, results, _blocking(format))
+    blocks = _restored(out["values"], out["scales"], shape, format)
+    zero_points = _cut(out["zero_points"], blocks.scales.shape) if op.zero_points else None
+    return blocks.replace(zero_points=zero_points)
 
 
 def quantize_and_sum(op: QuantizeAndSum) -> Outputs:

@@ -7,6 +7,7 @@ from jaxgemm._cuda.plan.costs import converting_time, streaming_time
 from jaxgemm._cuda.plan.gemm import size_in_bytes
 from jaxgemm._program.axpy import Axpy
 from jaxgemm._program.conversions import (
+    AS_STORED,
     TRANSPOSED,
     Dequantize,
     Quantize,
@@ -30,8 +31,9 @@ def has_kernel(op: Op, gpu: Gpu) -> bool:
         case Quantize(format=format):
             # Without blocks, a row's elements must lie together, and on one device.
             is_apart = op.forms == TRANSPOSED or op.row_split
-            is_readable = bool(format.block_cols or not is_apart)
-            return is_readable and not format.is_integer and max(op.forms) < 2
+            if format.is_integer:
+                return op.forms in (AS_STORED, TRANSPOSED) and not op.row_split
+            return bool(format.block_cols or not is_apart) and max(op.forms) < 2
         case Dequantize():
             return not op.blocks.format.is_integer
         case Sort():
