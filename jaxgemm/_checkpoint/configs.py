@@ -14,7 +14,7 @@ Block = tuple[int, int]
 
 _INTEGER_METHODS = ("gptq", "awq")
 _METHODS = ("fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "modelopt", "compressed-tensors")
-_FP8_BLOCKS = ([128, 128], [1, 128], [1, 32])
+_FP8_BLOCKS = ([128, 128], [1, 128], [1, 32], [32, 32])
 _GROUP_SIZES = (None, -1, 16, 32, 128)
 # These hold more settings: either directly, or for each of several layers.
 _SECTIONS = ("weights", "sparsity_config")
@@ -99,8 +99,9 @@ _CHOICES = {
 def refuse(scheme: str, evidence: str) -> NoReturn:
     raise ValueError(
         f"Unsupported quantization scheme, {scheme}: {evidence}. jaxgemm reads FP8, MXFP8, MXFP4 "
-        "and NVFP4 weights, and 4-bit or 8-bit integers from GPTQ, AWQ and compressed-tensors with "
-        "their config. Use such a release of the model, or `quantize` a bf16 one."
+        "and NVFP4 weights, and 4-bit or 8-bit integers from GPTQ, AWQ, AutoRound and "
+        "compressed-tensors with their config. Use such a release of the model, or `quantize` a "
+        "bf16 one."
     )
 
 

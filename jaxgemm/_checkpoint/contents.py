@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxgemm._checkpoint import conventions, folder, native
 from jaxgemm._checkpoint.configs import check_config, declared_block, integer_scheme
+from jaxgemm._checkpoint.dialects import translated
 from jaxgemm._checkpoint.entry import Entry
 from jaxgemm._checkpoint.file import Deferred, File
 from jaxgemm._checkpoint.integers import integer_weights
@@ -39,7 +40,7 @@ def _entries(path: Path, files: list[File], swizzled: bool | None) -> dict[str, 
 
 def _foreign_weights(path: Path, files: list[File], swizzled: bool | None) -> list[Entry]:
     tensors = {name: tensor for file in files for name, tensor in file.tensors.items()}
-    configs = folder.quantization_configs(path, files)
+    configs = list(map(translated, folder.quantization_configs(path, files)))
     for config in configs:
         check_config(config)
     scheme = integer_scheme(configs)

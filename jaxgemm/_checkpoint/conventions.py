@@ -1,5 +1,7 @@
 """Pairs each quantized weight with its scales, by the names that published checkpoints use."""
 
+import dataclasses
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -46,7 +48,13 @@ def quantized_weights(
     tensors: dict[str, Tensor], block: Block | None, swizzled: bool
 ) -> Iterator[Entry]:
     """`block` is the one that the config gives FP8 weights."""
-    for name, tensor in tensors.items():
+    shared = {x: scale for x in tensors.values() if (scale := _shared_scale(x, tensors))}
+    for shard, scale in shared.items():
+        own = dataclasses.replace(scale, name=f"{shard.name}_scale")
+        entry = _weight(shard, {own.name: own}, block, swizzled)
+        yield dataclasses.replace(entry, parts=(shard, scale))
+    taken = {*shared, *shared.values()}
+    for name, tensor in ((name, x) for name, x in tensors.items() if x not in taken):
         if name.endswith(("_blocks", ".blocks")) and tensor.dtype == "U8":
             yield _gpt_oss(tensor, tensors)
         elif name.endswith(("_scales", ".scales")) and tensor.dtype == "U8":
@@ -60,6 +68,16 @@ def quantized_weights(
                 )
         elif _needs_scales(tensor, tensors):
             yield _weight(tensor, tensors, block, swizzled)
+
+
+def _shared_scale(shard: Tensor, tensors: dict[str, Tensor]) -> Tensor | None:
+    """A table that is too large for one tensor may have a single scale for all its FP8 shards."""
+    table = re.fullmatch(r"(.*\.)shards?[._]\d+\.weight", shard.name)
+    if not table or not shard.dtype.startswith("F8") or f"{table[1]}weight" in tensors:
+        return None
+    scale = tensors.get(f"{table[1]}weight_scale")
+    has_own = any(name in tensors for name in _scale_names(shard, tensors))
+    return scale if scale and math.prod(scale.shape) == 1 and not has_own else None
 
 
 def may_be_swizzled(entry: Entry) -> bool:

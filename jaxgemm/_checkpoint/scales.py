@@ -27,6 +27,7 @@ from jaxgemm._spec.formats import (
     FP8_ROWS,
     FP8_WHOLE_ROWS,
     Format,
+    ceil_div,
 )
 
 PACKED = ("U8", "I8")
@@ -92,6 +93,8 @@ def find_interpretation(
         if element == E2M1 or block in (None, (format.block_rows, format.block_cols))
         for candidate in _by_block(weight, format, fused, swizzled)
     ]
+    for format in (x for x in formats if x.is_mx and element != E2M1 and block == (32, 32)):
+        candidates += (*_by_block(weight, format, fused, swizzled), _by_square(weight, format))
     known = ", ".join(f"{list(x.scales_shape)} for {x.format}" for x in candidates)
     if FP8_ROWS in formats and scales.dtype in WIDE_SCALES:
         is_one_block = scales.name.endswith("_inv") and max(weight.shape[-2:]) <= 128
@@ -127,6 +130,13 @@ def _by_block(
     elif fused:
         down = format.scales_shape((cols, rows * per_byte))[-1]
         yield Interpretation(format, True, (*batch, down, cols), lambda x: x.mT)
+
+
+def _by_square(weight: Tensor, format: Format) -> Interpretation:
+    """A scale for each 32 x 32 is MXFP8's, with each row of scales repeated."""
+    *batch, rows, cols = format.scales_shape(weight.shape)
+    stored = *batch, ceil_div(rows, 32), cols
+    return Interpretation(format, False, stored, lambda x: x.repeat(32, -2)[..., :rows, :])
 
 
 def _by_channel(

@@ -46,8 +46,8 @@ def test_unknown_settings(tmp_path, name):
         ({"quantized_layers": {"p": {"quant_algo": "NVFP4_SVD"}}}, "NVFP4_SVD"),
         ({"scale_fmt": "log2"}, "log2"),
         ({"format": "tiled"}, "tiled"),
-        ({"quant_method": "auto-round"}, "AUTO-ROUND"),
-        ({"quant_method": "awq_marlin"}, "AWQ_MARLIN"),
+        ({"quant_method": "aqlm"}, "AQLM"),
+        ({"quant_method": "auto-round", "packing_format": "mlx"}, "AutoRound's 'mlx'"),
         ({"quant_method": None, "desc": "x"}, "desc" if "modelopt" in name else "no quant_method"),
     ]:
         assert_refused(write_model(tmp_path, tensors, config | change), message)
