@@ -25,7 +25,7 @@ from jaxgemm._layers.cross_entropy import linear_cross_entropy
 from jaxgemm._layers.mlp import mlp
 from jaxgemm._layers.moe import moe
 from jaxgemm._scaled.array import ScaledArray
-from jaxgemm._scaled.concatenate import concatenate
+from jaxgemm._scaled.concatenate import concatenate, stack
 from jaxgemm._scaled.swizzle import swizzle_scales, unswizzle_scales
 from jaxgemm._spec import errors as _errors
 from jaxgemm._spec.names import publish as _publish
@@ -67,6 +67,7 @@ __all__ = [
     "remat_policy",
     "save_safetensors",
     "scaled_matmul",
+    "stack",
     "swizzle_scales",
     "unswizzle_scales",
 ]

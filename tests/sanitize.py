@@ -67,6 +67,12 @@ def conversions(x, w):
     return [jaxgemm.dequantize(jaxgemm.quantize(x, format, axis=axis)) for format, axis in pairs]
 
 
+def integers(x, w):
+    pairs = itertools.product(["int4_1x32", "int8_row"], (-1, -2))
+    quantize = functools.partial(jaxgemm.quantize, w[:, :157, :71], zero_points=True)
+    return [quantize(format, axis=axis) for format, axis in pairs]
+
+
 def gradients(product, x, w):
     """With no sum of the result, which would read TMA's stores."""
     out, pull_back = jax.vjp(product, x, w)

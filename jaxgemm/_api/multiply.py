@@ -30,7 +30,7 @@ def as_factor(x: object) -> Factor:
     elif x is None or isinstance(x, list | tuple | str):
         raise TypeError(
             f"An operand must be an array or a ScaledArray, not {type(x).__name__}. "
-            "Convert it with `jnp.asarray`."
+            "Convert it with `jnp.asarray`, or join ScaledArrays with `jaxgemm.stack`."
         )
     factor = x if isinstance(x, Factor) else jnp.asarray(x)
     check_axes(factor)

@@ -20,6 +20,7 @@ def cast(key: str, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     is_float = jnp.issubdtype(x.dtype, jnp.inexact)
     if x.dtype == dtype or (is_float and dtype in (F32, F64) and x.itemsize < dtype.itemsize):
         return x.astype(dtype, copy=False)
+    x = np.asarray(x)  # What `convert` has made is on a device.
     wide = np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else F64
     with np.errstate(all="ignore"):
         result = x.astype(dtype)

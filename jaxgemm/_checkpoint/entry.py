@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from jaxgemm._arrays.blocks import Blocks
@@ -21,6 +22,8 @@ class Entry:
     packing: Packing | None = None  # It is set for a weight that was saved as a Packed.
     may_be_packed: bool = False  # Whether the file is too old to say, and the shape cannot tell.
     is_unpacked: bool = False  # Whether the file says that it was not saved as a Packed.
+    # It makes the values in layout 2 on a device, given a function that puts an array there.
+    prepared_values: Callable[[Callable[[np.ndarray], jax.Array]], jax.Array] | None = None
 
     @property
     def size(self) -> int:

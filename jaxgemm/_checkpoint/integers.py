@@ -1,24 +1,21 @@
-"""Reads the integer weights of GPTQ, AWQ and compressed-tensors, exactly.
-
-All three pack unsigned fields into 32-bit words, from the lowest bits up. A field is the signed
-code plus 2^(bits - 1), and so is a zero point's.
-"""
+"""Reads the integer weights of GPTQ, AWQ and compressed-tensors, exactly."""
 
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxgemm._arrays.nibbles import pack, unpack
+from jaxgemm._arrays.nibbles import pack
 from jaxgemm._checkpoint.configs import Grouping, Scheme, refuse
 from jaxgemm._checkpoint.conventions import find_part
 from jaxgemm._checkpoint.entry import Entry, packed_array
 from jaxgemm._checkpoint.file import Deferred, Tensor
 from jaxgemm._checkpoint.scales import WIDE_SCALES, Shape
+from jaxgemm._checkpoint.words import Words, prepared, signed
 from jaxgemm._spec.formats import FORMATS, I8, Format, ceil_div
 
-_AWQ_FIELDS = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # The field of each output in a word.
 _CHUNK = 2**22  # How many codes are unpacked at once.
 
 
@@ -28,7 +25,7 @@ class _Layer(NamedTuple):
     parts: tuple[Tensor, ...]
     shape: Shape
     grouping: Grouping
-    codes: Callable[[slice], np.ndarray]  # It reads rows, starting at a multiple of 8.
+    words: Words  # They are the first of the parts.
     scales: np.ndarray
     zero_points: Callable[[], np.ndarray] | None
     groups: Tensor | None = None  # It holds the group of each column.
@@ -84,13 +81,13 @@ def _gptq(weight: Tensor, parts: _Parts, scheme: Scheme) -> _Layer:
     grouping = _fitting(scheme, weight, (scales, zeros, groups), shapes)
     bits = grouping.bits
     # Symmetric zero points show their format. Qwen3.5 has those of v2, and names no format.
-    looks_like_v2 = is_symmetric and not _signed(zeros.array(), bits)[:, :rows].any()
+    looks_like_v2 = is_symmetric and not signed(zeros.array(), bits)[:, :rows].any()
     is_v1 = scheme.gptq_format == "gptq" if scheme.gptq_format else not looks_like_v2
 
     def zero_points() -> np.ndarray:
         # The writer subtracts from whole words, so a zero point of 0 borrows from its neighbour.
         ones = np.uint32(0xFFFFFFFF // (2**bits - 1) * is_v1)
-        stored = _signed(zeros.array().view(np.uint32) + ones, bits)[:, :rows].T
+        stored = signed(zeros.array().view(np.uint32) + ones, bits)[:, :rows].T
         return np.pad(stored, [(0, rows - len(stored)), (0, 0)])
 
     _check_gptq_zeros(zeros, zero_points(), grouping, is_v1, scheme.keeps_every_zero)
@@ -98,7 +95,7 @@ def _gptq(weight: Tensor, parts: _Parts, scheme: Scheme) -> _Layer:
         tuple(filter(None, (weight, scales, zeros, groups))),
         (rows, words * 32 // bits),
         grouping,
-        lambda part: _signed(weight.array()[:, part].T, bits),
+        Words("gptq", bits, words * 32 // bits),
         scales.array().T,
         None if grouping.is_symmetric and not zero_points().any() else zero_points,
         groups,
@@ -116,7 +113,7 @@ def _check_gptq_zeros(
             f"does not name. Set its checkpoint_format to {right!r}."
         )
     if is_v1 and not keeps_every_zero:
-        fields = _signed(tensor.array(), bits).reshape(-1, 32 // bits)
+        fields = signed(tensor.array(), bits).reshape(-1, 32 // bits)
         if (fields[:, :-1] == 2 ** (bits - 1) - 1).any():
             refuse(
                 "asymmetric GPTQ v1 with a zero point of 0",
@@ -133,17 +130,13 @@ def _awq(weight: Tensor, parts: _Parts, scheme: Scheme) -> _Layer:
     def shapes(x: Grouping) -> list[Shape]:
         return [(_group_count(x, cols), 8 * words), (_group_count(x, cols), words)]
 
-    def outputs(packed: np.ndarray) -> np.ndarray:
-        fields = _signed(packed, 4).reshape(*packed.shape, 8).transpose(1, 2, 0)
-        return fields[:, _AWQ_FIELDS].reshape(8 * packed.shape[1], packed.shape[0])
-
     return _Layer(
         (weight, scales, zeros),
         (8 * words, cols),
         _fitting(scheme, weight, (scales, zeros), shapes),
-        lambda part: outputs(weight.array()[:, part.start // 8 : part.stop // 8]),
+        Words("awq", 4, cols),
         scales.array().T,
-        lambda: outputs(zeros.array()),
+        lambda: Words("awq", 4, zeros.shape[0]).codes(zeros.array()),
     )
 
 
@@ -172,20 +165,16 @@ def _compressed(weight: Tensor, parts: _Parts, scheme: Scheme) -> _Layer:
     if not grouping.is_symmetric:
         parts.needed("weight_zero_point", "zero point", "I32", "I8")
 
-    def codes(part: slice) -> np.ndarray:
-        stored = weight.array()[part]
-        return _signed(stored, grouping.bits)[:, :cols] if is_packed else stored
-
     def zero_points() -> np.ndarray:
         assert zeros
         stored = np.atleast_2d(zeros.array())
-        return _signed(stored.T, grouping.bits)[:, :rows].T if packs_zeros else stored.astype(I8)
+        return signed(stored.T, grouping.bits)[:, :rows].T if packs_zeros else stored.astype(I8)
 
     return _Layer(
         tuple(filter(None, (weight, scales, zeros, groups, sizes))),
         (rows, cols),
         grouping,
-        codes,
+        Words("rows", grouping.bits, cols),
         scales.array().reshape(1, 1) if is_single else scales.array(),
         zero_points if zeros else None,
         groups,
@@ -231,13 +220,6 @@ def _fitting(
     )
 
 
-def _signed(words: np.ndarray, bits: int) -> np.ndarray:
-    """The fields of the words along the last axis."""
-    fields = np.ascontiguousarray(words).view(np.uint8)
-    fields = unpack(fields, np.uint8) if bits == 4 else fields
-    return (fields - np.uint8(2 ** (bits - 1))).view(I8)
-
-
 def _entry(key: str, layer: _Layer) -> Entry:
     weight, (rows, cols), size = layer.parts[0], layer.shape, layer.grouping.size
     format, order = _format(layer), _order(layer)
@@ -249,7 +231,7 @@ def _entry(key: str, layer: _Layer) -> Entry:
         out = np.empty((rows, ceil_div(cols, 1 + format.has_nibbles)), np.uint8)
         chunk = 8 * ceil_div(_CHUNK, 8 * max(cols, 1))
         for part in (slice(start, start + chunk) for start in range(0, rows, chunk)):
-            codes = layer.codes(part) if order is None else layer.codes(part).take(order, axis=1)
+            codes = layer.words.codes(layer.words.part(weight.array(), part), order)
             if format.has_nibbles and weight.dtype == "I8" and ((codes < -8) | (codes > 7)).any():
                 raise ValueError(f"{weight} does not fit the 4 bits that the config gives it.")
             out[part] = pack(codes) if format.has_nibbles else codes.view(np.uint8)
@@ -269,7 +251,12 @@ def _entry(key: str, layer: _Layer) -> Entry:
         zero_points=zeros and Deferred(grid, I8, lambda: for_each_block(zeros())),
         order=None if order is None else Deferred.of(order[None]),
     )
-    return Entry(key, layer.parts, array)
+
+    def on_device(put: Callable[[np.ndarray], jax.Array]) -> jax.Array:
+        return prepared(layer.words, put(weight.array()), order)
+
+    is_packed = weight.dtype == "I32" and rows * cols > 0
+    return Entry(key, layer.parts, array, prepared_values=on_device if is_packed else None)
 
 
 def _format(layer: _Layer) -> Format:

@@ -110,6 +110,8 @@ def _check_shapes(x: tuple[int, ...], shapes: dict[str, tuple[int, ...]], stacke
             f"The layer takes x[..., d], gate and up [{e}d, n], and down [{e}n, d_out], not x {x}, "
             f"{', '.join(f'{name} {shape}' for name, shape in shapes.items())}. For a weight "
             "stored [out, in], pass `w.mT`."
+            + " Join quantized experts with `jaxgemm.stack`."
+            * stacked
         )
 
 

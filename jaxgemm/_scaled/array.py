@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxgemm._arrays.meshes import not_reduced
 from jaxgemm._arrays.nibbles import Layout
 from jaxgemm._scaled.checks import check_dtypes, check_shapes
 from jaxgemm._scaled.indexing import index_blocks
+from jaxgemm._scaled.no_array import NoArray
 from jaxgemm._sharding.scaled import StaticWithShape, check_blocks_are_whole, leaf_specs
 from jaxgemm._spec.axes import oriented
 from jaxgemm._spec.formats import BF16, E8M0, E8M0_CODES, ceil_div, find_format
@@ -28,7 +29,7 @@ _Static = tuple[Any, ...]
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class ScaledArray:
+class ScaledArray(NoArray):
     """Narrow values, with a scale for each block of them. `quantize` makes one from an array.
 
     The blocked axis is stored last. `.mT` is a view that moves no data, so a weight stored
@@ -44,7 +45,6 @@ class ScaledArray:
     """
 
     __slots__ = ("_blocks", "_dense_dtype", "_transposed")
-    __array_ufunc__ = None  # So that `ndarray @ self` comes to __rmatmul__.
 
     _matmul: ClassVar[Callable[..., jax.Array]]  # `_api/products.py`, a layer above, sets it.
 
@@ -94,7 +94,8 @@ class ScaledArray:
         if self._transposed and self.ndim < 2:
             raise ValueError(
                 "A transposed ScaledArray was mapped over one of its last two axes. `vmap` and "
-                "`scan` slice the stored order, so map over the rows of its `.mT` instead."
+                "`scan` slice the stored order, so map over the rows of its `.mT` instead. For "
+                "layers, join their matrices with `jaxgemm.stack`."
             )
         return self._blocks
 
@@ -186,9 +187,6 @@ class ScaledArray:
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
         return ScaledArray._matmul(other, self)
-
-    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
-        raise TypeError("A ScaledArray does not convert implicitly: call `jaxgemm.dequantize`.")
 
     def __repr__(self) -> str:
         values = self._blocks.values

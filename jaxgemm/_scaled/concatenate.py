@@ -43,6 +43,24 @@ def concatenate(arrays: Sequence[ScaledArray], axis: int) -> ScaledArray:
     return ScaledArray._wrap(joined.with_layout(layout), arrays[0]._transposed)
 
 
+def stack(arrays: Sequence[ScaledArray]) -> ScaledArray:
+    """Joins ScaledArrays of one shape along a new first axis, keeping every number as it is.
+
+    It makes the layers of a `scan`, or the experts of `moe`, from a checkpoint's matrices.
+
+    Raises:
+        TypeError: One of `arrays` is no ScaledArray.
+        ValueError: Their shapes or blocked axes differ, or no one format holds them all.
+    """
+    arrays = list(arrays)
+    if not arrays or not all(isinstance(array, ScaledArray) for array in arrays):
+        kinds = [type(array).__name__ for array in arrays]
+        raise TypeError(f"`stack` takes one or more ScaledArrays, not {kinds}.")
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise ValueError(f"`stack` takes arrays of one shape, not {sorted(shapes)}.")
+    return concatenate([array[None] for array in arrays], 0)._standing_for(arrays[0]._dense_dtype)
+
+
 def _stored_axis(arrays: list[ScaledArray], axis: int) -> int:
     if not arrays or not all(isinstance(array, ScaledArray) for array in arrays):
         kinds = [type(array).__name__ for array in arrays]

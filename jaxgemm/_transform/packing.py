@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxgemm._api.quantize import dequantize
 from jaxgemm._arrays.meshes import explicit_spec, rearranged
 from jaxgemm._scaled.array import ScaledArray
+from jaxgemm._scaled.no_array import NoArray
 
 Split = TypeVar("Split")
 
@@ -74,11 +75,15 @@ class Packing:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
-class Packed:
+class Packed(NoArray):
     """A quantized parameter whose axes are merged. Files name this class and its fields."""
 
     weight: ScaledArray
     packing: Packing = dataclasses.field(metadata={"static": True})
+
+    # Unlike a ScaledArray, it takes part in no product of its own.
+    __getitem__ = __jax_array__ = __matmul__ = __rmatmul__ = NoArray._refuse
+    T = mT = NoArray.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:

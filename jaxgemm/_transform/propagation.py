@@ -27,7 +27,8 @@ def propagated(op: Op, operands: list[Operand]) -> list[Operand]:
     if op.name == "gather":
         return [_looked_up(op, *operands)]
     if [position := carrier(op)] != [i for i, x in enumerate(operands) if stands_for_dense(x)]:
-        raise Unsupported(f"`{op.name}` takes it")
+        fix = ", which `jaxgemm.stack` can do once, beforehand" * (op.name == "stack")
+        raise Unsupported(f"`{op.name}` takes it{fix}")
     assert position is not None
     weight, others = operands[position], operands[:position] + operands[position + 1 :]
     if op.name in MOVES:
