@@ -228,6 +228,7 @@ def many_tiles(x, w):
 _OTHERS = (
     axpy,
     conversions,
+    integers,
     training,
     prologues,
     grouped,
