@@ -80,8 +80,8 @@ def draw_einsums(seed: int = 0, count: int = 60, trains: bool = False) -> list[C
 
 def shapes(case: Case) -> list[tuple[int, ...]]:
     """Those of the operands and of the result."""
-    sizes = dict(zip(sorted(set("".join(_terms(case)))), case.sizes, strict=True))
-    return [tuple(sizes[letter] for letter in term) for term in _terms(case)]
+    sizes = dict(zip(sorted(set("".join(terms(case)))), case.sizes, strict=True))
+    return [tuple(sizes[letter] for letter in term) for term in terms(case)]
 
 
 def function(case: Case, library: Any) -> Callable[..., Any]:
@@ -99,10 +99,10 @@ def contenders(case: Case) -> dict[str, Contender]:
     """A case that trains computes both gradients, and not the product itself."""
     given = shapes(case)[: 2 + case.trains]
     arrays = [normal(shape, _dtype(case.kind), seed) for seed, shape in enumerate(given)]
-    terms = _terms(case)
+    letters = terms(case)
     roles = [(2, 1, 0), (0, 2, 1)] if case.trains else [(0, 1, 2)]
     products = [
-        (f"{terms[a]},{terms[b]}->{terms[out]}", arrays[a], arrays[b]) for a, b, out in roles
+        (f"{letters[a]},{letters[b]}->{letters[out]}", arrays[a], arrays[b]) for a, b, out in roles
     ]
     expected = [_sampled_product(*product) for product in products]
 
@@ -125,7 +125,7 @@ def contenders(case: Case) -> dict[str, Contender]:
     }
 
 
-def _terms(case: Case) -> list[str]:
+def terms(case: Case) -> list[str]:
     return case.subscripts.replace("->", ",").split(",")
 
 

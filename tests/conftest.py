@@ -23,7 +23,7 @@ from jax._src import lru_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxgemm._cuda import device, library, lower, offers
-from jaxgemm._cuda.emit import conversions, operands, product, routing
+from jaxgemm._cuda.emit import conversions, einsum, operands, product, routing
 from jaxgemm._cuda.families import mx
 from jaxgemm._primitives import define
 from jaxgemm._transform import sizes
@@ -169,7 +169,7 @@ def backend(request):
     patches = "monkeypatch" in request.fixturenames
     monkeypatch = request.getfixturevalue("monkeypatch") if patches else pytest.MonkeyPatch()
     request.addfinalizer(monkeypatch.undo)
-    for module in (conversions, operands, product, routing):
+    for module in (conversions, einsum, operands, product, routing):
         monkeypatch.setattr(module, "call", call)
     run = functools.partial(lower.run, gpu=device.local_gpu() or device.H100)
     monkeypatch.setattr(define, "in_plain_jax", run)

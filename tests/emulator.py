@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.epilogue import Epilogue, accumulator_dtype
@@ -72,6 +73,13 @@ def _with_step(inputs, results, attributes):
     step = attributes.get("step")
     if step in (None, "residual"):
         return _gemm(inputs, results, attributes)
+    if step == "permute":
+        out = _gemm(inputs, results, attributes)["out"]
+        names = [f"{index}{digit}" for index in "ijrc" for digit in "210"]
+        names = [name for name in names if f"{name}_size" in attributes]
+        order = sorted(range(len(names)), key=lambda i: -attributes[f"{names[i]}_stride"])
+        split = out.reshape([attributes[f"{name}_size"] for name in names])
+        return {"out": split.transpose(order).reshape(out.shape)}
     if step == "exponentials" and "offsets" not in inputs:  # The result has only one column.
         shape = *results["out"].array.shape[:-1], attributes["cols"]
         results = results | {"out": results["out"]._replace(array=jnp.zeros(shape, BF16))}
@@ -256,6 +264,16 @@ def _widen(inputs, results, attributes):
     return {"out": out, "out_scales": scales, "inexact": (out.astype(F32) != x).any()[None]}
 
 
+def _einsum(inputs, results, attributes):
+    """An array's axes lie in the order of their strides."""
+    axes = np.array(attributes["axes"].split(), int).reshape(-1, 8)
+    orders = [sorted(np.flatnonzero(x).tolist(), key=lambda i: -x[i]) for x in axes.T[2:5]]
+    wide, parts = accumulator_dtype(inputs["a"].dtype), attributes["parts"]
+    a, b = (inputs[x].reshape(axes[y, 0]).astype(wide) for x, y in zip("ab", orders, strict=False))
+    out = jnp.einsum(a, orders[0], b, orders[1], orders[2]).reshape(1, 1, 1, -1)
+    return {"out": jnp.pad(out, ((0, 0), (0, 0), (parts - 1, 0), (0, 0)))}
+
+
 def _axpy(inputs, results, attributes):
     return {"out": inputs["alpha"] * inputs["x"] + inputs["y"]}
 
@@ -323,6 +341,7 @@ _TARGETS = {
     library.COMBINE: _combine,
     library.REQUANTIZE: _requantize,
     library.RESCALE: _rescale,
+    library.EINSUM: _einsum,
     library.AXPY: _axpy,
     library.DEQUANTIZE: _dequantize,
 }

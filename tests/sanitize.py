@@ -23,8 +23,10 @@ from jaxgemm._cuda.plan.table import all_kernels, kernel_table
 from jaxgemm._program.conversions import AS_STORED, BOTH, Affine, QuantizeAndSum
 from jaxgemm._program.gating import Gating
 from tests import gpus
+from tests.csrc import test_einsum
 from tests.csrc import test_layer_steps as layer_steps
 from tests.csrc import test_mirroring as mirroring
+from tests.einsums import Case, force_tiling
 from tests.families import (
     FAMILIES,
     PERSISTENT,
@@ -37,7 +39,7 @@ from tests.families import (
     tile_of,
 )
 from tests.layers.loss_reference import cross_entropy
-from tests.reference import BF16, F32, FORMATS, assert_close, to_float64
+from tests.reference import BF16, F32, FORMATS, TF32, assert_close, to_float64
 
 
 def product(rng, name):
@@ -209,6 +211,24 @@ def mirror_pass(x, w):
     return [jaxgemm.matmul(a, a.mT, kernel="sm80_half_64x64") for a in (x[:133], w[:, :5])]
 
 
+def einsum(rng, name):
+    """Both kinds of core, with each width of copy."""
+    sizes = itertools.product((False, True), ((BF16, 40), (BF16, 38), (BF16, 37), (F32, 38)))
+    for uses_mma, (dtype, m) in sizes:
+        case = Case("kbm,nkb->mbn", {"b": 6, "k": 150, "m": m, "n": 3}, dtype, bound=TF32)
+        with pytest.MonkeyPatch.context() as patch:
+            force_tiling(
+                patch, lambda xs, of=uses_mma: next(x for x in xs if x.core.uses_mma == of)
+            )
+            test_einsum.check(case, rng)
+
+
+def permuting(rng, name):
+    with pytest.MonkeyPatch.context() as patch:
+        force(patch, Choice(test_einsum.PERMUTING[0]))
+        test_einsum.check(Case("abc,ade->bdce", {"a": 900, "b": 7, "c": 24, "d": 5, "e": 40}), rng)
+
+
 def small_members(x, w):
     """Each layout has its own loads."""
     w = w[:, :20, :36]
@@ -270,12 +290,15 @@ if __name__ == "__main__":
     runs = dict.fromkeys(OTHERS, other) | dict.fromkeys(STEP_KERNELS, with_step)
     runs |= dict.fromkeys(layer_steps.WITHOUT_STEP, without_step)
     runs |= dict.fromkeys(mirroring.MIRRORING, mirrored)
+    runs |= {"einsum": einsum, "permuting": permuting}
     for name in sys.argv[1:] or [
         *one_kernel_of_each_family(),
         *steps,
         *layer_steps.WITHOUT_STEP,
         *{all_kernels()[name].family: name for name in mirroring.MIRRORING}.values(),
         *others,
+        "einsum",
+        "permuting",
     ]:
         runs.get(name, product)(rng, name)
         print(name, "ran", flush=True)

@@ -17,6 +17,7 @@ PYTHON = (
         "_cuda/library",
         "_cuda/device",
         "_cuda/plan/",
+        "_cuda/einsum",
         "_cuda/families",
         "_cuda/offers",
         "_cuda/planner",
@@ -25,7 +26,18 @@ PYTHON = (
     *("_sharding", "_primitives", "_scaled", "_api", "_layers", "_transform", "_checkpoint"),
     *("_compat", "__init__", "__main__", "flax"),
 )
-CUDA = "common", "formats", "epilogue", "product", "sm80", "sm90", "direct", "passes", "ffi"
+CUDA = (
+    "common",
+    "formats",
+    "epilogue",
+    "product",
+    "sm80",
+    "sm90",
+    "direct",
+    "einsum",
+    "passes",
+    "ffi",
+)
 
 
 def python_imports(path):

@@ -51,6 +51,7 @@ struct LayerStep {
     kActivation,    // This and the next are kGate and kGateDerivative for a layer that has no gate.
     kActivationDerivative,
     kResidual,  // Only adds `c`, which it reads as `u`, and any bias.
+    kPermute,   // Only stores the result, where the problem's Permutation says.
   };
 
   Kind kind = Kind::kNone;

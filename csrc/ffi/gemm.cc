@@ -81,9 +81,10 @@ LayerStep read_step(const Call& call, const GemmProblem& p) {
   LayerStep step;
   step.kind = call.option<Kind>(
       "step", {"none", "keep", "gate", "slope", "pair", "row_sums", "exponentials", "activation",
-               "activation_derivative", "residual"});
+               "activation_derivative", "residual", "permute"});
   if (step.kind == Kind::kResidual) step.u = p.fusion.c;
-  if (step.kind == Kind::kNone || step.kind == Kind::kResidual) return step;
+  if (step.kind == Kind::kNone || step.kind == Kind::kResidual || step.kind == Kind::kPermute)
+    return step;
   if (step.kind == Kind::kExponentials) step.out_scales = call.optional_matrix("out_scales");
   if (step.kind == Kind::kRowSums || step.kind == Kind::kExponentials) {
     step.row_sums = call.matrix("row_sums");
@@ -130,6 +131,20 @@ Exponentials read_exponentials(const Call& call) {
           call.optional_matrix("maxima"),
           call.optional_matrix("argmaxima"),
           call.optional_matrix("logit_sums")};
+}
+
+Permutation read_permutation(const Call& call) {
+  const auto index = [&](char letter) {
+    Permutation::Index index;
+    for (int i = 0; i < Permutation::kDigits; ++i) {
+      const int size = call.attribute_or(concat(letter, i, "_size"), 1);
+      require(size >= 1, "an axis of a permuted result cannot have size ", size);
+      index.sizes[i] = Divisor(size);
+      index.strides[i] = call.attribute_or(concat(letter, i, "_stride"), 0);
+    }
+    return index;
+  };
+  return {index('i'), index('j'), index('r'), index('c')};
 }
 
 // A product that is run again may be skipped, but only if XLA has left its earlier results in
@@ -187,6 +202,8 @@ struct Gemm {
     read_gather(call, problem);
     problem.groups = read_groups(call, problem);
     problem.step = read_step(call, problem);
+    if (problem.step.kind == LayerStep::Kind::kPermute)
+      problem.permutation = read_permutation(call);
     if (problem.step.kind == LayerStep::Kind::kExponentials) {
       problem.exponentials = read_exponentials(call);
       problem.condition = read_staleness(call, problem);

@@ -111,6 +111,11 @@ void check_step(const GemmProblem& p) {
   const LayerStep& s = p.step;
   if (s.kind == Kind::kNone) return;
   if (s.kind == Kind::kPair) return check_gate_operands(p);
+  if (s.kind == Kind::kPermute) {
+    require(!Output(p.out, p.fusion).fuses && p.groups.axis == Groups::Axis::kNone,
+            "a permuted result takes no epilogue and no groups");
+    return check_permutation(p.permutation, p.out);
+  }
   require(p.out.row_major() && has_aligned_contiguous_rows(p.out) && !p.row_mask &&
               !p.groups.divide_depth() &&
               p.out.dtype == (s.out_scales ? DType::kE4M3 : DType::kBF16),

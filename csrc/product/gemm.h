@@ -8,6 +8,7 @@
 #include "common/device.h"
 #include "epilogue/layer_step.h"
 #include "formats/blocks.h"
+#include "product/permutation.h"
 
 namespace jaxgemm {
 
@@ -82,6 +83,7 @@ struct GemmProblem {
   // Whether the kernel computes only the tiles of the lower triangle, and stores each element of
   // that triangle at its mirror image too.
   bool symmetric = false;
+  Permutation permutation;  // This is for a step of that kind.
 
   Start start() const { return awaits_a || awaits_b ? Start::kEarly : Start::kInOrder; }
   int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }

@@ -14,6 +14,7 @@
 #include "sm90/mainloop/widened.cuh"
 #include "sm90/store/exponentials.cuh"
 #include "sm90/store/mirroring.cuh"
+#include "sm90/store/permuting.cuh"
 #include "sm90/store/quantized_derivatives.cuh"
 #include "sm90/store/residual.cuh"
 #include "sm90/store/sum_of_squares.cuh"
@@ -98,6 +99,9 @@ using fp8_integers4 = widened</*kIntegers=*/true, kRows, kCols>;
 
 template <int kRows, int kCols>
 using fp8_block_transposing = Transposing<fp8_block<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using pingpong_permuting = Permuting<pingpong<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using half_residual = WithResidual<half<kRows, kCols>>;

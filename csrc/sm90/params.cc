@@ -189,6 +189,7 @@ void describe_step(const GemmProblem& p, StepParams& params) {
   params.hand_over = HandOver(p.next_weights);
   params.exponentials = p.exponentials;
   params.transposed = p.transposed;
+  params.permutation = p.permutation;
   for (int i = 0; i < 2; ++i) params.transposed_maps[i] = map(p.transposed.values[i]);
 }
 

@@ -108,6 +108,7 @@ struct StepParams : Params {
   Exponentials exponentials;
   TransposedForms transposed;
   CUtensorMap transposed_maps[2];
+  Permutation permutation;
 };
 
 // What the host must know of one compiled kernel.

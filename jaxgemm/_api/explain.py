@@ -88,12 +88,12 @@ def _lines(plan: Plan, gpu: device.Gpu) -> list[str]:
     ]
     for part in plan.parts:
         lines += [_title(part), *(f"   {line}" for line in _lines(part, gpu))]
-    if plan.offers or plan.parts:
+    if is_ours := plan.offers or plan.einsum or plan.parts:
         lines.append(f"total: predicted {plan.microseconds:.1f} us")
     if type(op := plan.op) is Product:
         if winner := search.known_winner(op, gpu):
             lines.append(f"why: tuned: measured at {winner.microseconds:.1f} us, the quickest")
-        elif plan.offers or plan.parts:
+        elif is_ours:
             why = "named by `kernel=`" if op.kernel else "the cost model's quickest"
             lines.append(f"why: {why}")
     return lines

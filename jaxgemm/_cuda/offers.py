@@ -14,15 +14,16 @@ from jaxgemm._cuda.plan.costs import fitted_costs, work_after, work_before
 from jaxgemm._cuda.plan.family import BAND_ROWS, Family, ranked
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Launch, Offer, Work
+from jaxgemm._cuda.plan.layout import folds
 from jaxgemm._cuda.plan.mirroring import with_mirroring
 from jaxgemm._cuda.plan.pieces import with_pieces
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._spec.errors import CannotRun
 from jaxgemm._spec.formats import BF16, E4M3, F16, F32, F64
 
-XLA = "xla"
+XLA, EINSUM = "xla", "einsum"
 _GUARD_MICROSECONDS = 3  # It clears a flag, and launches a kernel that ends at once.
-# A pick overrules the cost model. It is a kernel's name, a kernel with its schedule, or XLA.
+# A pick overrules the cost model: a kernel's name, a kernel with its schedule, XLA or EINSUM.
 Pick = str | Choice | None
 
 
@@ -55,7 +56,7 @@ def offers(gemm: Gemm, gpu: Gpu, pick: Pick = None) -> Iterator[Offer]:
 def launches(gemm: Gemm, gpu: Gpu, families: list[Family]) -> Iterator[tuple[Family, Launch]]:
     if why_no_kernel(gemm, gpu):
         return
-    for form in (gemm,) if gemm.steps else forms.as_sums(gemm, gpu):
+    for form in (gemm,) if gemm.steps else (x for y in folds(gemm) for x in forms.as_sums(y, gpu)):
         for family in (x for x in families if x.is_built_for(gemm) and x.runs_on(gpu)):
             for launch in with_mirroring(family, form, gpu):
                 yield from ((family, x) for x in _backed_up(launch, form, gpu))

@@ -7,8 +7,9 @@ import jax
 
 from jaxgemm._cuda import offers
 from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.einsum.offer import EinsumOffer, einsum_offer
 from jaxgemm._cuda.families.xla import why_xla_is_quicker
-from jaxgemm._cuda.offers import XLA, Pick
+from jaxgemm._cuda.offers import EINSUM, XLA, Pick
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Offer, Work
 from jaxgemm._cuda.plan.passes import has_kernel, pass_time
@@ -31,6 +32,7 @@ class Plan(NamedTuple):
     parts: tuple["Plan", ...] = ()
     offers: tuple[Offer, ...] = ()  # The call runs one product, or a chain of its two parts.
     has_kernel: bool = False  # The call runs a pass.
+    einsum: EinsumOffer | None = None  # The call runs the einsum kernel.
 
     @property
     def microseconds(self) -> float:
@@ -64,6 +66,9 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
         return
     if type(op) is Product and fits_one_kernel(op):
         gemm = Gemm.of(op)
+        if pick == EINSUM and (einsum := einsum_offer(gemm, gpu)):
+            yield Plan(op, einsum.work, einsum=einsum)
+            return
         found = [] if pick == XLA else list(offers.offers(gemm, gpu, pick))
         if op.yields and found and not pick and not gemm.formats:
             best = min(found, key=lambda offer: offer.microseconds)
@@ -72,6 +77,8 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
                 return
             found = [] if reason else found
         yield from (Plan(op, offer.work, offers=(offer,)) for offer in found)
+        if found and not pick and (einsum := einsum_offer(gemm, gpu, found)):
+            yield Plan(op, einsum.work, einsum=einsum)
         if pick not in (None, XLA) and not found:
             raise offers.refusal(gemm, gpu, pick)
         if found and (pick or not op.steps):

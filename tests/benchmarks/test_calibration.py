@@ -1,12 +1,15 @@
 """The cost model against the stored timings, and the calibration's own logic."""
 
 import contextlib
+import random
 import statistics
 
 import pytest
 
-from benchmarks import fitting, samples, sampling
+from benchmarks import calibrate_einsums, fitting, samples, sampling
+from benchmarks.cases import Case
 from benchmarks.products import BF16, Kind
+from jaxgemm._cuda import device
 from jaxgemm._cuda.families import all_families, family_of
 from jaxgemm._cuda.plan.costs import fitted_costs
 from jaxgemm._cuda.tuning.timing import Timing
@@ -39,6 +42,21 @@ def test_every_family_is_priced_as_it_was_measured(stored, monkeypatch, family):
 
 def test_the_choices_are_close_to_the_best_that_was_measured(stored):
     assert statistics.mean(fitting.regrets(stored, fitted_costs())) < 1.04
+
+
+def test_the_einsum_kernel_is_priced_as_it_was_measured_and_its_tilings_are_close_to_the_best():
+    timed = [x for group in samples.by_product(calibrate_einsums.read())[::4] for x in group]
+    ratio = statistics.median(x.predicted(fitted_costs()) / x.microseconds for x in timed)
+    assert 1 / 1.1 < ratio < 1.1
+    assert statistics.mean(fitting.regrets(timed, fitted_costs())) < 1.05
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_sampling_times_the_tilings_of_an_einsum():
+    case = Case("float32", (5, 2000, 96), subscripts="acb,cba->b")
+    timed = calibrate_einsums.measure(case, device.local_gpu(), random.Random(0))
+    assert len({x.choice for x in timed}) > 4 and all(1 < x.microseconds < 1e4 for x in timed)
 
 
 def test_the_fit_undoes_wrong_constants(stored):

@@ -115,8 +115,14 @@ def test_the_winner_is_used_also_by_a_function_jitted_before(stopwatch):
     assert UNLIKELY in str(jaxgemm.autotune(jitted, X, W))
     assert UNLIKELY in text()
     assert "why: tuned" in str(jaxgemm.explain(jitted, X, W))
-    timed = {pick.kernel for pick in stopwatch[1] if pick != XLA}
+    timed = {pick.kernel for pick in stopwatch[1] if isinstance(pick, Choice)}
     assert timed == {name for name in jaxgemm.kernels() if re.search("_(half|light|warp)_", name)}
+
+
+def test_the_einsum_kernel_competes_and_is_remembered(stopwatch):
+    stopwatch[0][:] = ["einsum"]
+    assert "einsum: 1.0 us" in str(jaxgemm.autotune(jaxgemm.matmul, X, W))
+    assert custom_calls(lowered()) == ["einsum"]
 
 
 def test_a_layer_is_tuned_and_may_be_left_unfused(stopwatch, cache_file):

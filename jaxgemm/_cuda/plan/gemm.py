@@ -59,6 +59,7 @@ class Tensor:
     position: int = 0  # It is 0 for the Product's input, and 1 for its weight.
     made_by: "tuple[Rewrite, Tensor] | None" = None  # The caller's own operand has None.
     is_gathered: bool = False  # Indices pick its rows from a source.
+    keeps_order: bool = True  # If not, its axes are folded as suits the others, and it is copied.
 
     def __str__(self) -> str:
         return f"{self.format or self.dtype} {list(self.shape)}"
@@ -83,6 +84,9 @@ class Tensor:
     def is_widened(self) -> bool:
         how = self.made_by
         return how is not None and (how[0] is Rewrite.WIDEN or how[1].is_widened)
+
+    def in_any_order(self) -> "Tensor":
+        return dataclasses.replace(self, keeps_order=False)
 
     def after(self, rewrite: Rewrite, **changes: Any) -> "Tensor":
         return dataclasses.replace(self, made_by=(rewrite, self), **changes)
@@ -125,6 +129,10 @@ class Gemm:
         return self.replace(a=self.b, b=self.a)
 
     @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.a, self.b, self.out
+
+    @property
     def axes(self) -> Axes:
         return Axes(self.a.labels, self.b.labels, self.out.labels)
 
@@ -135,6 +143,16 @@ class Gemm:
     @property
     def formats(self) -> list[Format]:
         return [x.format for x in (self.a, self.b) if x.format]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a product of two dense arrays of known sizes, and nothing more."""
+        is_known = all(isinstance(size, int) for size in self.sizes.values())
+        return is_known and not (self.formats or self.is_grouped or self.steps or self.symmetry)
+
+    @property
+    def bytes(self) -> float:
+        return self.a.bytes + self.b.bytes + self.out.bytes
 
     @property
     def c_bytes(self) -> int:

@@ -1,12 +1,13 @@
 """Fits a product with any axes to the kernels' five: two batch levels, M, N and K.
 
 Neighbouring axes merge for free, and the kernels take any strides as long as a matrix axis is the
-contiguous one. Where that is not enough, the plan transposes the fewest bytes it can.
+contiguous one. Where that is not enough, a fold transposes the fewest bytes it can, and `folds`
+lists the others that may be worth their copies.
 """
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ class View(NamedTuple):
     labels: Labels
     groups: tuple[Labels, ...]  # These labels merge into each of the four.
     layout: str  # It orders i and j, the batch levels; r, the rows; and c, the columns.
+    is_permuted: bool = False  # The kernel itself writes the tensor's own order, and not this one.
 
     @property
     def order(self) -> Labels:
@@ -37,7 +39,7 @@ class View(NamedTuple):
         return tuple(math.prod(sizes[label] for label in group) for group in self.groups)
 
     def transposes(self, sizes: Mapping[int, int]) -> bool:
-        return _long(self.order, sizes) != _long(self.labels, sizes)
+        return not self.is_permuted and _long(self.order, sizes) != _long(self.labels, sizes)
 
 
 class Layout(NamedTuple):
@@ -51,6 +53,36 @@ def wants_swap(gemm: Gemm) -> bool:
     """The result's contiguous axis must be N, and so belong to the second operand."""
     out = _long(gemm.out.labels, gemm.sizes)
     return bool(out) and out[-1] not in gemm.b.labels
+
+
+def stored_axes(gemm: Gemm) -> list[Labels]:
+    """The product's axes, once those that are neighbours in every tensor have merged."""
+    tensors = {name: _long(labels, gemm.sizes) for name, labels in gemm.axes._asdict().items()}
+    return _merge(tensors, list(tensors), [])
+
+
+def folds(gemm: Gemm) -> Iterator[Gemm]:
+    """The product as it is, and then with each set of copies that would give it larger matrices.
+
+    With the fewest copies, an axis of the rows or of the columns may be left as a batch level.
+    """
+    yield gemm
+    if not gemm.is_plain or max(len(x.shape) for x in gemm.tensors) <= 2:
+        return
+
+    def sides(form: Gemm) -> tuple[int, ...]:
+        out = lay_out(form, "", True, None).out
+        return tuple(math.prod(form.sizes[label] for label in out.group(x)) for x in "rc")
+
+    seen = [sides(gemm)]
+    choices = itertools.product(*((x, x.in_any_order()) for x in gemm.tensors))
+    for a, b, out in sorted(choices, key=lambda xs: sum(x.bytes for x in xs if not x.keeps_order)):
+        if (gemm.rows, gemm.cols) in seen:
+            return
+        rows, cols = sides(form := gemm.replace(a=a, b=b, out=out))
+        if all(rows > m or cols > n for m, n in seen):
+            seen.append((rows, cols))
+            yield form
 
 
 def lay_out(gemm: Gemm, k_major: str, free_result: bool, column: int | None) -> Layout:
@@ -107,7 +139,8 @@ def _least_copying(
         copied = (labels for name, labels in tensors.items() if name not in kept)
         return sum(math.prod(sizes[label] for label in labels) for labels in copied)
 
-    subsets = (kept for count in (3, 2, 1, 0) for kept in itertools.combinations(tensors, count))
+    fixed = [name for name, x in zip(tensors, gemm.tensors, strict=True) if x.keeps_order]
+    subsets = (kept for count in (3, 2, 1, 0) for kept in itertools.combinations(fixed, count))
     for kept in sorted(subsets, key=copied_elements):
         roles = _assign_roles(tensors, kept, sizes, column, apart)
         if roles is None:

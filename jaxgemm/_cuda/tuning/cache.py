@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.offers import XLA
+from jaxgemm._cuda.offers import EINSUM, XLA
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._cuda.plan.table import all_kernels
 from jaxgemm._version import __version__
@@ -58,7 +58,7 @@ def reject(description: str, entry: object) -> None:
 
 
 def store(gpu: Gpu, description: str, winner: Winner) -> None:
-    pick = XLA if isinstance(winner.pick, str) else dataclasses.asdict(winner.pick)
+    pick = winner.pick if isinstance(winner.pick, str) else dataclasses.asdict(winner.pick)
     file = path()
     entry = {_key(gpu, description): {"pick": pick, "microseconds": winner.microseconds}}
     with _lock:
@@ -79,8 +79,8 @@ def _decode(entry: Any) -> Winner:
     microseconds = float(entry["microseconds"])
     if not 0 <= microseconds < math.inf:
         raise ValueError
-    if entry["pick"] == XLA:
-        return Winner(XLA, microseconds)
+    if entry["pick"] in (XLA, EINSUM):
+        return Winner(entry["pick"], microseconds)
     choice = Choice(**entry["pick"])
     numbers = dataclasses.astuple(choice)[1:]
     if choice.kernel not in all_kernels() or any(type(x) is not int for x in numbers):

@@ -13,9 +13,10 @@ import numpy as np
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._cuda import device, planner
 from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.einsum.offer import einsum_offer
 from jaxgemm._cuda.emit.plan import emit
 from jaxgemm._cuda.families import all_families
-from jaxgemm._cuda.offers import XLA, Pick, offers
+from jaxgemm._cuda.offers import EINSUM, XLA, Pick, offers
 from jaxgemm._cuda.plan.family import ranked
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.problem import Choice
@@ -51,10 +52,16 @@ def is_tunable(product: Product) -> bool:
 
 def known_winner(product: Product, gpu: Gpu) -> cache.Winner | None:
     winner = cache.look_up(gpu, str(product)) if is_tunable(product) else None
-    if winner and winner.pick != XLA and not any(offers(Gemm.of(product), gpu, winner.pick)):
+    if winner and not _can_run(Gemm.of(product), gpu, winner.pick):
         cache.reject(str(product), winner)
         return None
     return winner
+
+
+def _can_run(gemm: Gemm, gpu: Gpu, pick: Choice | str) -> bool:
+    if pick == EINSUM:
+        return einsum_offer(gemm, gpu) is not None
+    return pick == XLA or any(offers(gemm, gpu, pick))
 
 
 def candidates(product: Product, gpu: Gpu) -> list[Choice | str]:
@@ -62,8 +69,10 @@ def candidates(product: Product, gpu: Gpu) -> list[Choice | str]:
 
     For a product with steps, XLA stands for running the last step apart.
     """
-    gemm, default = Gemm.of(product), planner.plan(product, gpu).offers
-    picks: list[Choice | str] = [default[0].choice if default else XLA, XLA]
+    gemm, default = Gemm.of(product), planner.plan(product, gpu)
+    picks: list[Choice | str] = [*(x.choice for x in default.offers[:1]), XLA]
+    if einsum_offer(gemm, gpu):
+        picks.insert(0 if default.einsum else len(picks), EINSUM)
     for family in (x for x in all_families() if x.is_built_for(gemm) and x.suits(gemm)):
         for kernel in family.kernels:
             found = offers(gemm, gpu, kernel.name)

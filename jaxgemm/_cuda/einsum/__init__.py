@@ -1,0 +1,1 @@
+"""The einsum kernel, which reads and writes arrays whose axes lie in any order."""
