@@ -46,7 +46,13 @@ DENSE = [
     Case("float32", (1, 4096, 4096, 4096), "TF32"),
 ]
 
-FLOAT64 = [Case("float64", (1, 4096, 4096, 4096))]
+FLOAT64 = [
+    Case("float64", (1, 4096, 4096, 4096)),
+    Case("float64", (64, 512, 512, 512)),
+    Case("float64", (160, 256, 256, 256)),
+    Case("float64", (800, 96, 96, 96)),
+    Case("float64", (1, 2047, 3001, 1023), "odd sizes"),
+]
 
 # Each letter has a size, in the alphabet's order.
 EINSUMS = [

@@ -9,6 +9,7 @@ from benchmarks import (
     decoding,
     dense,
     einsums,
+    float64,
     grouped,
     layers,
     loss,
@@ -52,7 +53,8 @@ SUITES = {
         draw=_draw_fp8,
     ),
     "dense": Suite("Dense", cases.DENSE, dense.matmul, ("jnp.matmul", "cuBLAS")),
-    "float64": Suite("float64", cases.FLOAT64, dense.matmul, ("jnp.matmul",)),
+    "float64": Suite("float64", cases.FLOAT64, dense.matmul, ("jnp.matmul", "cuBLAS")),
+    "drawn-float64": _of_einsums("Drawn products in float64", float64.draw),
     "batches": _of_einsums("Small matrices under vmap", einsums.draw_batches),
     "batch-calls": _of_einsums(
         "Small matrices, called in other ways", einsums.draw_batches, calls=einsums.CALLS

@@ -1,15 +1,12 @@
 // The configuration behind each family of the kernel table.
 #pragma once
 
-#include <cutlass/arch/mma_sm90.h>
-
 #include "sm80/gemm_kernel.cuh"
 
 namespace jaxgemm::sm80 {
 
 template <DType kType, class TileShape, class WarpShape, class InstructionShape, int kStageCount,
-          class MathOperator = cutlass::arch::OpMultiplyAdd, bool kIsAligned = true,
-          Gpu kCompiledFor = Gpu::kAmpereToHopper>
+          class MathOperator = cutlass::arch::OpMultiplyAdd, bool kIsAligned = true>
 struct Config {
   using Instruction = InstructionShape;
   using Operator = MathOperator;
@@ -23,7 +20,7 @@ struct Config {
   static constexpr int kStages = kStageCount;
   // Whether the operands' contiguous rows are padded to 16 bytes.
   static constexpr bool kAligned = kIsAligned;
-  static constexpr Gpu kGpu = kCompiledFor;
+  static constexpr Gpu kGpu = Gpu::kAmpereToHopper;
   static constexpr int kThreads = TileShape::kMN / WarpShape::kMN * kWarpSize;
   static constexpr int kSharedBytes = kStages * (kRows + kCols) * kTileK * bit_width(kType) / 8;
   static constexpr void (*kKernel)(Params) = gemm_kernel<Config>;
@@ -33,11 +30,7 @@ struct Config {
   }
 
   static void check(const GemmProblem& p) {
-    const bool is_own = kIsHalf ? is_half(p.a.dtype) : p.a.dtype == kType;
-    require(is_own && p.a.dtype == p.b.dtype && p.a.cols == p.b.cols && !p.a_scales && !p.b_scales,
-            "this kernel multiplies plain operands of its own type with the same K, not ", p.a,
-            " and ", p.b);
-    require(!p.row_groups() || p.a.row_major(), "with groups of rows, ", p.a, " must be K-major");
+    check_dense(p, kIsHalf ? is_half(p.a.dtype) : p.a.dtype == kType);
   }
 };
 
@@ -66,11 +59,6 @@ using f32 = Config<DType::kF32, GemmShape<kRows, kCols, 16>, GemmShape<32, kCols
 template <int kRows, int kCols>
 using f64 = Config<DType::kF64, GemmShape<kRows, kCols, 16>, GemmShape<32, kCols / 2, 16>,
                    GemmShape<8, 8, 4>, 3>;
-
-// Hopper's float64 instruction is twice as tall, and only it reaches the full rate.
-template <int kRows, int kCols>
-using f64_tall = Config<DType::kF64, GemmShape<kRows, kCols, 16>, GemmShape<kRows / 2, 32, 16>,
-                        GemmShape<16, 8, 4>, 3, cutlass::arch::OpMultiplyAdd, true, Gpu::kHopper>;
 
 }  // namespace family
 }  // namespace jaxgemm::sm80

@@ -13,15 +13,19 @@ struct Params {
   Matrix a, b;
   Output output;
   int rows;
+  bool symmetric;
 
   template <class Config>
   static Params of(const GemmProblem& p, const Schedule& schedule) {
-    return {TileScheduler(p.out, Config::kRows, Config::kCols, schedule.band, p.row_groups()),
+    constexpr int kRows = Config::kRows, kCols = Config::kCols;
+    return {p.symmetric ? TileScheduler::of_triangle(p.out, kRows, kCols, schedule.band)
+                        : TileScheduler(p.out, kRows, kCols, schedule.band, p.row_groups()),
             p.groups,
             p.a,
             p.b,
             {p.out, p.fusion},
-            p.m()};
+            p.m(),
+            p.symmetric};
   }
 };
 
@@ -30,12 +34,16 @@ JAXGEMM_DEVICE uint8_t* shared_memory() {
   return bytes;
 }
 
-// Finds the block's tile, with its range of K in elements. Returns false if it has none.
-JAXGEMM_DEVICE bool place(const Params& params, Tile& tile) {
+// Finds a tile, with its range of K in elements. Returns false if that index has none.
+JAXGEMM_DEVICE bool place(const Params& params, Tile& tile, int index = blockIdx.x) {
   const int depth = min(params.a.cols, params.b.cols);
-  tile = {params.scheduler.origin(blockIdx.x), params.rows, {0, depth}, false};
+  tile = {params.scheduler.origin(index), params.rows, {0, depth}, false};
+  if (params.symmetric) {
+    static_cast<TileOrigin&>(tile) = params.scheduler.origin_in_triangle(index);
+    return max(tile.row, tile.col) < params.rows;
+  }
   if (params.groups.axis == Groups::Axis::kRows) {
-    if (!place_among_groups(params.scheduler, params.groups, blockIdx.x, tile)) return false;
+    if (!place_among_groups(params.scheduler, params.groups, index, tile)) return false;
     if (tile.blank) tile.k_range.end = 0;
   } else if (params.groups.axis == Groups::Axis::kDepth) {
     tile.k_range = own_group(params.groups, tile.batch);
@@ -59,6 +67,23 @@ JAXGEMM_DEVICE void for_each_fragment(Accum (&accum)[kFragments][kCount], int co
   }
 }
 
+// Throws unless a kernel that finds its tiles with `place` can run the problem.
+inline void check(const GemmProblem& p, const Schedule& schedule, int tile_rows, int tile_cols) {
+  check_problem(p);
+  require(!p.row_mask && !p.condition, "this kernel takes no row mask, and no condition");
+  require(schedule.cluster_m == 1 && schedule.cluster_n == 1 && schedule.splits == 1,
+          "this kernel has no clusters, and does not split K");
+  check_tiles(p, schedule, tile_rows, tile_cols);
+}
+
+inline void check_dense(const GemmProblem& p, bool is_own_type) {
+  require(
+      is_own_type && p.a.dtype == p.b.dtype && p.a.cols == p.b.cols && !p.a_scales && !p.b_scales,
+      "this kernel multiplies plain operands of its own type with the same K, not ", p.a, " and ",
+      p.b);
+  require(!p.row_groups() || p.a.row_major(), "with groups of rows, ", p.a, " must be K-major");
+}
+
 // `Config` gives its tile's kRows and kCols, and kThreads, kSharedBytes, kGpu, kAligned, `check`,
 // `params` and kKernel.
 template <class Config>
@@ -69,17 +94,13 @@ GemmKernel describe_kernel(std::string_view name) {
   };
   return {name,
           [](const GemmProblem& p, const Schedule& schedule) {
-            check_problem(p);
+            check(p, schedule, Config::kRows, Config::kCols);
             Config::check(p);
             for (const Matrix* operand : {&p.a, &p.b}) {
               require(!Config::kAligned || has_aligned_contiguous_rows(*operand),
                       "the contiguous axis of ", *operand,
                       " must be padded to a multiple of 16 bytes");
             }
-            require(!p.row_mask && !p.condition, "this kernel takes no row mask, and no condition");
-            require(schedule.cluster_m == 1 && schedule.cluster_n == 1 && schedule.splits == 1,
-                    "this kernel has no clusters, and does not split K");
-            check_tiles(p, schedule, Config::kRows, Config::kCols);
           },
           load,
           [](const GemmProblem& p, const Schedule& schedule, cudaStream_t stream) {

@@ -43,7 +43,7 @@ pytestmark = pytest.mark.gpu
 DENSE = [name for name, k in kernel_table().items() if not isinstance(FAMILIES[k.family].b, str)]
 
 
-GROUPED = [name for name in PORTABLE if "unaligned" not in name]
+GROUPED = [name for name in PORTABLE if "unaligned" not in name] + names_in("f64_tall")[::4]
 
 
 def takes(name, *schedule):

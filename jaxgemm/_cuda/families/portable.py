@@ -86,14 +86,6 @@ class Float64(_Dense):
     name, arithmetic = "f64", Arithmetic.FLOAT64
 
 
-class Float64Tall(_Dense):
-    name, arithmetic = "f64_tall", Arithmetic.FLOAT64
-    yields_on_hopper = False
-
-    def runs_on(self, gpu: Gpu) -> bool:
-        return gpu.is_hopper
-
-
 class _Weights(_Portable):
     """Decodes its weights in registers, on any GPU."""
 

@@ -64,7 +64,7 @@ def why_xla_is_quicker(offer: Offer, gpu: Gpu) -> str | None:
     least_side, least_time = _FUSED if fuses or not is_aligned else _ALONE
     is_plain_tf32 = gemm.a.dtype == F32 and is_aligned and not (fuses or is_highest(gemm.precision))
     if not gpu.is_hopper or gemm.a.dtype == F64 or is_plain_tf32:
-        return f"XLA's kernels for {gemm.a.dtype} are the quicker ones on an {gpu.name}"
+        return f"XLA's kernels for {gemm.a.dtype} are as quick on an {gpu.name}"
     if min(sides) < least_side or offer.microseconds < least_time:
         return "at this size XLA is as quick, and fuses it with its neighbours"
     copies = ("copy", "padding") if is_aligned else "copy"

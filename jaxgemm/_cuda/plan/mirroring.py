@@ -18,9 +18,10 @@ def with_mirroring(family: Family, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
     for launch in family.launches(gemm, gpu):
         if not gemm.symmetry or not _sees_symmetry(launch, gemm.symmetry):
             yield from () if family.needs_symmetry else (launch,)
-        elif family.mirrors:
+            continue
+        if family.mirrors:
             yield _mirrored_by(launch, "kernel", _BY_KERNEL)
-        else:
+        if not family.needs_symmetry:  # Some of its tiles may be unable to cover a triangle.
             time = streaming_time(gpu, 2 * launch.out.bytes)
             yield _mirrored_by(launch, "pass", Work("pass: the lower triangle is mirrored", time))
 

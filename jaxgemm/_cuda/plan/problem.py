@@ -71,6 +71,13 @@ class Choice:
         }
         return ", ".join([self.kernel, *(text for text, holds in parts.items() if holds)])
 
+    @property
+    def makes_squares(self) -> bool:
+        """Whether its clusters of tiles can cover a triangle."""
+        kernel = all_kernels()[self.kernel]
+        sides = kernel.tile_m * self.cluster_m, kernel.tile_n * self.cluster_n
+        return max(sides) % min(sides) == 0
+
     def blocks(self, problem: Problem) -> int:
         kernel = all_kernels()[self.kernel]
         if problem.symmetric:  # See `of_triangle` in csrc/product/tile_scheduler.h.
