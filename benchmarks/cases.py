@@ -46,6 +46,19 @@ DENSE = [
     Case("float32", (1, 4096, 4096, 4096), "TF32"),
 ]
 
+FLOAT32 = [
+    *(
+        Case("float32", sizes, "highest")
+        for sizes in ((1, 8192, 8192, 8192), (1, 2048, 2048, 2048), (64, 512, 512, 512))
+    ),
+    Case("float32", (1, 3001, 2047, 5003), "highest"),
+    Case("float32", (1, 1024, 1024, 65536), "highest, positive"),
+    Case("float32", (1, 4096, 4096, 4096), "highest, wild", in_mean=False),
+    *(Case("float32", (1, size, size, size), "default") for size in (8192, 4096)),
+    Case("float32", (1, 4096, 4096, 4096), "default, wild", in_mean=False),
+    *(Case("complex64", (1, 4096, 4096, 4096), precision) for precision in ("highest", "default")),
+]
+
 FLOAT64 = [
     Case("float64", (1, 4096, 4096, 4096)),
     Case("float64", (64, 512, 512, 512)),

@@ -24,6 +24,7 @@ class Contender(NamedTuple):
     error: Callable[[Any], float]  # Of the first run's result, as a multiple of what is allowed.
     peak_bytes: Callable[[], int] | None = None
     is_left_to_xla: Callable[[], bool] = bool  # Then its time does not count as ours.
+    remark: Callable[[], str] = str  # This follows its time in a table.
 
 
 class Suite(NamedTuple):

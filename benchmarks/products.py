@@ -167,7 +167,7 @@ class Kind(NamedTuple):
         if self.epilogue == "gelu":
             return jaxgemm.gemm(a, b, bias=third, activation="gelu")
         if self.epilogue or self.is_symmetric:
-            return jaxgemm.gemm(a, b, third, symmetric=self.is_symmetric)
+            return jaxgemm.gemm(a, b, third, precision=self.precision, symmetric=self.is_symmetric)
         dtype = BF16 if isinstance(self.b, str) else None
         return jaxgemm.matmul(a, b, precision=self.precision, preferred_element_type=dtype)
 

@@ -154,7 +154,7 @@ class Runner:
                     times[name], cells[name] = timing.microseconds, f"{timing.microseconds:.1f}"
                     if contender.peak_bytes:
                         cells[name] += f" (peak {contender.peak_bytes() / 2**30:.2f} GiB)"
-                    cells[name] += _BY_XLA * contender.is_left_to_xla()
+                    cells[name] += _BY_XLA * contender.is_left_to_xla() + contender.remark()
                     if self.show_kernels and name in suite.ours:
                         for kernel, microseconds in timing.kernels:
                             print(f"    {microseconds:8.1f}  {kernel[:150]}", file=sys.stderr)

@@ -38,7 +38,9 @@ _KINDS = [
     (1.5, Kind(F32, F32, b_is_k_major=True), _ANY),
     (1, Kind(BF16, BF16), _ODD),
     (0.7, Kind(F32, F32), _ODD),
-    (0.3, Kind(F32, F32, precision="highest"), _ANY),
+    (1, Kind(F32, F32, precision="highest"), _ANY + _LAYERS),
+    (0.7, Kind(F32, F32), _LAYERS),
+    *((0.3, Kind(F32, F32, precision=x, is_portable=True), _LAYERS) for x in (None, "highest")),
     (0.4, Kind(np.float64, np.float64), _ANY),
     (1.2, Kind(BF16, BF16, is_grouped=True), _ANY[:2]),
     (1, Kind("mxfp8", "mxfp8"), _ANY + _LAYERS),
@@ -84,7 +86,7 @@ _IN_LAYERS = [
     (1, InLayer("squaring"), _LAYERS),
     (2, _SYMMETRIC(BF16, BF16), _GRAMS),
     (1, _SYMMETRIC(BF16, BF16, epilogue="residual"), _GRAMS),
-    (1, _SYMMETRIC(F32, F32), _GRAMS),
+    *((1, _SYMMETRIC(F32, F32, precision=x), _GRAMS) for x in (None, "highest")),
     *(
         (1.5, InLayer("exponentiating", recipe=x), (products.like_a_vocabulary,))
         for x in (None, "fp8_block")

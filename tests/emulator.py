@@ -330,6 +330,7 @@ def _dequantize(inputs, results, attributes):
 _TARGETS = {
     library.GEMM: _with_step,
     library.QUANTIZE_INTEGERS: _quantize_integers,
+    library.SPLIT_GEMM: _gemm,
     library.QUANTIZE_DERIVATIVES: _quantize_derivatives,
     library.MX_GEMM: lambda *call: _gemm(*call, block=32),
     library.QUANTIZE: _quantize,

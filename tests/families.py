@@ -45,6 +45,8 @@ FAMILIES = {
     "tf32": Family(F32, F32, TF32),
     "tf32_skewed": Family(F32, F32, TF32),
     "tf32_unaligned": Family(F32, F32, TF32),
+    "one_part": Family(F32, F32, TF32),
+    "two_parts": Family(F32, F32, 1e-5, "highest"),
     "f32": Family(F32, F32, 1e-5, "highest"),
     "f64": Family(np.float64, np.float64, 1e-13, sums=np.float64),
     "f64_tall": Family(np.float64, np.float64, 1e-13, sums=np.float64),

@@ -109,6 +109,16 @@ def guard(x, w):
     return jaxgemm.matmul(a, b.mT, kernel="sm90_fp8_128x128")
 
 
+def split_float32(x, w):
+    """Odd sizes in both layouts, a K that spans a cluster, and one wild row for the repair."""
+    a = jnp.tile(x.astype(F32), 5)[:67, :791].at[3, 5].set(1e15)
+    b = a[4:].T.at[5].set(0)
+    precisions = {"sm80_one_part_128x128": None, "sm80_two_parts_128x64": "highest"}
+    precisions |= {"sm90_one_part_128x128": None, "sm90_two_parts_128x64": "highest"}
+    # initcheck does not see TMA's stores, but with rows of an odd length there are none.
+    return [jaxgemm.matmul(a, b, precision=p, kernel=name) for name, p in precisions.items()]
+
+
 def unaligned(x, w):
     """Every kind of operand, ending in the middle of a word."""
     names = "sm90_vector_1x8", "sm90_light_64x64", "sm90_warp_16x16", "sm90_half_64x64"
@@ -253,6 +263,7 @@ _OTHERS = (
     prologues,
     grouped,
     guard,
+    split_float32,
     unaligned,
     integers,
     layers,

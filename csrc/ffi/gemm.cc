@@ -10,6 +10,7 @@
 #include "passes/mx/route.h"
 #include "passes/pieces/pieces.h"
 #include "passes/repack/repack.h"
+#include "passes/split/route.h"
 
 namespace jaxgemm {
 namespace {
@@ -157,6 +158,18 @@ const uint32_t* read_staleness(const Call& call, const GemmProblem& p) {
   return out.data == p.out.data && scales.data == p.step.out_scales.data ? is_stale : nullptr;
 }
 
+// A product of an operand with its own transpose has no workspace for b.
+split::Route read_split_route(const Call& call, const GemmKernel& kernel, const GemmProblem& p) {
+  const auto operand = [&](const std::string& name, const Matrix& values) {
+    return split::Operand{values, call.matrix(name + "_parts"), call.matrix(name + "_rows")};
+  };
+  const split::Route route{kernel.parts, operand("a", p.a),
+                           operand(call.optional_matrix("b_parts") ? "b" : "a", p.b),
+                           call.words("doubted", 1), p};
+  split::check_route(route);
+  return route;
+}
+
 // A symmetric result comes from a kernel that stores each element twice, or else from a pass.
 enum class Mirror { kNone, kByKernel, kByPass };
 
@@ -172,6 +185,7 @@ struct Gemm {
   Schedule schedule;
   Mirror mirror;
   std::optional<Pieces> pieces;
+  std::optional<split::Route> split_route;
 
   // If there is a product `before`, its result is this one's first operand. If there is one to
   // `redo`, this one writes the same results, and runs only if the call's condition is set.
@@ -230,6 +244,10 @@ struct Gemm {
     require(kernel.takes_symmetric || !problem.symmetric, "the kernel '", kernel.name,
             "' cannot mirror its result");
     if (mirror == Mirror::kByPass) check_mirror(problem.out);
+    if (call.optional_matrix("a_parts")) {
+      split_route = read_split_route(call, kernel, problem);
+      problem = split_route->product();
+    }
     kernel.check(problem, schedule);
     if (const Matrix partial_results = call.optional_matrix("pieces")) {
       uint32_t* table = call.words("table", Pieces::table_words(problem.groups, partial_results));
@@ -241,11 +259,14 @@ struct Gemm {
 
   void launch(cudaStream_t stream) const {
     launch_repack(a, b, stream);
-    if (!pieces) {
-      kernel.launch(problem, schedule, stream);
-      if (mirror == Mirror::kByPass) launch_mirror(problem.out, stream);
-      return;
-    }
+    if (split_route) split::launch_split(*split_route, stream);
+    launch_product(stream);
+    if (split_route) split::launch_repair(*split_route, stream);
+    if (mirror == Mirror::kByPass) launch_mirror(problem.out, stream);
+  }
+
+  void launch_product(cudaStream_t stream) const {
+    if (!pieces) return kernel.launch(problem, schedule, stream);
     launch_cutting(*pieces, stream);
     kernel.launch(pieces->shortened(problem), schedule, stream);
     kernel.launch(pieces->rest(problem), schedule, stream);
@@ -260,6 +281,7 @@ void load_product(const Call& call) {
   if (call.optional_matrix("a_source") || call.optional_matrix("b_source")) load_repack();
   if (call.optional_matrix("pieces")) load_pieces();
   if (read_mirror(call) == Mirror::kByPass) load_mirror();
+  if (call.optional_matrix("a_parts")) split::load_split(), split::load_repair();
 }
 
 // A product of widened weights comes with a second one, of the original weights, which runs if the
@@ -347,5 +369,7 @@ void run_mx_gemm(const Call& call) {
 }  // namespace jaxgemm
 
 JAXGEMM_HANDLER(jaxgemm_gemm_v1, load_gemm, run_gemm, "c");
+// The repair reads `c` after the product has written the result, so those may not share memory.
+JAXGEMM_HANDLER(jaxgemm_split_gemm_v1, load_gemm, run_gemm, "");
 JAXGEMM_HANDLER(jaxgemm_chain_v1, load_chain, run_chain, "");
 JAXGEMM_HANDLER(jaxgemm_mx_gemm_v1, load_mx_gemm, run_mx_gemm, "");

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "common/device.h"
+#include "epilogue/guard.h"
 #include "epilogue/layer_step.h"
 #include "formats/blocks.h"
 #include "product/permutation.h"
@@ -84,6 +85,7 @@ struct GemmProblem {
   // that triangle at its mirror image too.
   bool symmetric = false;
   Permutation permutation;  // This is for a step of that kind.
+  Guard guard;              // This is for operands that were split into f16 parts.
 
   Start start() const { return awaits_a || awaits_b ? Start::kEarly : Start::kInOrder; }
   int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }
@@ -112,6 +114,8 @@ struct GemmKernel {
   Gather::Side gathers = Gather::Side::kNone;
   bool takes_groups_of_blocks = false;
   bool takes_symmetric = false;
+  int8_t parts =
+      0;  // If this is not 0, it takes float32 operands that were split in so many parts.
 };
 
 bool register_gemm_kernel(const GemmKernel& kernel);

@@ -80,13 +80,15 @@ struct Mainloop {
     Mma mma(*reinterpret_cast<typename Mma::SharedStorage*>(shared_memory()), threadIdx.x, warp,
             lane_index());
     typename Mma::FragmentC own;
-    own.clear();
-    mma(ceil_div(depth, kTileK), own, a_tiles, b_tiles, own);
     // CUTLASS interleaves a warp's fragments, four accumulators at a time.
+    const auto sum = [&](int i) -> auto& {
+      return accum[i / 4 % kFragments][i / 4 / kFragments * 4 + i % 4];
+    };
 #pragma unroll
-    for (int i = 0; i < own.size(); ++i) {
-      accum[i / 4 % kFragments][i / 4 / kFragments * 4 + i % 4] = own[i];
-    }
+    for (int i = 0; i < own.size(); ++i) own[i] = sum(i);
+    mma(ceil_div(depth, kTileK), own, a_tiles, b_tiles, own);
+#pragma unroll
+    for (int i = 0; i < own.size(); ++i) sum(i) = own[i];
   }
 };
 
@@ -151,12 +153,11 @@ JAXGEMM_DEVICE void store(Accum (&accum)[kCount], const Matrix& out, const Fragm
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     gemm_kernel(const __grid_constant__ Params params) {
-  constexpr int kFragments = Config::kFragments, kWarpsDown = Config::kWarpsDown;
   Tile tile;
   if (!place(params, tile)) return;
   const int warp = warp_index();
 
-  int fragments = kFragments;
+  int fragments = Config::kFragments;
   typename Config::Accumulators accum = {};
   if (tile.k_range.size() > 0) {
     if constexpr (Config::kIsHalf) {
@@ -169,8 +170,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
 
   const Matrix& out = params.output.out;
-  FragmentPlace place{tile.batch, tile.row + warp % kWarpsDown * fragments * kFragmentRows,
-                      tile.col + warp / kWarpsDown * Config::kWarpCols, tile.row_end, out.cols};
+  const FragmentPlace place = first_place<Config>(params, tile, warp, fragments);
   for_each_fragment(accum, fragments, place, [&](auto& fragment, const FragmentPlace& at) {
     if (!tile.blank) fuse(fragment, params.output, at);
     store(fragment, out, at);

@@ -51,6 +51,15 @@ JAXGEMM_DEVICE bool place(const Params& params, Tile& tile, int index = blockIdx
   return tile.k_range.begin >= 0;
 }
 
+// Returns the place of a warp's first fragment, where each warp has so many.
+template <class Config>
+JAXGEMM_DEVICE FragmentPlace first_place(const Params& params, const Tile& tile, int warp,
+                                         int fragments = Config::kFragments) {
+  return {tile.batch, tile.row + warp % Config::kWarpsDown * fragments * kFragmentRows,
+          tile.col + warp / Config::kWarpsDown * Config::kWarpCols, tile.row_end,
+          params.output.out.cols};
+}
+
 // Calls visit(fragment, its place) for a warp's first `count` fragments, which lie one above
 // another. Each round takes the first and moves the others up, so that there is one copy of the
 // code.

@@ -11,6 +11,7 @@
 #include "sm90/mainloop/pingpong.cuh"
 #include "sm90/mainloop/promoted.cuh"
 #include "sm90/mainloop/register.cuh"
+#include "sm90/mainloop/split.cuh"
 #include "sm90/mainloop/widened.cuh"
 #include "sm90/store/exponentials.cuh"
 #include "sm90/store/mirroring.cuh"
@@ -47,6 +48,12 @@ template <int kRows, int kCols>
 using tf32 = RegisterMainloop<Tf32Feed, kRows, kCols>;
 
 template <int kRows, int kCols>
+using one_part = Guarded<half<kRows, kCols>, 1>;
+
+template <int kRows, int kCols>
+using two_parts = Guarded<TwoPartMainloop<kRows, kCols>, 2>;
+
+template <int kRows, int kCols>
 using half_mirroring = Mirroring<half<kRows, kCols>>;
 
 template <int kRows, int kCols>
@@ -54,6 +61,12 @@ using pingpong_mirroring = Mirroring<pingpong<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using tf32_mirroring = Mirroring<tf32<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using one_part_mirroring = Mirroring<one_part<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using two_parts_mirroring = Mirroring<two_parts<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using half_skewed = RegisterMainloop<SkewedFeed<2>, kRows, kCols>;

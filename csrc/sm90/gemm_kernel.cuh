@@ -197,7 +197,8 @@ GemmKernel describe_kernel(std::string_view name) {
           Mainloop::kLayerStep,
           Mainloop::kGathers,
           Mainloop::kTakesGroupsOfBlocks,
-          Mainloop::kIsSymmetric};
+          Mainloop::kIsSymmetric,
+          Mainloop::kOperandParts};
 }
 
 }  // namespace jaxgemm::sm90

@@ -242,6 +242,7 @@ StepParams make_params(const KernelTraits& kernel, const GemmProblem& p, const S
   params.b_interleaved = p.b_interleaved;
   params.scheduler = make_scheduler(kernel, p, schedule);
   params.groups = p.groups;
+  params.guard = p.guard;
   params.condition = p.condition;
   params.has_successor = p.has_successor;
   params.row_mask = p.row_mask;

@@ -99,7 +99,7 @@ struct Params {
   JAXGEMM_HOST_DEVICE const OperandParams& b() const { return operands[1]; }
 };
 
-// The parameters of a kernel with a LayerStep. Other kernels are spared these bytes.
+// The parameters of a kernel with a LayerStep or a Guard. Other kernels are spared these bytes.
 struct StepParams : Params {
   LayerStep step;
   OperandMaps gate_maps[2];
@@ -109,6 +109,7 @@ struct StepParams : Params {
   TransposedForms transposed;
   CUtensorMap transposed_maps[2];
   Permutation permutation;
+  Guard guard;
 };
 
 // What the host must know of one compiled kernel.

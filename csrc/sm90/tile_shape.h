@@ -83,6 +83,7 @@ struct TileShape {
   static constexpr bool kIsSymmetric = false;    // See store/mirroring.cuh.
   static constexpr Gather::Side kGathers = Gather::Side::kNone;
   static constexpr bool kTakesGroupsOfBlocks = false;
+  static constexpr int kOperandParts = 0;  // See mainloop/split.cuh.
 
   // store/layer_steps.cuh overrides these.
   static constexpr LayerStep::Kind kLayerStep = LayerStep::Kind::kNone;

@@ -59,18 +59,24 @@ JAXGEMM_DEVICE void issue_mma(std::index_sequence<kIndex...>, float* accum, bool
   Instruction::fma(operands..., accum[kIndex]..., gmma::ScaleOut(accumulate));
 }
 
-// Starts accum = a * b, or accum += a * b, for one k-tile. The width of the product follows from
-// `accum`.
+// Starts accum = a * b, or accum += a * b, for one wgmma's run of K in each operand's k-tile. The
+// width of the product follows from `accum`.
 template <class A, class B, int kCount>
-JAXGEMM_DEVICE void issue_k_tile(const A& a, const B& b, float (&accum)[kCount], bool accumulate) {
+JAXGEMM_DEVICE void issue_runs(const A& a, int a_run, const B& b, int b_run, float (&accum)[kCount],
+                               bool accumulate) {
   using Shape = MmaShape<typename A::Type, kCount>;
   using Instruction = decltype(gmma::ss_op_selector<typename A::Type, typename B::Type, float,
                                                     Shape, A::kMajor, B::kMajor>());
+  issue_mma<Instruction>(std::make_index_sequence<kCount>{}, accum, accumulate, a.descriptor(a_run),
+                         b.descriptor(b_run));
+}
+
+// Does the same for a whole k-tile.
+template <class A, class B, int kCount>
+JAXGEMM_DEVICE void issue_k_tile(const A& a, const B& b, float (&accum)[kCount], bool accumulate) {
 #pragma unroll
-  for (int mma = 0; mma < kMmasPerSmemRow; ++mma) {
-    issue_mma<Instruction>(std::make_index_sequence<kCount>{}, accum, accumulate || mma > 0,
-                           a.descriptor(mma), b.descriptor(mma));
-  }
+  for (int mma = 0; mma < kMmasPerSmemRow; ++mma)
+    issue_runs(a, mma, b, mma, accum, accumulate || mma > 0);
 }
 
 // Starts one wgmma, whose first operand is in registers.

@@ -18,6 +18,7 @@ from jaxgemm._version import __version__
 # Exported functions store these names, so each keeps its meaning in every later release.
 GEMM = "jaxgemm_gemm_v1"
 MX_GEMM = "jaxgemm_mx_gemm_v1"
+SPLIT_GEMM = "jaxgemm_split_gemm_v1"
 QUANTIZE = "jaxgemm_quantize_v1"
 DEQUANTIZE = "jaxgemm_dequantize_v1"
 QUANTIZE_INTEGERS = "jaxgemm_quantize_integers_v1"

@@ -16,7 +16,7 @@ from tests.reference import BF16, F16, F32, assert_close, cuda_text, same_bits, 
 MIRRORING = [
     name
     for name, kernel in all_kernels().items()
-    if kernel.family.endswith("_mirroring") and kernel.family.partition("_")[0] in FAMILIES
+    if kernel.family.endswith("_mirroring") and kernel.family.removesuffix("_mirroring") in FAMILIES
 ]
 
 
@@ -33,6 +33,7 @@ def check(rng, choice, shape, dtype, result, terms=(), transposed=False):
         map(to_float64, arrays.values())
     )
     options = {"transpose_a": transposed, "transpose_b": not transposed, "symmetric": True}
+    options["precision"] = base_family(choice.kernel).precision
     gemm = functools.partial(jaxgemm.gemm, preferred_element_type=result, **options)
     with pytest.MonkeyPatch.context() as patch:
         force(patch, choice)
@@ -42,9 +43,12 @@ def check(rng, choice, shape, dtype, result, terms=(), transposed=False):
     assert_close(np.tril(out), np.tril(expected), 1e-3 if dtype == F32 else 1e-4)
 
 
+def base_family(name):
+    return FAMILIES[all_kernels()[name].family.removesuffix("_mirroring")]
+
+
 def dtypes_of(name):
-    family = FAMILIES[all_kernels()[name].family.partition("_")[0]]
-    return (F32, F32) if family.a == F32 else (BF16, F16)
+    return (F32, F32) if base_family(name).a == F32 else (BF16, F16)
 
 
 @pytest.mark.gpu

@@ -70,7 +70,37 @@ def test_accepts_every_valid_schedule(kernel):
     for choice in choices:
         attributes = dataclasses.asdict(choice) | blocking
         out = {"out": buffer((1, 1, 300, 300), a_type if a_type == np.float64 else F32)}
+        if "_part" in kernel.family:
+            out |= split_workspace(300, 300, 1024)
         assert ACCEPTED in verdict(library.GEMM, arguments, out, attributes)
+
+
+def split_workspace(m, n, k):
+    workspace = {"doubted": buffer((1,), np.uint32)}
+    for name, rows in (("a", m), ("b", n)):
+        workspace[f"{name}_parts"] = buffer((1, 1, rows, 2 * k), F16)
+        workspace[f"{name}_rows"] = buffer((1, 1, rows, 4), F32)
+    return workspace
+
+
+@pytest.mark.library
+@pytest.mark.parametrize(
+    ("changes", "kernel", "message"),
+    [
+        ({}, "sm90_two_parts_128x64", ACCEPTED),
+        ({"a_parts": None}, "sm90_two_parts_128x64", "only float32 operands that its call splits"),
+        ({"b_parts": None}, "sm90_two_parts_128x64", "each needs its own workspace"),
+        ({"a_parts": buffer((1, 1, 64, 256), F16)}, "sm90_two_parts_128x64", "with 512 columns"),
+        ({"a_parts": buffer((1, 1, 64, 256), F16)}, "sm90_one_part_128x128", "an aligned copy"),
+        ({"a_parts": buffer((1, 1, 512, 64), F16, "ijcr")}, "sm90_one_part_128x128", "axis of"),
+        ({"b_rows": buffer((1, 1, 31, 4), F32)}, "sm90_one_part_128x128", "four f32 for each row"),
+    ],
+)
+def test_split_gemm_checks_its_workspace(changes, kernel, message):
+    arguments = {"a": buffer((1, 1, 64, 255), F32), "b": buffer((1, 1, 32, 255), F32)}
+    results = {"out": buffer((1, 1, 64, 32), F32)} | split_workspace(64, 32, 256) | changes
+    results = {name: x for name, x in results.items() if x}
+    assert message in verdict(library.SPLIT_GEMM, arguments, results, SCHEDULE | {"kernel": kernel})
 
 
 @pytest.mark.library

@@ -140,7 +140,10 @@ def test_a_large_operand_is_padded_only_where_that_pays(dtype):
     for pair in ((few, w), (w, few)):
         text = assert_only_launches(["gemm"], times_transposed, *pair)
         assert "b_source" not in text and ("skewed" in text or "unaligned" in text)
-    assert "a_source:ijrc,b_source" in assert_only_launches(["gemm"], jaxgemm.matmul, w, w)
+    if dtype == F32:  # The pass that splits it reads any alignment.
+        assert "_source" not in assert_only_launches(["split_gemm"], jaxgemm.matmul, w, w)
+    else:
+        assert "a_source:ijrc,b_source" in assert_only_launches(["gemm"], jaxgemm.matmul, w, w)
 
 
 @pytest.mark.hopper
@@ -172,14 +175,19 @@ def test_a_forced_kernel_is_used():
 
 @pytest.mark.parametrize(
     ("dtype", "precision", "kernel"),
-    [(F32, None, "sm90_tf32"), (F32, "highest", "sm80_f32"), ("float64", None, "sm90_f64_tall")],
+    [
+        (F32, None, "sm90_tf32"),
+        (F32, "highest", "sm90_two_parts"),
+        ("float64", None, "sm90_f64_tall"),
+    ],
 )
 @pytest.mark.hopper
 def test_wide_types_have_kernels(dtype, precision, kernel):
     function = functools.partial(jaxgemm.matmul, precision=precision)
     with jax.enable_x64(True):
         x = array(512, 512, dtype=dtype)
-        assert f'kernel = "{kernel}_' in assert_only_launches(["gemm"], function, x, x)
+        calls = ["split_gemm" if precision else "gemm"]
+        assert f'kernel = "{kernel}_' in assert_only_launches(calls, function, x, x)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -268,6 +268,7 @@ using EpilogueOf = typename EpilogueFor<Shape>::Type;
 
 template <class Shape>
 using ParamsOf =
-    std::conditional_t<Shape::kLayerStep == LayerStep::Kind::kNone, Params, StepParams>;
+    std::conditional_t<Shape::kLayerStep == LayerStep::Kind::kNone && Shape::kOperandParts == 0,
+                       Params, StepParams>;
 
 }  // namespace jaxgemm::sm90

@@ -199,7 +199,7 @@ def _buffer(x: Tensor, view: View, padding: Padding) -> Buffer:
     shape, bits = view.shape(x.sizes), jax.dtypes.itemsize_bits(x.dtype)
     # Where XLA transposes, it pads in the same pass.
     if padding is not Padding.PORTABLE and not view.transposes(x.sizes) and _can_repack(shape):
-        row = _padded_row(ceil_div(shape[-1] * bits, 8), padding is Padding.TIGHT) * 8 // bits
+        row = padded_row(ceil_div(shape[-1] * bits, 8), padding is Padding.TIGHT) * 8 // bits
         if (source := _source_to_decode(x)) and shape[-1] == x.shape[-1]:
             return Buffer(forms.readable(source, True), view, (*shape[:-1], row), BF16, True)
         if padding is not Padding.NONE and not is_aligned(shape[-1], x.dtype):
@@ -214,7 +214,7 @@ def _can_repack(shape: Shape) -> bool:
     return all(isinstance(size, int) for size in shape) and math.prod(shape[:-1]) < 2**31
 
 
-def _padded_row(size: int, tight: bool) -> int:
+def padded_row(size: int, tight: bool = False) -> int:
     """A row's padded size in bytes. Unless `tight`, a long row fills whole cache lines."""
     multiple = _UNIT_BYTES
     while not tight and 2 * multiple <= min(_CACHE_LINE_BYTES, size // 4):

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.costs import streaming_time
 from jaxgemm._cuda.plan.family import Family
@@ -35,4 +36,5 @@ def _sees_symmetry(launch: Launch, symmetry: Symmetry) -> bool:
     """Whether the call's rows and columns are the axes that mirror each other."""
     view, sizes = launch.out.view, launch.out.tensor.sizes
     sides = [tuple(x for x in side if sizes[x] != 1) for side in (symmetry.rows, symmetry.cols)]
-    return launch.is_one_product and [view.group("r"), view.group("c")] == sides
+    has_mirror = launch.is_one_product or launch.target == library.SPLIT_GEMM
+    return has_mirror and [view.group("r"), view.group("c")] == sides

@@ -31,4 +31,6 @@ def with_pieces(launch: Launch, choice: Choice, gpu: Gpu) -> Launch:
         "table": ((2 * out.size("j") + 3 * count,), np.dtype(np.uint32), out.view.layout),
     }
     work = Work(f"pass: any long group is summed in up to {count + 1} pieces", _MICROSECONDS)
-    return dataclasses.replace(launch, workspace=workspace, work=(*launch.work, work))
+    return dataclasses.replace(
+        launch, workspace={**launch.workspace, **workspace}, work=(*launch.work, work)
+    )
