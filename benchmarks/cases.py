@@ -57,6 +57,8 @@ FLOAT32 = [
     *(Case("float32", (1, size, size, size), "default") for size in (8192, 4096)),
     Case("float32", (1, 4096, 4096, 4096), "default, wild", in_mean=False),
     *(Case("complex64", (1, 4096, 4096, 4096), precision) for precision in ("highest", "default")),
+    Case("complex64", (1, 3000, 2500, 5000), "highest, adjoint"),
+    Case("complex64", (64, 512, 512, 512), "highest"),
 ]
 
 FLOAT64 = [

@@ -18,7 +18,7 @@ _BOUNDS = {"highest": 1e-5, "default": 1e-3}
 
 
 def matmul(case: Case) -> dict[str, Contender]:
-    """The label starts with the precision, and may go on with "positive" or "wild"."""
+    """The label starts with the precision, and may go on with "positive", "wild" or "adjoint"."""
     (batch, m, n, k), (precision, *data) = case.sizes, case.label.split(", ")
     a, b = _operand((batch, m, k), case.kind, 0), _operand((batch, k, n), case.kind, 2)
     if "positive" in data:
@@ -26,6 +26,11 @@ def matmul(case: Case) -> dict[str, Contender]:
     if "wild" in data:  # Each operand is large just where the other is small.
         scales = np.where(np.arange(k) % 2, 2.0**25, 2.0**-25).astype(F32)
         a, b = a * scales, b / scales[:, None]
+
+    def view(x: jax.Array) -> jax.Array:
+        return x.conj().mT if "adjoint" in data else x
+
+    stored = view(a)
 
     @functools.cache
     def expected() -> np.ndarray:
@@ -39,7 +44,10 @@ def matmul(case: Case) -> dict[str, Contender]:
             errors.append(float(np.linalg.norm(difference) / np.linalg.norm(expected())))
             return errors[0] / _BOUNDS[precision]
 
-        run = jitted(functools.partial(function, precision=precision), a, b)
+        def product(x: jax.Array, y: jax.Array) -> jax.Array:
+            return function(view(x), y, precision=precision)
+
+        run = jitted(product, stored, b)
         return Contender(run, error, remark=lambda: f" (error {errors[0]:.1e})")
 
     return {OURS: contender(jaxgemm.matmul), PEER: contender(jnp.matmul)}

@@ -217,6 +217,7 @@ def _gemm(inputs, results, attributes, block=128):
         if attributes.get(f"{name}_interleaved"):
             x = _plain(x, attributes, name)
         x = x[..., :rows, :depth].astype(wide)
+        x = x.conj() if attributes.get(f"{name}_conjugate") else x
 
         def spread(of_blocks):
             blocks = jnp.arange(depth) // attributes.get(f"{name}_scale_cols", block)

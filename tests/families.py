@@ -68,10 +68,11 @@ def host_operand(rng, shape, kind):
 NEVER_RAN = set()  # Forced choices that no lowered product has used yet. A test must leave none.
 
 
-def force(monkeypatch, choice):
+def force(monkeypatch, choice, where=bool):
     """Runs this choice, even if the planner would refuse its schedule, or else fails the test.
 
-    It applies to each product with the steps and the gathering that its kernel is built for.
+    It applies to each product with the steps and the gathering that its kernel is built for, and
+    `where` holds of its Gemm.
     """
     family, used = family_of(choice.kernel), []
     if not family.runs_on(device.local_gpu() or device.H100):
@@ -80,7 +81,7 @@ def force(monkeypatch, choice):
     def forced(gemm, gpu, pick=None, others=offers.offers):
         if not used:
             NEVER_RAN.add(choice)
-        if not family.is_built_for(gemm):
+        if not (family.is_built_for(gemm) and where(gemm)):
             return others(gemm, gpu, pick)
         launches = offers.launches(gemm, gpu, [family])
         whole = [x for _, x in launches if x.out.tensor.labels == gemm.out.labels]

@@ -119,6 +119,19 @@ def split_float32(x, w):
     return [jaxgemm.matmul(a, b, precision=p, kernel=name) for name, p in precisions.items()]
 
 
+def split_complex(x, w):
+    """Each real form in both layouts, and one wild row, so that the repair stores them."""
+    a = (x[:67, :45].astype(F32) * (1 + 2j)).at[3, 5].set(1e15)
+    b = a[4:].at[:, 5].set(0)
+    options = {"precision": "highest", "kernel": "sm90_two_parts_128x64"}
+    gemm = functools.partial(jaxgemm.gemm, **options)
+    return [
+        gemm(a, b.conj(), transpose_b=True),
+        gemm(jnp.array(a.T), jnp.array(b.T), transpose_a=True),
+        gemm(a.real, b, transpose_b=True),
+    ]
+
+
 def unaligned(x, w):
     """Every kind of operand, ending in the middle of a word."""
     names = "sm90_vector_1x8", "sm90_light_64x64", "sm90_warp_16x16", "sm90_half_64x64"
@@ -264,6 +277,7 @@ _OTHERS = (
     grouped,
     guard,
     split_float32,
+    split_complex,
     unaligned,
     integers,
     layers,

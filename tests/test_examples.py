@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -44,6 +45,11 @@ def test_muon_trains_as_optax_does():
     untrained, theirs, ours = load("muon")["main"](steps=60).values()
     assert theirs < untrained / 3
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+def test_evolution_keeps_the_accuracy_of_complex64():
+    figures = load("evolution")["main"](qubits=10 if jax.default_backend() == "gpu" else 5)
+    assert 0 < figures["jaxgemm, highest"][1] <= 1.5 * figures["JAX, highest"][1] < 1e-5
 
 
 def test_tuning(tmp_path):

@@ -148,21 +148,31 @@ Matrix Call::optional_matrix(std::string_view name) const {
 Matrix Call::matrix(std::string_view name) const {
   const Buffer* buffer = find(name);
   require(buffer != nullptr, "the call lacks the buffer '", name, "'");
-  const std::string_view layout = buffer->layout;
-  const auto dimensions = buffer->given.dimensions();
+  return view(*buffer, to_dtype(name, buffer->given.element_type()), 1);
+}
+
+Matrix Call::pairs(std::string_view name) const {
+  const Buffer* buffer = find(name);
+  const bool is_complex = buffer && buffer->given.element_type() == ffi::DataType::C64;
+  return is_complex ? view(*buffer, DType::kF32, 2) : Matrix{};
+}
+
+Matrix Call::view(const Buffer& buffer, DType dtype, int per_element) {
+  const std::string_view name = buffer.name, layout = buffer.layout;
+  const auto dimensions = buffer.given.dimensions();
   require(dimensions.size() == kAxes.size(), "'", name, "' must have 4 dimensions, not ",
           dimensions.size());
   require(std::is_permutation(layout.begin(), layout.end(), kAxes.begin(), kAxes.end()),
           "the layout of '", name, "' must order the letters '", kAxes, "', but is '", layout, "'");
 
-  Matrix m{buffer->data, to_dtype(name, buffer->given.element_type())};
+  Matrix m{buffer.data, dtype};
   const std::pair<int*, int64_t*> axes[] = {{&m.outer, &m.outer_stride},
                                             {&m.inner, &m.inner_stride},
                                             {&m.rows, &m.row_stride},
                                             {&m.cols, &m.col_stride}};
   int64_t stride = 1;
   for (int position = 3; position >= 0; --position) {
-    const int64_t size = dimensions[position];
+    const int64_t size = dimensions[position] * (position == 3 ? per_element : 1);
     require(size >= 1 && size <= kMaxAxisSize, "an axis of '", name, "' has size ", size,
             ", outside the limits of 1 and ", kMaxAxisSize);
     const auto [axis_size, axis_stride] = axes[kAxes.find(layout[position])];

@@ -51,6 +51,9 @@ class Call {
   Matrix matrix(std::string_view name) const;
   // Returns an empty matrix if the call has no such buffer.
   Matrix optional_matrix(std::string_view name) const;
+  // Returns a complex64 buffer as f32, with its contiguous axis twice as long. For a buffer of any
+  // other type, or none, it returns an empty matrix.
+  Matrix pairs(std::string_view name) const;
   // Returns a buffer of 32-bit words, which must hold at least `count`.
   uint32_t* words(std::string_view name, int64_t count) const;
 
@@ -100,6 +103,7 @@ class Call {
   std::string prefixed(std::string_view name) const { return prefix_ + std::string(name); }
   static void mark_read(std::vector<std::string_view>& unread, std::string_view name);
   const Buffer* find(std::string_view name) const;
+  static Matrix view(const Buffer& buffer, DType dtype, int per_element);
   // Says what is wrong with a buffer's address, or returns an empty string.
   std::string misplacement(const Buffer& buffer, std::string_view overwritable) const;
 

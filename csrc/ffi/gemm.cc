@@ -58,9 +58,23 @@ void read_gather(const Call& call, GemmProblem& p) {
               std::exchange(operand.row_major() ? operand.rows : operand.cols, indices.cols)};
 }
 
+// B is complex if either operand is, and then so is the result.
+split::RealForm read_real_form(const Call& call, const std::string& name) {
+  const Matrix pairs = call.pairs(name), out = call.pairs("out");
+  if (!pairs) return {};
+  require(call.pairs("b") && out.row_major() && (pairs.row_major() || pairs.row_stride == 1),
+          "a complex product needs a complex b, a complex row-major result, and operands with "
+          "contiguous rows or columns, not ",
+          pairs, " and ", out);
+  return {pairs, name == "b", bool(call.pairs("a")),
+          call.attribute_or(name + "_conjugate", 0) != 0};
+}
+
 // An operand comes either ready for the kernel, or as a source together with workspace to repack it
 // into.
 Repack read_repack(const Call& call, const std::string& name) {
+  if (const split::RealForm form = read_real_form(call, name))
+    return {{}, form.stored_in(call.matrix(name + "_parts")), {}};
   const std::string prefix = name + "_source";
   if (!call.optional_matrix(prefix)) return {{}, read_values(call, name), {}};
   const Matrix scales = call.optional_matrix(prefix + "_scales");
@@ -161,7 +175,8 @@ const uint32_t* read_staleness(const Call& call, const GemmProblem& p) {
 // A product of an operand with its own transpose has no workspace for b.
 split::Route read_split_route(const Call& call, const GemmKernel& kernel, const GemmProblem& p) {
   const auto operand = [&](const std::string& name, const Matrix& values) {
-    return split::Operand{values, call.matrix(name + "_parts"), call.matrix(name + "_rows")};
+    return split::Operand{values, call.matrix(name + "_parts"), call.matrix(name + "_rows"),
+                          read_real_form(call, name)};
   };
   const split::Route route{kernel.parts, operand("a", p.a),
                            operand(call.optional_matrix("b_parts") ? "b" : "a", p.b),
@@ -200,7 +215,7 @@ struct Gemm {
     problem.b = b.operand();
     problem.awaits_a = a || before || redo;
     problem.awaits_b = b || redo;
-    problem.out = redo ? redo->out : call.matrix("out");
+    problem.out = redo ? redo->out : call.pairs("b") ? call.pairs("out") : call.matrix("out");
     problem.a_scales = before ? before->step.out_scales : call.optional_matrix("a_scales");
     problem.a_scale_cols = call.attribute_or("a_scale_cols", kScaleBlock);
     problem.b_scales = call.optional_matrix("b_scales");

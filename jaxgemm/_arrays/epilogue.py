@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def accumulator_dtype(result: np.dtype) -> np.dtype:
     """The dtype of the arithmetic that is rounded to `result`."""
-    return result if result == np.float64 else F32
+    return result if result in (np.float64, np.complex64, np.complex128) else F32
 
 
 def derivative_of(activation: str, x: jax.Array) -> jax.Array:

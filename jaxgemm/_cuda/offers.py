@@ -19,7 +19,7 @@ from jaxgemm._cuda.plan.mirroring import with_mirroring
 from jaxgemm._cuda.plan.pieces import with_pieces
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._spec.errors import CannotRun
-from jaxgemm._spec.formats import BF16, E4M3, F16, F32, F64
+from jaxgemm._spec.formats import BF16, C64, E4M3, F16, F32, F64
 
 XLA, EINSUM = "xla", "einsum"
 _GUARD_MICROSECONDS = 3  # It clears a flag, and launches a kernel that ends at once.
@@ -94,7 +94,12 @@ def why_no_kernel(gemm: Gemm, gpu: Gpu) -> str | None:
     dense = [x.dtype for x in (gemm.a, gemm.b) if not x.format]
     if not (gpu.has_kernels or gpu.loads_ptx):
         return f"there are no kernels for an {gpu.name}"
-    if any(dtype not in (BF16, F16, F32, F64) for dtype in dense):
+    takes = (
+        (F32, C64)
+        if gemm.out.dtype == C64 and dense[1:] and gemm.is_complex
+        else (BF16, F16, F32, F64)
+    )
+    if any(dtype not in takes for dtype in dense):
         return f"no kernel takes {dense[0]}"
     if not isinstance(gemm.precision, lax.Precision) and any(x.itemsize > 2 for x in dense):
         return f"`precision` names the algorithm {gemm.precision}"

@@ -70,7 +70,9 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
             yield Plan(op, einsum.work, einsum=einsum)
             return
         found = [] if pick == XLA else list(offers.offers(gemm, gpu, pick))
-        if op.yields and found and not pick and not gemm.formats:
+        # A complex product is XLA's own too, but XLA has no grouped one.
+        yields = op.yields or (gemm.is_complex and not gemm.is_grouped)
+        if yields and found and not pick and not gemm.formats:
             best = min(found, key=lambda offer: offer.microseconds)
             if (reason := why_xla_is_quicker(best, gpu)) and not op.steps:
                 yield Plan(op, (Work(f"{_BY_XLA} {reason}", best.microseconds),))
@@ -84,7 +86,8 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
         if found and (pick or not op.steps):
             return
         if not op.steps and not parts_of(op):
-            reason = offers.why_no_kernel(gemm, gpu) or f"an {gpu.name} has {gpu.support}"
+            reason = "no kernel gains on this complex product" if gemm.is_complex else None
+            reason = offers.why_no_kernel(gemm, gpu) or reason or f"an {gpu.name} has {gpu.support}"
             reason = "it was measured to be quicker" if pick else reason
             yield Plan(op, (Work(f"{_BY_XLA} {reason}"),))
             return

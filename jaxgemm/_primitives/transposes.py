@@ -10,18 +10,19 @@ import jax
 from jax.interpreters import mlir
 
 from jaxgemm._arrays.meshes import with_partitions
+from jaxgemm._primitives.conjugates import before_conjugation, before_promotion
 from jaxgemm._primitives.gradient_layout import is_marked, unmarked
 from jaxgemm._primitives.slices import adds_leading_axis, guarded, is_spare, permutation_of
 from jaxgemm._program.op import Op
 from jaxgemm._program.product import Product
 from jaxgemm._program.symmetry import Symmetry
-from jaxgemm._spec.formats import F32
+from jaxgemm._spec.formats import C64, F32
 
 
 def lower_without(
     bind: Callable[[Op, bool], list[jax.Array]], op: Op, context: mlir.LoweringRuleContext
 ) -> object:
-    """Lowers an Op past any transposes. Its leaves are MLIR values.
+    """Lowers an Op past any transposes and conjugations. Its leaves are MLIR values.
 
     `bind(op, swaps)` is told whether the last two axes of the result have been swapped.
     """
@@ -33,17 +34,28 @@ def lower_without(
     (values, tree), avals, stripped = jax.tree.flatten(op), list(context.avals_in), set()
     markers = [object() for _ in values]  # The same value may be two of the operands.
     op = jax.tree.unflatten(tree, markers)
+    conjugated: set[object] = set()
     for position, marker in enumerate(markers):
         # Grouped products give their operands a batch axis first.
         added = int(adds_leading_axis(values[position]))
         value = values[position].owner.operands[0] if added else values[position]
-        while (permutation := permutation_of(value)) is not None:
-            order = tuple(map(permutation.index, range(len(permutation))))
-            changed = op.untransposed(marker, (0,) * added + tuple(axis + added for axis in order))
-            if changed is None:
+        is_complex = type(op) is Product and op.dtype == C64 and marker in (op.lhs, op.rhs)
+        while True:
+            permutation, dtypes = permutation_of(value), [x.dtype for x in avals]  # type: ignore[attr-defined]
+            order = tuple(range(len(value.type.shape)))
+            if is_complex and (source := before_conjugation(value)) is not None:
+                conjugated ^= {marker}
+            elif is_complex and dtypes == [C64] * 2 and (source := before_promotion(value)):
+                avals[position] = avals[position].update(dtype=F32)
+            elif permutation is not None:
+                source, order = value.owner.operands[0], tuple(map(permutation.index, order))
+                with_batch = (0,) * added + tuple(axis + added for axis in order)
+                if (changed := op.untransposed(marker, with_batch)) is None:
+                    break
+                op = changed
+            else:
                 break
-            op = changed
-            values[position] = value = value.owner.operands[0]
+            values[position] = value = source
             skipped = len(avals[position].shape) - len(order)  # type: ignore[attr-defined]
             avals[position] = _reordered(avals[position], [axis + skipped for axis in order])
             stripped |= {position} if added else set()
@@ -51,6 +63,9 @@ def lower_without(
     # Tracing cannot see every product of an array with itself, such as one that two `vmap`s make.
     is_plain = type(op) is Product and not op.steps and op.group_sizes is None
     is_gram = is_plain and op.lhs is markers[0] and op.rhs is markers[1] and values[0] == values[1]  # type: ignore[attr-defined]
+    is_gram &= len(conjugated) != 1  # A Hermitian result is not symmetric.
+    if isinstance(op, Product) and conjugated:
+        op = op.replace(conjugates=(op.lhs in conjugated, op.rhs in conjugated))
 
     def function(*leaves: jax.Array) -> object:
         restored = (x[None] if i in stripped else x for i, x in enumerate(leaves))

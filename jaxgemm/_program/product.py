@@ -61,6 +61,8 @@ class Product(Op[Outputs]):
     )  # It was JAX's, and goes back to XLA where that is quicker.
     spares_c: bool = static(default=False)  # Nothing else needs the Epilogue's `c`.
     symmetry: Symmetry | None = static(default=None)  # It goes with no steps and no groups.
+    # Whether it multiplies by the conjugate of each operand. Only a lowering rule sets this.
+    conjugates: tuple[bool, bool] = static(default=(False, False))
 
     @classmethod
     def of(
@@ -154,7 +156,8 @@ class Product(Op[Outputs]):
         if self.group_sizes is None:
             return self.replace(out_labels=swap_last_two(self.out_labels))
         is_symmetric = self.sums_groups and (type(self) is Product or self.coarse_scales)
-        return self.with_operands(self.rhs, self.lhs) if is_symmetric else None
+        swapped = self.with_operands(self.rhs, self.lhs, conjugates=self.conjugates[::-1])
+        return swapped if is_symmetric else None
 
     def mirrored(self, x: jax.Array) -> jax.Array:
         """Gives any symmetry of this product to an array that has the axes of its result."""
@@ -164,6 +167,8 @@ class Product(Op[Outputs]):
         lhs, rhs, axes, sizes = self.lhs, self.rhs, self.axes, self.group_sizes
         if self.symmetry:
             return (self.mirrored(*run(self.replace(symmetry=None))),)
+        lhs = lhs.conj() if self.conjugates[0] else lhs
+        rhs = rhs.conj() if self.conjugates[1] else rhs
         if self.steps[1:]:
             result, *earlier = run(self.replace(steps=self.steps[:-1]))
             result, *more = self.steps[-1].compose(run, [lambda _: result], self.dtype)
@@ -208,8 +213,9 @@ class Product(Op[Outputs]):
         parts += ["symmetric"] * bool(self.symmetry)
         parts += [f"precision {self.precision}"] * (self.precision != lax.Precision.DEFAULT)
         names = (
-            f"gathered {type_name(x.types)}" if type(x) is Gathered else type_name(x)
-            for x in (self.lhs, self.rhs)
+            "conjugate " * conjugates
+            + (f"gathered {type_name(x.types)}" if type(x) is Gathered else type_name(x))
+            for x, conjugates in zip((self.lhs, self.rhs), self.conjugates, strict=True)
         )
         return ", ".join([f"{name}: {' x '.join(names)} -> {self.dtype}", *parts])
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxgemm._api.multiply import multiply
 from jaxgemm._api.promotion import ResultType, lax_rule
@@ -52,14 +53,16 @@ class PlainProduct:
     def why_it_stays(self, gpu: Gpu, examples: int) -> str | None:
         if not self.is_priced:
             return self.kind
+        if not isinstance(self.precision, lax.Precision):
+            return "its precision names an algorithm"
         size, dtype = self._size, self.op.outputs[0].aval.dtype
         if not size.is_known or max(size) * examples > MAX_AXIS:
-            return f"{self.kind}, and its size is symbolic or past the kernels' limits"
+            return "its size is symbolic or past the kernels' limits"
         if (saved := self._saving(gpu, examples)) <= 0:
-            return f"{self.kind}, and XLA is as quick at this size"
+            return "XLA is as quick at this size"
         written = sum(x.aval.size for x in _fused_values(self.op, self.reader)) * dtype.itemsize
         if written and saved <= streaming_time(gpu, 2 * written * examples):
-            return f"{self.kind}, and XLA gains more by fusing it with its neighbours"
+            return "XLA gains more by fusing it with its neighbours"
         return None
 
     def _saving(self, gpu: Gpu, examples: int) -> float:

@@ -9,13 +9,14 @@ import pytest
 from jax import lax
 
 import jaxgemm
+from jaxgemm._cuda.device import H100
 from jaxgemm._transform.sizes import Size
-from tests.reference import BF16, F32, assert_close, normal
+from tests.gpus import L40S, pretend
+from tests.reference import BF16, F32, assert_close, cuda_text, custom_calls, normal
 from tests.transform.helpers import count, outcomes
 
 C64 = np.dtype(np.complex64)
 highest = functools.partial(jnp.matmul, precision="highest")
-pytestmark = pytest.mark.filterwarnings("error")
 
 
 def accelerated(function, **options):
@@ -77,6 +78,7 @@ PROGRAMS = in_scan, in_while_loop, in_cond, in_checkpoint, in_vmap, in_gradient,
 @pytest.mark.parametrize(
     ("program", "dtype"), [*((x, C64) for x in (*PROGRAMS, real_factor)), (in_solver, F32)]
 )
+@pytest.mark.filterwarnings("error")
 def test_results_and_derivatives_are_jaxs(all_gain, rng, program, dtype):
     a, x = draw(rng, dtype, 16, 16), draw(rng, dtype, 16, 8)
 
@@ -114,3 +116,63 @@ def test_other_types_stay(all_gain):
     for dtype in BF16, np.int32:
         (outcome,) = outcomes(accelerated(highest), *types(dtype, (64, 64), (64, 64)))
         assert outcome.startswith("left")
+
+
+def attention(q, k, v):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+
+
+def shifted(a, b):
+    return jnp.matmul(a, b) + 1
+
+
+SQUARES, AS_QUICK = [(4096, 4096)] * 2, "left, since XLA is as quick at this size"
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("program", "precision", "arrays", "expected"),
+    [
+        (shifted, "highest", types(F32, *SQUARES), "converted"),
+        (shifted, "highest", types(C64, (1024, 1024), (1024, 1024)), "converted"),
+        (jnp.matmul, "default", types(F32, (8192, 8192), (8192, 8192)), "converted"),
+        (
+            shifted,
+            "default",
+            types(F32, (16384, 1024), (1024, 16384)),
+            "left, since XLA gains more",
+        ),
+        (jnp.matmul, "highest", types(F32, (256, 256), (256, 256)), AS_QUICK),
+        (jnp.matmul, "highest", types(C64, (16384, 16384), (16384,)), AS_QUICK),
+        (attention, "default", types(F32, *[(4, 2048, 8, 128)] * 3), AS_QUICK),
+        (jnp.matmul, "BF16_BF16_F32_X6", types(F32, *SQUARES), "left, since its precision names"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:accelerate found no product")
+def test_the_price_decides(program, precision, arrays, expected):
+    with jax.default_matmul_precision(precision):
+        fast = accelerated(program)
+        assert all(outcome.startswith(expected) for outcome in outcomes(fast, *arrays))
+        calls = custom_calls(cuda_text(fast, *arrays))
+    assert calls == ["split_gemm"] * (expected == "converted")
+
+
+@pytest.mark.hopper
+def test_an_outer_vmap_makes_a_matrix_of_vectors():
+    fast = jax.vmap(accelerated(highest), (None, 0))
+    assert custom_calls(cuda_text(fast, *types(C64, *SQUARES))) == ["split_gemm"]
+
+
+@pytest.mark.hopper
+@pytest.mark.sized
+def test_a_weights_product_moves_at_a_size_where_only_full_precision_gains(monkeypatch):
+    pretend(monkeypatch, H100)
+    arrays = types(F32, (1280, 1280), (1280, 1280))
+    assert custom_calls(cuda_text(jaxgemm.accelerate(highest), *arrays)) == ["split_gemm"]
+    assert count("dot_general", jaxgemm.accelerate(jnp.matmul), *arrays) == 1
+
+
+def test_a_gpu_without_prices_keeps_jaxs_equations(monkeypatch):
+    pretend(monkeypatch, L40S)
+    assert count("dot_general", accelerated(highest), *types(F32, *SQUARES)) == 1

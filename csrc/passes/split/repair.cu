@@ -49,16 +49,18 @@ JAXGEMM_DEVICE void multiply(const sm80::Params& params, Tile tile, int warp,
   }
 }
 
-// Of a symmetric result it stores the lower triangle, and that triangle's mirror image.
+// Of a symmetric result it stores the lower triangle, and that triangle's mirror image. A complex
+// sum with an infinite term stays NaN, as it is in JAX.
 template <int kCount>
 JAXGEMM_DEVICE void store_over_nan(float (&accum)[kCount], const Matrix& out,
-                                   const FragmentPlace& place, bool symmetric) {
+                                   const FragmentPlace& place, bool symmetric, bool is_complex) {
   const int64_t to_image = out.col_stride - out.row_stride;
   int index = 0;
   for_each_element(accum, out, place, [&](float sum, auto* target, bool inside) {
     const int below = place.own_row() + place.down(index) - place.own_col() - place.across(index);
     ++index;
     if (!inside || (symmetric && below < 0) || !isnan(static_cast<float>(*target))) return;
+    if (is_complex && isinf(sum)) return;
     *target = sum;
     if (symmetric) target[below * to_image] = sum;
   });
@@ -67,7 +69,8 @@ JAXGEMM_DEVICE void store_over_nan(float (&accum)[kCount], const Matrix& out,
 // The grid is small and loops, so that it ends at once if it has nothing to do.
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
-    repair_kernel(const __grid_constant__ sm80::Params params, const uint32_t* doubted) {
+    repair_kernel(const __grid_constant__ sm80::Params params, const uint32_t* doubted,
+                  bool is_complex) {
   await_earlier_kernels();
   if (__ldcg(doubted) == 0) return;
   const Matrix& out = params.output.out;
@@ -81,7 +84,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     const FragmentPlace first = sm80::first_place<Config>(params, tile, warp);
     sm80::for_each_fragment(accum, Config::kFragments, first, [&](auto& fragment, const auto& at) {
       fuse(fragment, params.output, at);
-      store_over_nan(fragment, out, at, params.symmetric);
+      store_over_nan(fragment, out, at, params.symmetric, is_complex);
     });
   }
 }
@@ -105,18 +108,22 @@ void launch(const Route& route, cudaStream_t stream) {
   const dim3 grid(std::min(params.scheduler.count(), 2 * sm_count() - 1));
   launch_kernel(loaded_kernel<Config>(),
                 {grid, Config::kThreads, stream, Config::kSharedBytes, Start::kEarly}, params,
-                static_cast<const uint32_t*>(route.doubted));
+                static_cast<const uint32_t*>(route.doubted), bool(route.b.real_form));
 }
 
 }  // namespace
 
 void load_repair() {
   load_repack();
+  load_real_form();
   loaded_kernel<Tf32>();
   loaded_kernel<Float32>();
 }
 
 void launch_repair(const Route& route, cudaStream_t stream) {
+  for (const Operand& x : {route.a, route.b}) {
+    if (x.real_form) launch_real_form(x.real_form, x.values, route.doubted, stream);
+  }
   route.part_count == 1 ? launch<Tf32>(route, stream) : launch<Float32>(route, stream);
 }
 

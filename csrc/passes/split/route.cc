@@ -18,7 +18,7 @@ Matrix as_rows(const Matrix& m, int64_t count, int length) {
 int64_t bytes_of(const Matrix& m) { return m.total_rows() * m.cols * bit_width(m.dtype) / 8; }
 
 void check_operand(const Operand& operand, int part_count) {
-  const auto& [values, parts, scales] = operand;
+  const auto& [values, parts, scales, real_form] = operand;
   const auto has_same_batch = [&](const Matrix& m) {
     return m.outer == operand.values.outer && m.inner == operand.values.inner;
   };
@@ -53,7 +53,7 @@ Matrix written_parts(const Operand& operand, int part_count) {
 }  // namespace
 
 Repack Operand::aligning() const {
-  if (has_aligned_contiguous_rows(values)) return {};
+  if (real_form || has_aligned_contiguous_rows(values)) return {};
   const int length = parts.row_major() ? values.cols : values.rows;
   const int64_t count = values.total_rows() * values.cols / length;
   Matrix target = as_rows(values, count, round_up(length, kAlignedFloats));

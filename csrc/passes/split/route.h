@@ -10,6 +10,7 @@
 #pragma once
 
 #include "passes/repack/repack.h"
+#include "passes/split/real_form.h"
 #include "product/gemm.h"
 
 namespace jaxgemm::split {
@@ -18,7 +19,8 @@ struct Operand {
   Matrix values;
   // This is f16, with the same contiguous axis as the values. It is padded with zeros along K.
   Matrix parts;
-  Matrix scales;  // This holds each row's RowScale.
+  Matrix scales;       // This holds each row's RowScale.
+  RealForm real_form;  // This is for a complex operand, whose `values` exist only in a repair.
 
   // The repair needs aligned rows. Values that lack them are copied over their parts, which the
   // product has finished with by then. These return the values as it reads them, and that copy.

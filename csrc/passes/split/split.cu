@@ -61,6 +61,14 @@ struct RealReader {
   }
 };
 
+template <bool kKMajor>
+struct ComplexReader {
+  static JAXGEMM_DEVICE void load(Chunk& chunk, const Operand& operand, BatchIndex batch, int row,
+                                  int k, int step) {
+    load_vectors<kKMajor>(chunk, operand.real_form, operand.values, batch, row, k, opaque(step));
+  }
+};
+
 JAXGEMM_DEVICE float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
 
 // Unlike fmaxf, this keeps NaN.
@@ -259,16 +267,21 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   if (blockIdx.x == gridDim.x - 1) await_earlier_kernels();
 }
 
+enum class Source { kAligned, kUnaligned, kComplex };
+
 template <int kParts, bool kKMajor>
-auto loaded_kernel(bool is_aligned) {
+auto loaded_kernel(Source source) {
+  if (source == Source::kComplex)
+    return load_kernel<split_kernel<kParts, kKMajor, ComplexReader<kKMajor>>>();
+  const bool is_aligned = source == Source::kAligned;
   return is_aligned ? load_kernel<split_kernel<kParts, kKMajor, RealReader<kKMajor, true>>>()
                     : load_kernel<split_kernel<kParts, kKMajor, RealReader<kKMajor, false>>>();
 }
 
-auto loaded_kernel(int part_count, bool k_major, bool is_aligned) {
+auto loaded_kernel(int part_count, bool k_major, Source source) {
   if (part_count == 1)
-    return k_major ? loaded_kernel<1, true>(is_aligned) : loaded_kernel<1, false>(is_aligned);
-  return k_major ? loaded_kernel<2, true>(is_aligned) : loaded_kernel<2, false>(is_aligned);
+    return k_major ? loaded_kernel<1, true>(source) : loaded_kernel<1, false>(source);
+  return k_major ? loaded_kernel<2, true>(source) : loaded_kernel<2, false>(source);
 }
 
 int ceil_log2(int value) { return value > 1 ? 32 - __builtin_clz(value - 1) : 0; }
@@ -290,7 +303,10 @@ void launch_operand(const Route& route, const Operand& operand, Start start, cud
   const int teams_shift = block_shift - team_shift;
   const int clusters = ceil_div(values.rows, (k_major ? 1 : kVector) << teams_shift);
   const bool is_aligned = has_aligned_contiguous_rows(values) && values.row_major() == k_major;
-  launch_kernel(loaded_kernel(route.part_count, k_major, is_aligned),
+  const Source source = operand.real_form ? Source::kComplex
+                        : is_aligned      ? Source::kAligned
+                                          : Source::kUnaligned;
+  launch_kernel(loaded_kernel(route.part_count, k_major, source),
                 {dim3(values.batch_size() * clusters << cluster_shift), 1 << block_shift, stream, 0,
                  start, cluster_shift > 0 ? 1 << cluster_shift : 0},
                 Params{operand, depth, team_shift, teams_shift, cluster_shift, Divisor(clusters),
@@ -300,8 +316,8 @@ void launch_operand(const Route& route, const Operand& operand, Start start, cud
 }  // namespace
 
 void load_split() {
-  for (int variant = 0; variant < 8; ++variant)
-    loaded_kernel(1 + variant / 4, variant & 2, variant & 1);
+  for (int variant = 0; variant < 12; ++variant)
+    loaded_kernel(1 + variant % 2, variant & 2, Source(variant / 4));
 }
 
 void launch_split(const Route& route, cudaStream_t stream) {

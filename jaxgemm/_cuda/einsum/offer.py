@@ -36,7 +36,7 @@ def einsum_of(gemm: Gemm) -> Einsum | None:
     a, b, out = gemm.a, gemm.b, gemm.out
     if gemm.symmetry and gemm.symmetry.is_gram and not gemm.epilogue:
         gemm = gemm.replace(symmetry=None)  # All sums have one order, so both triangles agree.
-    if not gemm.is_plain or a.dtype != b.dtype:
+    if not gemm.is_plain or gemm.is_complex or a.dtype != b.dtype:
         return None
     gemm = gemm.swapped() if gemm.cols > gemm.rows else gemm
     axes = stored_axes(gemm)

@@ -168,6 +168,8 @@ def _add_operand(
     if inexact is not None:
         earlier = it.arguments.get(_CONDITION)
         it.arguments[_CONDITION] = Buffer(inexact | earlier.array if earlier else inexact)
+    if x.tensor.is_conjugate:
+        it.attributes[f"{name}_conjugate"] = 1
     if x.tensor.dtype == I4:
         it.attributes[f"{name}_is_int4"] = 1
     if x.repacked:

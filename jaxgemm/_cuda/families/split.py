@@ -26,7 +26,7 @@ from jaxgemm._cuda.plan.launch import (
 )
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import Kernel
-from jaxgemm._spec.formats import F16, F32, ceil_div
+from jaxgemm._spec.formats import C64, F16, F32, ceil_div
 
 Workspace = dict[str, tuple[Shape, np.dtype, str]]
 _RUN = 16  # High and low parts take turns along K in runs of this length.
@@ -34,6 +34,7 @@ _MOST_DEPTH, _MOST_ROWS = 2**27, 2**28 - 1  # The pass counts these in 32 bits.
 _LEAST_SIDE = 64  # With a shorter one, the pass alone takes longer than a float32 product.
 # The repair's launch usually ends at once.
 _GUARD = Work("guard: TF32 redoes any element that f16's range may have spoiled", 2)
+_REAL_FORM = Work("route: the complex product is a real one of twice the width", 2)
 _BLOCK_BYTES = 20_000  # One block of the pass reads this much of long rows in a microsecond.
 
 
@@ -43,20 +44,25 @@ class _Split(Family):
     parts: ClassVar[int]
     arithmetic: ClassVar[Arithmetic]
     priced_as = "half"
+    takes_complex = True
 
     def suits(self, gemm: Gemm) -> bool:
         return min(gemm.rows, gemm.cols, gemm.depth) >= _LEAST_SIDE
 
     def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+        if gemm.is_complex and gemm.sums_groups:  # The groups would have to double too.
+            return
         for form in forms.dense(gemm, self.arithmetic):
             launch = arrange(form, UNPADDED, is_reserve=self._is_reserve(gemm, gpu))
-            if not (_can_split(launch.a) and _can_split(launch.b)):
+            a, b, _ = launch.real_buffers
+            if not (_can_split(a) and _can_split(b)):
                 continue
-            operands = {"a": launch.a} | ({} if _has_one_operand(launch) else {"b": launch.b})
+            operands = {"a": a} | ({} if _has_one_operand(launch) else {"b": b})
             workspace: Workspace = {"doubted": ((1,), np.dtype(np.uint32), "ijrc")}
             for name, x in operands.items():
                 workspace |= self._workspace(name, x)
-            work = *(self._pass(x, gpu) for x in operands.values()), _GUARD
+            passes = (self._pass(x, gpu) for x in operands.values())
+            work = *[_REAL_FORM] * gemm.is_complex, *passes, _GUARD
             if launch.overwrites_c:  # The repair needs `c`, so in a loop XLA copies the sum back.
                 time = streaming_time(gpu, 2 * launch.out.bytes)
                 work = *work, Work("memory: the result cannot take the place of c", time)
@@ -79,8 +85,9 @@ class _Split(Family):
 
     def _workspace(self, name: str, x: Buffer) -> Workspace:
         layout = x.view.layout
-        # Before a repair, an aligned copy of an unaligned operand takes the place of its parts.
-        parts = self.parts if is_aligned(x.shape[-1], F32) else 2
+        # A repair stores a real form, or an aligned copy of an unaligned operand, over the parts.
+        is_stored = x.tensor.dtype == C64 or not is_aligned(x.shape[-1], F32)
+        parts = 2 if is_stored else self.parts
         sizes = {axis: x.size(axis) for axis in layout} | {"c": _depth(x.size("c"), parts)}
         sizes[layout[-1]] = padded_row(F16.itemsize * sizes[layout[-1]]) // F16.itemsize
         return {
@@ -148,5 +155,5 @@ def _has_one_operand(launch: Launch) -> bool:
         return [[x.view.labels.index(label) for label in group] for group in x.view.groups]
 
     a, b, symmetry = launch.a, launch.b, launch.gemm.symmetry
-    is_gram = symmetry is not None and symmetry.is_gram
+    is_gram = symmetry is not None and symmetry.is_gram and not launch.gemm.is_complex
     return is_gram and (axes(a), a.view.layout, a.shape) == (axes(b), b.view.layout, b.shape)

@@ -21,7 +21,7 @@ _ALIGNMENT = 16  # On rows of other lengths in bytes, XLA pads, or runs a far sl
 
 PRICED = F32, C64
 # The most multiply-adds of real numbers that cuBLAS does on an SM in a microsecond.
-_ON_CUDA_CORES, _IN_TF32 = 2.05e5, 1.55e6
+_ON_CUDA_CORES, _IN_TF32, _IN_COMPLEX_TF32 = 2.05e5, 1.55e6, 8.7e5
 _IN_OTHER_TYPES = {BF16: 3.1e6, F16: 3.1e6, F64: 2.5e5}
 _LEAST_PRICED_MICROSECONDS = 30  # In less, the launches' latency outweighs the arithmetic.
 _MARGIN = 1.15  # The kernels' predictions are off by about this much.
@@ -41,14 +41,14 @@ def time_to_beat(gemm: Gemm, gpu: Gpu) -> float:
     """
     highest, dtypes = is_highest(gemm.precision), {gemm.a.dtype, gemm.b.dtype}
     has_model = gpu.is_hopper or (highest and gpu.compute_capability == (8, 0))
-    rate = _ON_CUDA_CORES if highest else _IN_TF32
+    rate = _ON_CUDA_CORES if highest else _IN_COMPLEX_TF32 if gemm.is_complex else _IN_TF32
     if gemm.symmetry and gemm.a.dtype in _IN_OTHER_TYPES:
         has_model, rate = gpu.is_hopper, _IN_OTHER_TYPES[gemm.a.dtype]
     else:
         has_model &= dtypes <= {*PRICED}
     if not has_model:
         return 0
-    terms = gemm.batch_size * gemm.rows * gemm.cols * gemm.depth * (4 if C64 in dtypes else 1)
+    terms = gemm.batch_size * gemm.rows * gemm.cols * gemm.depth * (4 if gemm.is_complex else 1)
     time = terms / gpu.sm_count / rate
     return time / _MARGIN if time >= _LEAST_PRICED_MICROSECONDS else 0
 
@@ -57,6 +57,8 @@ def why_xla_is_quicker(offer: Offer, gpu: Gpu) -> str | None:
     gemm = offer.gemm
     if offer.microseconds < time_to_beat(gemm, gpu):
         return None
+    if gemm.is_complex:
+        return "at this size XLA is as quick"
     # A bias and a residual are no gain, since cuBLAS adds them too.
     fuses = bool(gemm.steps or (gemm.epilogue and gemm.epilogue.activation))
     sides = gemm.rows, gemm.cols, gemm.depth

@@ -25,6 +25,7 @@ class Family(abc.ABC):
     step_lists: ClassVar[StepLists] = ((),)  # It can fuse each of these lists of steps.
     gathers: ClassVar[int | None] = None  # This and the next mean what they do in a Gemm.
     sums_groups_of_blocks: ClassVar[bool] = False
+    takes_complex: ClassVar[bool] = False
     rounds_to_bf16: ClassVar[bool] = True  # Whether it rounds a scaled operand to bf16.
     mirrors: ClassVar[bool] = False  # Whether it computes only half of a symmetric result.
     needs_symmetry: ClassVar[bool] = False  # Whether it can compute no other result.
@@ -39,6 +40,8 @@ class Family(abc.ABC):
 
     def is_built_for(self, gemm: Gemm) -> bool:
         """Steps, gathering and groups of blocks are compiled into a kernel."""
+        if gemm.is_complex and not self.takes_complex:
+            return False
         fuses = tuple(map(type, gemm.steps)) in self.step_lists and gemm.gathers == self.gathers
         if self.needs_symmetry and not gemm.symmetry:
             return False

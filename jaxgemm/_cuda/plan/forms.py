@@ -16,6 +16,7 @@ from jaxgemm._cuda.plan.layout import wants_swap
 from jaxgemm._spec.axes import swap_last_two
 from jaxgemm._spec.formats import (
     BF16,
+    C64,
     E4M3,
     F16,
     F32,
@@ -53,7 +54,7 @@ def arithmetic(gemm: Gemm) -> Arithmetic:
     dense = [x.dtype for x in operands if not x.format]
     if F64 in (*dense, gemm.out.dtype):
         return Arithmetic.FLOAT64
-    if F32 in dense:
+    if F32 in dense or C64 in dense:
         return Arithmetic.FLOAT32 if highest else Arithmetic.TF32
     rounds = highest and not all(format.is_exact_in_bf16 for format in gemm.formats)
     sums_factors = any(has_summed_factors(x, gemm) for x in operands)
@@ -67,7 +68,10 @@ def has_summed_factors(x: Tensor, gemm: Gemm) -> bool:
 
 def dense(gemm: Gemm, *taken: Arithmetic) -> Iterator[Gemm]:
     """The product with its operands decoded, if its arithmetic is one of those."""
-    if (needed := arithmetic(gemm)) in taken:
+    if (needed := arithmetic(gemm)) in taken and gemm.is_complex:
+        # A real operand comes first, even if the result must then be transposed.
+        yield next(x for x in (oriented(gemm), gemm, gemm.swapped()) if x.b.dtype == C64)
+    elif needed in taken:
         half = F16 if gemm.a.dtype == F16 else BF16
         dtype = {Arithmetic.HALF: half, Arithmetic.FLOAT64: F64}.get(needed, F32)
         yield oriented(gemm.replace(a=decoded(gemm.a, dtype), b=decoded(gemm.b, dtype)))

@@ -15,7 +15,7 @@ from jaxgemm._program.routing import Gathered
 from jaxgemm._program.steps.step import Step
 from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._spec.axes import Axes, Labels, M
-from jaxgemm._spec.formats import Format
+from jaxgemm._spec.formats import C64, Format
 from jaxgemm._spec.precision import Precision
 
 Shape = tuple[int, ...]
@@ -60,6 +60,7 @@ class Tensor:
     made_by: "tuple[Rewrite, Tensor] | None" = None  # The caller's own operand has None.
     is_gathered: bool = False  # Indices pick its rows from a source.
     keeps_order: bool = True  # If not, its axes are folded as suits the others, and it is copied.
+    is_conjugate: bool = False  # The product takes its conjugate.
 
     def __str__(self) -> str:
         return f"{self.format or self.dtype} {list(self.shape)}"
@@ -110,8 +111,8 @@ class Gemm:
         """`product` has types in place of its arrays."""
         (lhs, rhs, out), sizes = product.axes, product.group_sizes
         return cls(
-            _tensor(product.lhs, lhs, 0),
-            _tensor(product.rhs, rhs, 1),
+            _tensor(product.lhs, lhs, 0, product.conjugates[0]),
+            _tensor(product.rhs, rhs, 1, product.conjugates[1]),
             Tensor(out, product.shape, product.dtype),
             product.precision,
             product.epilogue.or_none(),
@@ -153,6 +154,10 @@ class Gemm:
     @property
     def bytes(self) -> float:
         return self.a.bytes + self.b.bytes + self.out.bytes
+
+    @property
+    def is_complex(self) -> bool:
+        return C64 in (self.a.dtype, self.b.dtype)
 
     @property
     def c_bytes(self) -> int:
@@ -204,10 +209,14 @@ class Gemm:
         return math.prod(nominal(self.sizes[label]) for label in labels)
 
 
-def _tensor(x: Operand | Gathered, labels: Labels, position: int) -> Tensor:
+def _tensor(
+    x: Operand | Gathered, labels: Labels, position: int, conjugates: bool = False
+) -> Tensor:
     if isinstance(x, Gathered):
         return dataclasses.replace(_tensor(x.types, labels, position), is_gathered=True)
     if not isinstance(x, Blocks):
-        return Tensor(labels, x.shape, x.dtype, position=position)
+        return Tensor(
+            labels, x.shape, x.dtype, position=position, is_conjugate=conjugates and x.dtype == C64
+        )
     factors = None if x.tensor_scale is None else (*x.tensor_scale.shape, *[1] * x.ndim)[: x.ndim]
     return Tensor(labels, x.shape, x.format.element, x.format, x.prepared, factors, position)

@@ -16,7 +16,7 @@ from jaxgemm._cuda.plan import forms
 from jaxgemm._cuda.plan.gemm import Gemm, Rewrite, Shape, Tensor, nominal, size_in_bytes
 from jaxgemm._cuda.plan.layout import View, lay_out
 from jaxgemm._cuda.plan.problem import Choice, Problem
-from jaxgemm._spec.formats import BF16, F16, F32, ceil_div
+from jaxgemm._spec.formats import BF16, C64, F16, F32, ceil_div
 
 _UNIT_BYTES = 16  # TMA and vector loads need each contiguous row to be a multiple of this.
 _CACHE_LINE_BYTES = 128
@@ -55,6 +55,10 @@ class Buffer(NamedTuple):
     @property
     def is_decoded(self) -> bool:
         return self.dtype != self.tensor.dtype
+
+    def doubled(self, axes: str) -> "Buffer":
+        sizes = zip(self.shape, self.view.layout, strict=True)
+        return self._replace(shape=tuple(n * (1 + (x in axes)) for n, x in sizes), dtype=F32)
 
 
 class Work(NamedTuple):
@@ -95,6 +99,14 @@ class Launch:
         return self.target == library.GEMM and not self.b.tensor.is_widened
 
     @property
+    def real_buffers(self) -> tuple[Buffer, Buffer, Buffer]:
+        """The operands and the result, with the sizes of a complex product's real form."""
+        if not self.gemm.is_complex:
+            return self.a, self.b, self.out
+        depth = "c" * (self.a.dtype == C64)
+        return self.a.doubled(depth), self.b.doubled("r" + depth), self.out.doubled("c")
+
+    @property
     def problem(self) -> Problem:
         def batch_size(x: Buffer) -> int:
             return nominal(x.size("i") * x.size("j"))
@@ -102,7 +114,7 @@ class Launch:
         def alignment(x: Buffer) -> int:
             return math.gcd(int(size_in_bytes(x.shape[-1:], x.dtype)), _CACHE_LINE_BYTES)
 
-        a, b, out = self.a, self.b, self.out
+        a, b, out = self.real_buffers
         depths = a.size("c"), b.size("c")
         sums_groups, epilogue = self.gemm.sums_groups, self.gemm.epilogue or Epilogue()
         only_adds = epilogue.terms.keys() <= {"alpha", "c"} and not epilogue.activation
@@ -157,7 +169,7 @@ def arrange(
     gemm = gemm.replace(a=a, b=b)
     layout = lay_out(gemm, k_major, free_result, b.labels[-2] if b.is_square else column)
 
-    accumulator, wanted = accumulator_dtype(a.dtype), gemm.out.dtype
+    accumulator, wanted = accumulator_dtype(C64 if gemm.is_complex else a.dtype), gemm.out.dtype
     is_stored = wanted in ((BF16, F16, F32) if accumulator == F32 else (accumulator,))
     fuses = is_stored and _is_fusible(gemm.epilogue, layout.out)
     dtype = wanted if fuses else accumulator

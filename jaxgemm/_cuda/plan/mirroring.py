@@ -37,4 +37,5 @@ def _sees_symmetry(launch: Launch, symmetry: Symmetry) -> bool:
     view, sizes = launch.out.view, launch.out.tensor.sizes
     sides = [tuple(x for x in side if sizes[x] != 1) for side in (symmetry.rows, symmetry.cols)]
     has_mirror = launch.is_one_product or launch.target == library.SPLIT_GEMM
+    has_mirror &= not launch.gemm.is_complex  # Its real form is not symmetric.
     return has_mirror and [view.group("r"), view.group("c")] == sides
