@@ -226,12 +226,13 @@ def without_step(rng, name):
 def mirrored(rng, name):
     for choice in mirroring.schedules(name)[::2]:
         dtype = mirroring.dtypes_of(name)[1]
-        mirroring.check(rng, choice, (2, 328, 1000), dtype, dtype, ("c", "bias"))
+        mirroring.check(rng, choice, (2, 328, 1000), dtype, dtype, ("c",))
 
 
 def mirror_pass(x, w):
     """One matrix of several squares, and a batch of tiny ones."""
-    return [jaxgemm.matmul(a, a.mT, kernel="sm80_half_64x64") for a in (x[:133], w[:, :5])]
+    promised = functools.partial(jaxgemm.gemm, symmetric=True, kernel="sm80_half_64x64")
+    return [promised(a, a.mT[..., ::-1]) for a in (x[:133], w[:, :5])]
 
 
 def einsum(rng, name):

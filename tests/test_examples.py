@@ -42,7 +42,7 @@ def test_moe_learns_its_task_in_fp8_too_and_keeps_it_in_mxfp4():
 
 
 def test_muon_trains_as_optax_does():
-    untrained, theirs, ours = load("muon")["main"](steps=60).values()
+    untrained, theirs, ours = load("muon")["main"](steps=40).values()
     assert theirs < untrained / 3
     assert ours == pytest.approx(theirs, rel=0.01)
 

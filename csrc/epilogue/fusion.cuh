@@ -79,10 +79,10 @@ JAXGEMM_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
   }
 }
 
-// Adds a 16-bit term, such as a residual. L1 spends a cycle on each row that a load touches, so the
+// Adds a bf16 `c`, such as a residual. L1 spends a cycle on each row that a load touches, so the
 // loads are as wide as possible. Element by element, they would add a seventh to a large product's
 // time.
-template <DType kType = DType::kBF16, int kCount>
+template <int kCount>
 JAXGEMM_DEVICE void add_aligned_rows(float (&accum)[kCount], float weight, const Matrix& term,
                                      const FragmentPlace& place) {
   const int col = place.col + threadIdx.x % 4 * 8;
@@ -105,7 +105,7 @@ JAXGEMM_DEVICE void add_aligned_rows(float (&accum)[kCount], float weight, const
       transpose_in_quad(words);
 #pragma unroll
       for (int i = 0; i < 4 && first + 4 * i < kCount; ++i) {
-        const float2 two = unpack_pair<kType>(words[i]);
+        const float2 two = unpack_pair<DType::kBF16>(words[i]);
         accum[first + 4 * i + 2 * lower] += weight * two.x;
         accum[first + 4 * i + 2 * lower + 1] += weight * two.y;
       }
@@ -210,9 +210,8 @@ JAXGEMM_DEVICE void activate(Accum (&accum)[kCount], const Output& output,
   }
 }
 
-// Applies everything that comes before the activation. Only a kernel that often adds matrices of
-// f16 carries the code to load those quickly.
-template <bool kReadsF16Rows = false, class Accum, int kCount>
+// Applies everything that comes before the activation.
+template <class Accum, int kCount>
 JAXGEMM_DEVICE void fuse_terms(Accum (&accum)[kCount], const Output& output,
                                const FragmentPlace& place) {
   const Fusion& f = output.fusion;
@@ -224,12 +223,6 @@ JAXGEMM_DEVICE void fuse_terms(Accum (&accum)[kCount], const Output& output,
     // As in BLAS, a beta of zero does not read c.
     const Accum weight = second ? 1 : batch_scalar<Accum>(f.beta, place.batch);
     if (weight == 0) continue;
-    if constexpr (kReadsF16Rows) {
-      if (output.has_f16_rows[second]) {
-        add_aligned_rows<DType::kF16>(accum, weight, term, place);
-        continue;
-      }
-    }
     if constexpr (std::is_same_v<Accum, float> && kCount > 32) {
       if (!second && output.c_has_aligned_rows) {
         term.dtype == DType::kF32 ? add_aligned_floats(accum, weight, term, place)
@@ -241,10 +234,10 @@ JAXGEMM_DEVICE void fuse_terms(Accum (&accum)[kCount], const Output& output,
   }
 }
 
-template <bool kReadsF16Rows = false, class Accum, int kCount>
+template <class Accum, int kCount>
 JAXGEMM_DEVICE void fuse(Accum (&accum)[kCount], const Output& output, const FragmentPlace& place) {
   if (!output.fuses) return;
-  fuse_terms<kReadsF16Rows>(accum, output, place);
+  fuse_terms(accum, output, place);
   activate(accum, output, place);
 }
 

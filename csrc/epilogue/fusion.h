@@ -34,7 +34,6 @@ struct Output {
   Fusion fusion;
   bool fuses = false;
   bool c_has_aligned_rows = false;  // Whether `c` can be loaded in vectors of bf16 or float32.
-  bool has_f16_rows[2] = {};        // Whether `c` and `bias` can be loaded in vectors of f16.
 
   Output() = default;
   Output(const Matrix& out, const Fusion& fusion)
@@ -42,12 +41,7 @@ struct Output {
         fusion(fusion),
         fuses(fusion.any()),
         c_has_aligned_rows(fusion.c.dtype != DType::kF16 && fusion.c.row_major() &&
-                           has_aligned_contiguous_rows(fusion.c)),
-        has_f16_rows{is_aligned_f16(fusion.c), is_aligned_f16(fusion.bias)} {}
-
-  static bool is_aligned_f16(const Matrix& m) {
-    return m.dtype == DType::kF16 && m.row_major() && has_aligned_contiguous_rows(m);
-  }
+                           has_aligned_contiguous_rows(fusion.c)) {}
 
   // This is for kernels whose fragments hold the transpose of the result.
   Output transposed() const {

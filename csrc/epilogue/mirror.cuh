@@ -27,4 +27,18 @@ JAXGEMM_DEVICE void store_mirrored(Accum (&accum)[kCount], const Matrix& out,
   });
 }
 
+// Stores a fragment with all of its 16 rows to float32 rows of even length.
+template <int kCount>
+JAXGEMM_DEVICE void store_float_pairs(const float (&accum)[kCount], const Matrix& out,
+                                      const FragmentPlace& place) {
+  float* upper = out.at<float>(place.batch, place.own_row()) + place.own_col();
+  float* lower = upper + opaque(8 * out.row_stride);
+  const int cols_left = place.col_end - place.own_col();
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    auto* target = reinterpret_cast<float2*>((place.down(i) ? lower : upper) + place.across(i));
+    if (place.across(i) < cols_left) *target = {accum[i], accum[i + 1]};
+  }
+}
+
 }  // namespace jaxgemm

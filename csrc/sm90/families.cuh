@@ -14,7 +14,7 @@
 #include "sm90/mainloop/split.cuh"
 #include "sm90/mainloop/widened.cuh"
 #include "sm90/store/exponentials.cuh"
-#include "sm90/store/mirroring.cuh"
+#include "sm90/store/mirror_copier.cuh"
 #include "sm90/store/permuting.cuh"
 #include "sm90/store/quantized_derivatives.cuh"
 #include "sm90/store/residual.cuh"
@@ -54,10 +54,7 @@ template <int kRows, int kCols>
 using two_parts = Guarded<TwoPartMainloop<kRows, kCols>, 2>;
 
 template <int kRows, int kCols>
-using half_mirroring = Mirroring<half<kRows, kCols>>;
-
-template <int kRows, int kCols>
-using pingpong_mirroring = Mirroring<pingpong<kRows, kCols>>;
+using half_mirroring = MirroringByCopiers<half<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using tf32_mirroring = Mirroring<tf32<kRows, kCols>>;

@@ -173,6 +173,7 @@ GemmKernel describe_kernel(std::string_view name) {
                                         Mainloop::Stage::kLoadsB,
                                         Mainloop::kPingPongConsumers,
                                         Mainloop::kHasSlots,
+                                        Mainloop::kHasMirrorCopiers,
                                         Mainloop::kLayerStep};
   static constexpr auto load = [] {
     load_kernel<gemm_kernel<Mainloop>, Gpu::kHopper>(shared_bytes_per_block(1));

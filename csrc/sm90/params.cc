@@ -149,6 +149,21 @@ bool accumulates(const KernelTraits& kernel, const GemmProblem& p) {
          f.activation == Activation::kNone && writes_once;
 }
 
+// The copiers move squares of 16-bit numbers. A fusion of only alpha, beta and such a `c` then
+// needs no loads by the consumers.
+void describe_copiers(const GemmProblem& p, Params& params) {
+  const Fusion& f = p.fusion;
+  const Box square{kMmaRows, kSmemRowBytes};
+  params.store.by_copiers = true;
+  params.slot_map = make_tensor_map(p.out, square);
+  const bool is_like_result =
+      f.c.dtype == p.out.dtype && same_layout(f.c, p.out) && has_aligned_contiguous_rows(f.c);
+  params.fuses = f.row_factors || f.col_factors || f.bias || (f.c && !is_like_result) ||
+                 f.activation != Activation::kNone;
+  params.store.copiers_load_c = f.c && !params.fuses;
+  if (params.store.copiers_load_c) params.c_map = make_tensor_map(f.c, square);
+}
+
 void describe_result(const KernelTraits& kernel, const GemmProblem& p, Params& params) {
   StoreParams& store = params.store;
   store.dtype = p.out.dtype;
@@ -163,6 +178,7 @@ void describe_result(const KernelTraits& kernel, const GemmProblem& p, Params& p
   params.output = kernel.swapped ? output.transposed() : output;
   params.fuses = output.fuses;
   if (!store.use_tma) return;
+  if (kernel.has_mirror_copiers && fills_blocks) return describe_copiers(p, params);
   // Evicting the result first pays where writing sets the pace. With a longer K it gains nothing,
   // and can cost 1%.
   store.streams = k_tile_count(kernel, p) <= kWriteBoundKTiles &&

@@ -65,6 +65,7 @@ struct StoreParams {
   bool adds;     // The result's memory holds `c`, which TMA adds to.
   bool streams;  // L2 should write the result back first.
   int8_t moves_inner;
+  bool by_copiers, copiers_load_c;  // See store/mirror_copier.cuh.
 };
 
 // Each 64 bytes that a warp reads cost it a cache miss, of 100 cycles. So all that a plain product
@@ -93,7 +94,11 @@ struct Params {
   Output output;  // In a swapped kernel, this is transposed.
   OperandMaps maps[2];
   // These map the result. The first copies one slot or block, and the second `wide_slots` of them.
-  CUtensorMap slot_map, wide_map;
+  CUtensorMap slot_map;
+  union {
+    CUtensorMap wide_map;
+    CUtensorMap c_map;  // Mirror copiers make no wide copies, and load `c` through this.
+  };
 
   JAXGEMM_HOST_DEVICE const OperandParams& a() const { return operands[0]; }
   JAXGEMM_HOST_DEVICE const OperandParams& b() const { return operands[1]; }
@@ -119,7 +124,7 @@ struct KernelTraits {
   int fragments, passes, slices;
   bool swapped, loads_b;
   int ping_pong_consumers;
-  bool has_slots;
+  bool has_slots, has_mirror_copiers;
   LayerStep::Kind step;
 
   bool has_plain_store() const {

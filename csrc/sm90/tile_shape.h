@@ -79,8 +79,9 @@ struct TileShape {
     return (kRegistersAtLaunch * (kConsumers + 1) - producer) / kConsumers / 8 * 8;
   }
 
-  static constexpr bool kIsConditional = false;  // Whether it takes a GemmProblem's `condition`.
-  static constexpr bool kIsSymmetric = false;    // See store/mirroring.cuh.
+  static constexpr bool kIsConditional = false;     // Whether it takes a GemmProblem's `condition`.
+  static constexpr bool kIsSymmetric = false;       // See store/mirroring.cuh.
+  static constexpr bool kHasMirrorCopiers = false;  // See store/mirror_copier.cuh.
   static constexpr Gather::Side kGathers = Gather::Side::kNone;
   static constexpr bool kTakesGroupsOfBlocks = false;
   static constexpr int kOperandParts = 0;  // See mainloop/split.cuh.

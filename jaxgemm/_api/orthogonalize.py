@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxgemm._api.gemm import gemm
 from jaxgemm._api.inlined import inlined_jit
 from jaxgemm._arrays.epilogue import accumulator_dtype
+from jaxgemm._arrays.meshes import sharding_like
 from jaxgemm._spec.errors import ShapeError
 from jaxgemm._spec.formats import BF16, F16, F32
 
@@ -21,6 +22,7 @@ Triple = tuple[float, float, float]
 
 # The iterate is held in f16 at about this norm, which keeps its elements out of the subnormals.
 _STORED_NORM = 256.0
+_HEADROOM = 200  # It may grow so many times over before f16 overflows.
 # From this ratio of the sides on, iterating on the Gram matrix is the quicker form.
 _WIDE = 1.5
 # Steps on one Gram matrix amplify its rounding by the product of their `a`, so it is computed anew
@@ -104,7 +106,7 @@ def _orthogonalize(x: jax.Array, eps: float, triples: tuple[Triple, ...]) -> jax
     is_tall = m > n
     *earlier, last = _runs(triples) if max(m, n) >= _WIDE * min(m, n) else [[x] for x in triples]
 
-    def after(run: Sequence[Triple], factor: jax.Array, dtype: np.dtype) -> jax.Array:
+    def after(run: Sequence[Triple], factor: jax.Array | float, dtype: np.dtype) -> jax.Array:
         """The stored matrix after these steps, times `factor`."""
         product = functools.partial(gemm, transpose_a=is_tall, transpose_b=not is_tall)
         polynomial = _polynomial(
@@ -113,10 +115,13 @@ def _orthogonalize(x: jax.Array, eps: float, triples: tuple[Triple, ...]) -> jax
         pair = (stored, polynomial) if is_tall else (polynomial, stored)
         return gemm(*pair, alpha=factor, transpose_b=is_tall, preferred_element_type=dtype)
 
+    gain = 1.0
     for run in earlier:
-        # While the iterate is small it grows by the gain, which goes into the scale.
-        room = 1 / lax.stop_gradient(scale * _STORED_NORM)
-        growth = jnp.clip(room, 1, max(_gain(run), 1))
+        # An iterate that is far below `eps` grows by each step's gain. Before `stored` could
+        # overflow, that growth moves into the scale.
+        growth: jax.Array | float = 1
+        if (gain := gain * max(_gain(run), 1)) > _HEADROOM:
+            growth, gain = jnp.clip(1 / lax.stop_gradient(scale * _STORED_NORM), 1, gain), 1
         stored, scale = after(run, 1 / growth, F16), scale * growth
     if x.dtype in (BF16, F16, F32):
         return after(last, scale, x.dtype)
@@ -166,11 +171,17 @@ def _polynomial(gram: jax.Array, run: Sequence[Triple]) -> jax.Array:
     """The symmetric matrix by which these steps multiply an `x` that has this Gram matrix."""
     product = functools.partial(gemm, transpose_b=True, symmetric=True)
     (a, b, c), *later = run
-    if not later:
-        diagonal = a * jnp.eye(gram.shape[-1], dtype=F16)
-        return product(gram, gram, gram, alpha=c, beta=b, bias=diagonal)
-    # This step multiplies by `a + z`. That sum is never rounded, since it would drown a small `z`.
     z = product(gram, gram, gram, alpha=c, beta=b)
+    if not later:
+        return _plus_identity(z, a)
+    # This step multiplies by `a + z`. The next Gram matrix must not come from that sum, whose
+    # rounding would drown a small `z`.
     half = product(gram, z, gram, beta=a)
     rest = _polynomial(product(half, z, half, beta=a), later)
     return product(rest, z, rest, beta=a)
+
+
+def _plus_identity(x: jax.Array, factor: float) -> jax.Array:
+    """XLA updates the diagonal in place, where adding a matrix would be a pass over all of `x`."""
+    diagonal, sharding = jnp.arange(x.shape[-1]), sharding_like(jax.typeof(x))
+    return x.at[..., diagonal, diagonal].add(factor, unique_indices=True, out_sharding=sharding)

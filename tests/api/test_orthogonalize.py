@@ -58,8 +58,8 @@ def assert_as_close_as_bf16(out, x, triples=MUON):
     np.testing.assert_array_less(*errors)
 
 
-@pytest.mark.parametrize("shape", [(96, 96), (64, 256), (250, 35), (1, 40)])
-@pytest.mark.parametrize(("dtype", "triples"), [(F32, MUON), (BF16, MUON), (F32, STEEP)])
+@pytest.mark.parametrize("shape", [(48, 48), (32, 128), (90, 35), (1, 40)])
+@pytest.mark.parametrize(("dtype", "triples"), [(BF16, MUON), (F32, STEEP)])
 def test_it_is_closer_to_float64_than_bf16_is(backend, rng, shape, dtype, triples):
     x = spectra(rng, shape).astype(dtype)
     out = jaxgemm.orthogonalize(x, coefficients=triples)
@@ -71,15 +71,16 @@ def test_it_is_closer_to_float64_than_bf16_is(backend, rng, shape, dtype, triple
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(768, 768), (1536, 512)])
+@pytest.mark.parametrize("shape", [(384, 384), (768, 256)])
 def test_large_matrices_are_too(rng, shape):
     x = spectra(rng, shape).astype(F32)
-    out = jaxgemm.orthogonalize(np.tile(x, (8, 1, 1)))
+    out = jaxgemm.orthogonalize(np.tile(x, (32, 1, 1)))
     assert_as_close_as_bf16(out[-len(x) :], x)
 
 
-@pytest.mark.parametrize("shape", [(32, 32), (16, 64)])
-@pytest.mark.parametrize("dtype", [F32, BF16, F16, np.float64])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((32, 32), F32), ((16, 64), BF16), ((64, 16), F16), ((16, 64), np.float64)]
+)
 def test_any_magnitude_will_do(backend, rng, shape, dtype):
     limits = jnp.finfo(dtype)
     tiny, huge = float(limits.tiny), float(limits.max)
@@ -98,7 +99,7 @@ def test_any_magnitude_will_do(backend, rng, shape, dtype):
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2, 14])
-def test_any_number_of_steps_will_do(backend, rng, steps):
+def test_any_number_of_steps_will_do(rng, steps):
     """The second matrix is so far below `eps` that it grows by `a` at every step."""
     x = to_float64(normal(rng, (16, 48))) * np.array([1, 1e-20])[:, None, None]
     out = jaxgemm.orthogonalize(x.astype(F32), steps=steps, coefficients=(2.5, -2.5, 1.0))

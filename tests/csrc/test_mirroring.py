@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.families import all_families, family_of
+from jaxgemm._cuda.plan.forms import Arithmetic
+from jaxgemm._cuda.plan.mirroring import COMMUTING
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import all_kernels
 from tests.families import FAMILIES, force, host_operand
@@ -55,8 +57,9 @@ def dtypes_of(name):
 @pytest.mark.parametrize("choice", [x for name in MIRRORING for x in schedules(name)], ids=str)
 def test_each_kernel_and_schedule(rng, choice):
     first, second = dtypes_of(choice.kernel)
+    terms = ("c", "bias") if choice.cluster_n > 1 else ("c",)
     # The first has more tiles than there are blocks, and the second has unaligned rows.
-    check(rng, choice, (14, 840, 136), second, second, ("c", "bias"), choice.cluster_m > 1)
+    check(rng, choice, (24, 456, 72), second, second, terms, choice.cluster_m > 1)
     check(rng, choice, (2, 517, 200), first, F32 if choice.cluster_n > 1 else first, ("c",))
 
 
@@ -65,6 +68,39 @@ def test_each_kernel_and_schedule(rng, choice):
 @pytest.mark.parametrize("result", [BF16, F32])
 def test_the_pass_mirrors_any_size(rng, shape, result):
     check(rng, Choice("sm80_half_64x64"), shape, BF16, result, ("c",))
+
+
+_DTYPES = {
+    Arithmetic.HALF: (BF16, None),
+    Arithmetic.TF32: (F32, None),
+    Arithmetic.FLOAT32: (F32, "highest"),
+    Arithmetic.FLOAT64: (np.float64, None),
+}
+_COMMUTING = [
+    (kernel.name, *_DTYPES[arithmetic])
+    for family in all_families()
+    for kernel in {family.kernels[0], family.kernels[-1]}
+    for arithmetic in COMMUTING.get((family.folder, family.name), ())
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(("name", "dtype", "precision"), sorted(_COMMUTING, key=str))
+def test_some_kernels_need_no_mirroring_for_a_gram_matrix(rng, name, dtype, precision):
+    """The result is wide, so that no rounding hides a difference."""
+    wide = dtype if dtype == np.float64 else F32
+    gemm = functools.partial(jaxgemm.gemm, precision=precision, preferred_element_type=wide)
+
+    def grams(*arrays):
+        both = {"transpose_a": True}, {"transpose_b": True}
+        return [gemm(x, x, alpha=0.3, kernel=name, **side) for x in arrays for side in both]
+
+    with jax.enable_x64(dtype == np.float64):
+        arrays = [host_operand(rng, shape, dtype) for shape in ((2, 300, 104), (500, 7, 30))]
+        assert "mirror" not in cuda_text(grams, *arrays)
+        for out in map(np.asarray, jax.jit(grams)(*arrays)):
+            same_bits(out, out.swapaxes(-1, -2))
 
 
 def test_a_sum_in_place_stays_symmetric(backend, rng):

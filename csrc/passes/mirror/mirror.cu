@@ -10,9 +10,10 @@ constexpr int kLargestSide = 64;
 constexpr int kElements = kLargestSide * kLargestSide;
 constexpr int kTurns = kElements / kThreads;
 
-// A square has the matrix's side, up to a power of two, so a block takes many tiny matrices.
+// A square has the matrix's side, up to a power of two, so a block takes many tiny matrices. The
+// least square is one thread's work.
 int side_shift(const Matrix& m) {
-  int shift = 0;
+  int shift = 2;
   while (1 << shift < std::min(m.rows, kLargestSide)) ++shift;
   return shift;
 }
@@ -22,38 +23,37 @@ template <class Bits>
 __global__ void __launch_bounds__(kThreads)
     mirror_kernel(const __grid_constant__ Matrix m, const TileScheduler squares, int shift) {
   __shared__ Bits staged[kElements];
-  const int side = 1 << shift, squares_per_block = kElements >> 2 * shift;
-  // Calls visit(the square, the start of its elements in `staged`, row, column) for each of the
-  // thread's elements.
+  const int threads = (1 << 2 * shift) / kTurns, own = threadIdx.x * kTurns >> 2 * shift;
+  const int index = blockIdx.x * (kElements >> 2 * shift) + own;
+  const TileOrigin square = squares.origin_in_triangle(min(index, squares.count() - 1));
+  const int rows = index < squares.count() ? m.rows - square.row : 0;
+  // Calls visit(turn, slow, fast) with the position in the square of each of the thread's elements.
   const auto for_each = [&](auto visit) {
-    TileOrigin square{};
-    int placed = -1;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const int element = turn * kThreads + threadIdx.x, own = element >> 2 * shift;
-      const int index = blockIdx.x * squares_per_block + own;
-      if (index >= squares.count()) break;
-      if (own != placed) square = squares.origin_in_triangle(index);
-      placed = own;
-      visit(square, own << 2 * shift, element >> shift & (side - 1), element & (side - 1));
+      const int element = turn * threads + (threadIdx.x & (threads - 1));
+      visit(turn, element >> shift, element & ((1 << shift) - 1));
     }
   };
+  const auto is_below = [&](int row, int col) {
+    return row < rows && square.col + col < square.row + row;
+  };
   // Each row is permuted differently, which spreads a column over the banks.
-  const auto offset = [&](int row, int col) { return (row << shift) + (col ^ row); };
+  const auto slot = [&](int row, int col) -> Bits& {
+    return staged[(((own << shift) + row) << shift) + (col ^ row)];
+  };
 
   await_earlier_kernels();
-  for_each([&](const TileOrigin& square, int start, int row, int col) {
-    if (square.row + row < m.rows && square.col + col < square.row + row) {
-      staged[start + offset(row, col)] =
-          __ldcg(m.at<Bits>(square.batch, square.row + row, square.col + col));
-    }
+  const Bits* source = m.at<Bits>(square.batch, square.row, square.col);
+  Bits values[kTurns];
+  for_each([&](int turn, int row, int col) {
+    values[turn] = is_below(row, col) ? source[row * m.row_stride + col * m.col_stride] : 0;
   });
+  for_each([&](int turn, int row, int col) { slot(row, col) = values[turn]; });
   __syncthreads();
-  for_each([&](const TileOrigin& square, int start, int col, int row) {
-    if (square.row + row < m.rows && square.col + col < square.row + row) {
-      *m.at<Bits>(square.batch, square.col + col, square.row + row) =
-          staged[start + offset(row, col)];
-    }
+  Bits* target = m.at<Bits>(square.batch, square.col, square.row);
+  for_each([&](int, int col, int row) {
+    if (is_below(row, col)) target[col * m.row_stride + row * m.col_stride] = slot(row, col);
   });
 }
 

@@ -41,8 +41,7 @@ class Epilogue {
     for (int pass = 0; pass < Shape::kPasses; ++pass) {
       const FragmentPlace place = place_of(tile, pass);
       if (!is_own(place, pass)) continue;
-      fuse</*kReadsF16Rows=*/Shape::kIsSymmetric && !Shape::kSwapped>(accum[pass], params_.output,
-                                                                      place);
+      fuse(accum[pass], params_.output, place);
       if (tile.blank) {
         // This keeps the `if` a branch. Every tile would otherwise run it as selections.
         __syncwarp();
@@ -121,7 +120,14 @@ class Epilogue {
   JAXGEMM_DEVICE void store_twice(typename Shape::Fragment& accum, int pass,
                                   const FragmentPlace& place, const Tile& tile) const {
     if constexpr (Shape::kSwapped) {
-      store_mirrored</*kHoldsUpper=*/true>(accum, params_.output.out, place);
+      const Matrix& out = params_.output.out;
+      if (out.dtype == DType::kF32 && out.row_stride == 1 && out.rows % 2 == 0 &&
+          place.row + kFragmentRows <= place.col) {
+        store_floats(accum, out, place);
+        store_float_pairs(accum, out.transposed(), place);
+      } else {
+        store_mirrored</*kHoldsUpper=*/true>(accum, out, place);
+      }
     } else {
       store_swapped(accum, params_.output.out.transposed(),
                     {place.batch, place.row, place.col, place.row_end, /*col_end=*/place.row});

@@ -81,6 +81,7 @@ class Launch:
     attributes: Mapping[str, int | float | str] = dataclasses.field(default_factory=dict)
     work: tuple[Work, ...] = ()
     exact: "Offer | None" = None  # It runs instead if the widened weights are not exact.
+    commutes: bool = False  # Its Gram matrix needs no mirroring, provided that K is not split.
 
     @property
     def overwrites_c(self) -> bool:
@@ -92,7 +93,7 @@ class Launch:
     @property
     def leaves_mirroring(self) -> bool:
         """Whether a symmetric result is not yet mirrored when the call ends."""
-        return self.gemm.symmetry is not None and "mirror" not in self.attributes
+        return bool(self.gemm.symmetry) and not (self.commutes or "mirror" in self.attributes)
 
     @property
     def is_one_product(self) -> bool:
@@ -116,6 +117,7 @@ class Launch:
 
         a, b, out = self.real_buffers
         depths = a.size("c"), b.size("c")
+        is_depth_known = all(isinstance(depth, int) for depth in depths)
         sums_groups, epilogue = self.gemm.sums_groups, self.gemm.epilogue or Epilogue()
         only_adds = epilogue.terms.keys() <= {"alpha", "c"} and not epilogue.activation
         return Problem(
@@ -131,11 +133,12 @@ class Launch:
             b_is_k_major=b.view.layout[-1] == "c",
             result_is_m_major=out.view.layout[-1] == "r",
             row_groups=self.gemm.row_groups,
-            may_split=not sums_groups and all(isinstance(depth, int) for depth in depths),
+            may_split=is_depth_known and not (sums_groups or self.commutes),
             gates=epilogue.activation in ("gelu", "silu"),
             c_bytes=self.gemm.c_bytes,
             accumulates=self.overwrites_c and only_adds and out.dtype == F32,
             symmetric=self.attributes.get("mirror") == "kernel",
+            is_gram=bool(self.gemm.symmetry and self.gemm.symmetry.is_gram),
         )
 
 

@@ -3,28 +3,51 @@
 import dataclasses
 from collections.abc import Iterator
 
+from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.costs import streaming_time
 from jaxgemm._cuda.plan.family import Family
+from jaxgemm._cuda.plan.forms import Arithmetic, arithmetic
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Launch, Work
 from jaxgemm._program.symmetry import Symmetry
 
 _BY_KERNEL = Work("symmetric: only the lower triangle is computed, and it is stored twice")
+_PASS_COST = 3  # The pass takes as long as streaming the result this many times over.
+# In these arithmetics, these families round both operands alike, and sum every element in one order
+# unless K is split. So a Gram matrix that they compute in full is exactly symmetric as it is.
+_HALF = (Arithmetic.HALF,)
+COMMUTING = {
+    ("sm90", "half"): _HALF,
+    ("sm90", "pingpong"): _HALF,
+    ("sm80", "half"): _HALF,
+    ("direct/light", "light"): _HALF,
+    ("direct/small", "small"): (Arithmetic.HALF, Arithmetic.TF32, Arithmetic.FLOAT64),
+    ("direct/small", "tiny"): tuple(Arithmetic),
+}
 
 
 def with_mirroring(family: Family, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
     """The family's launches, each with the way in which its call mirrors, if it can."""
     for launch in family.launches(gemm, gpu):
+        if _commutes(family, gemm):
+            yield dataclasses.replace(launch, commutes=True)
         if not gemm.symmetry or not _sees_symmetry(launch, gemm.symmetry):
             yield from () if family.needs_symmetry else (launch,)
             continue
         if family.mirrors:
             yield _mirrored_by(launch, "kernel", _BY_KERNEL)
         if not family.needs_symmetry:  # Some of its tiles may be unable to cover a triangle.
-            time = streaming_time(gpu, 2 * launch.out.bytes)
+            time = streaming_time(gpu, _PASS_COST * launch.out.bytes)
             yield _mirrored_by(launch, "pass", Work("pass: the lower triangle is mirrored", time))
+
+
+def _commutes(family: Family, gemm: Gemm) -> bool:
+    if not (gemm.symmetry and gemm.symmetry.is_gram):
+        return False
+    is_kept = gemm.symmetry.survives(gemm.epilogue or Epilogue(), gemm.out.labels)
+    return is_kept and arithmetic(gemm) in COMMUTING.get((family.folder, family.name), ())
 
 
 def _mirrored_by(launch: Launch, mirror: str, work: Work) -> Launch:

@@ -24,11 +24,12 @@ class Problem:
     b_is_k_major: bool = True
     result_is_m_major: bool = False
     row_groups: int = 0  # So many groups divide M, and each has its own B.
-    may_split: bool = True  # It is False if only the device knows K.
+    may_split: bool = True  # It is False if only the device knows K, or the sum's order matters.
     gates: bool = False  # Whether the epilogue has a GELU or a SiLU.
     c_bytes: int = 0
     accumulates: bool = False  # The result's memory holds `c`, and nothing follows the addition.
     symmetric: bool = False  # Whether the kernel computes only the tiles of the lower triangle.
+    is_gram: bool = False  # Whether A and B are one array.
 
     def rows_of_tiles(self, height: int) -> int:
         if not self.row_groups or height == 1:
@@ -43,6 +44,7 @@ class Problem:
     def operands_size(self) -> int:
         """The bytes that the kernel must read."""
         b_batch = min(self.b_batch, self.batch * self.m)  # An empty group reads nothing.
+        b_batch *= not self.is_gram
         a_bits, b_bits = self.element_bits
         size = (self.a_batch * self.m * a_bits + b_batch * self.n * b_bits) * self.k // 8
         return size + self.batch * self.m * self.n * self.c_bytes
