@@ -20,6 +20,7 @@ struct Config {
   static constexpr int kStages = kStageCount;
   // Whether the operands' contiguous rows are padded to 16 bytes.
   static constexpr bool kAligned = kIsAligned;
+  static constexpr bool kMirrors = true;
   static constexpr Gpu kGpu = Gpu::kAmpereToHopper;
   static constexpr int kThreads = TileShape::kMN / WarpShape::kMN * kWarpSize;
   static constexpr int kSharedBytes = kStages * (kRows + kCols) * kTileK * bit_width(kType) / 8;

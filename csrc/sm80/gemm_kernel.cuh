@@ -5,6 +5,7 @@
 
 #include <cfloat>
 
+#include "epilogue/mirror.cuh"
 #include "sm80/launch.cuh"
 
 // CUTLASS's own rounding to TF32 makes the largest finite numbers infinite.
@@ -123,7 +124,10 @@ JAXGEMM_DEVICE int multiply(const Params& params, const Tile& tile, int warp,
 // Where it can, a quad of lanes exchanges its 16-bit results, so that each lane stores 16 bytes of
 // a row.
 template <class Accum, int kCount>
-JAXGEMM_DEVICE void store(Accum (&accum)[kCount], const Matrix& out, const FragmentPlace& place) {
+JAXGEMM_DEVICE void store(Accum (&accum)[kCount], const Params& params,
+                          const FragmentPlace& place) {
+  const Matrix& out = params.output.out;
+  if (params.symmetric) return store_mirrored(accum, out, place);
   if (std::is_same_v<Accum, double> || !is_half(out.dtype) || out.col_stride != 1 ||
       out.cols % 8 != 0) {
     return store_fragment(accum, out, place);
@@ -169,11 +173,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     }
   }
 
-  const Matrix& out = params.output.out;
   const FragmentPlace place = first_place<Config>(params, tile, warp, fragments);
   for_each_fragment(accum, fragments, place, [&](auto& fragment, const FragmentPlace& at) {
     if (!tile.blank) fuse(fragment, params.output, at);
-    store(fragment, out, at);
+    store(fragment, params, at);
   });
 }
 

@@ -93,32 +93,34 @@ inline void check_dense(const GemmProblem& p, bool is_own_type) {
   require(!p.row_groups() || p.a.row_major(), "with groups of rows, ", p.a, " must be K-major");
 }
 
-// `Config` gives its tile's kRows and kCols, and kThreads, kSharedBytes, kGpu, kAligned, `check`,
-// `params` and kKernel.
+// `Config` gives its tile's kRows and kCols, and kThreads, kSharedBytes, kGpu, kAligned, kMirrors,
+// `check`, `params` and kKernel.
 template <class Config>
 GemmKernel describe_kernel(std::string_view name) {
   static_assert(Config::kSharedBytes <= kPortableSharedBytes);
   static constexpr auto load = [] {
     load_kernel<Config::kKernel, Config::kGpu>(Config::kSharedBytes);
   };
-  return {name,
-          [](const GemmProblem& p, const Schedule& schedule) {
-            check(p, schedule, Config::kRows, Config::kCols);
-            Config::check(p);
-            for (const Matrix* operand : {&p.a, &p.b}) {
-              require(!Config::kAligned || has_aligned_contiguous_rows(*operand),
-                      "the contiguous axis of ", *operand,
-                      " must be padded to a multiple of 16 bytes");
-            }
-          },
-          load,
-          [](const GemmProblem& p, const Schedule& schedule, cudaStream_t stream) {
-            load();
-            const auto params = Config::params(p, schedule);
-            const dim3 grid(params.scheduler.count());
-            launch_kernel(Config::kKernel, {grid, Config::kThreads, stream, Config::kSharedBytes},
-                          params);
-          }};
+  GemmKernel kernel{name,
+                    [](const GemmProblem& p, const Schedule& schedule) {
+                      check(p, schedule, Config::kRows, Config::kCols);
+                      Config::check(p);
+                      for (const Matrix* operand : {&p.a, &p.b}) {
+                        require(!Config::kAligned || has_aligned_contiguous_rows(*operand),
+                                "the contiguous axis of ", *operand,
+                                " must be padded to a multiple of 16 bytes");
+                      }
+                    },
+                    load,
+                    [](const GemmProblem& p, const Schedule& schedule, cudaStream_t stream) {
+                      load();
+                      const auto params = Config::params(p, schedule);
+                      const dim3 grid(params.scheduler.count());
+                      launch_kernel(Config::kKernel,
+                                    {grid, Config::kThreads, stream, Config::kSharedBytes}, params);
+                    }};
+  kernel.takes_symmetric = Config::kMirrors;
+  return kernel;
 }
 
 }  // namespace jaxgemm::sm80

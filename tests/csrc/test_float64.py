@@ -54,7 +54,9 @@ def test_sides_of_one(rng, sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [x for x in NAMES if Choice(x).makes_squares])
+@pytest.mark.parametrize(
+    "name", [x for x in names_in("f64", "f64_tall") if Choice(x).makes_squares]
+)
 def test_a_triangle_is_mirrored(rng, monkeypatch, name):
     """The operands differ, so a tile that is computed on the wrong side shows."""
     a, b = rng.standard_normal((2, 20, 395, 70))

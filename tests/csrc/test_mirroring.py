@@ -8,11 +8,12 @@ import pytest
 
 import jaxgemm
 from jaxgemm._cuda.families import all_families, family_of
+from jaxgemm._cuda.plan import mirroring
 from jaxgemm._cuda.plan.forms import Arithmetic
 from jaxgemm._cuda.plan.mirroring import COMMUTING
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import all_kernels
-from tests.families import FAMILIES, force, host_operand
+from tests.families import FAMILIES, PORTABLE, force, host_operand
 from tests.reference import BF16, F16, F32, assert_close, cuda_text, same_bits, to_float64
 
 MIRRORING = [
@@ -66,7 +67,8 @@ def test_each_kernel_and_schedule(rng, choice):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1500, 2, 8), (70, 5, 8), (3, 33, 16), (2, 333, 64)])
 @pytest.mark.parametrize("result", [BF16, F32])
-def test_the_pass_mirrors_any_size(rng, shape, result):
+def test_the_pass_mirrors_any_size(rng, monkeypatch, shape, result):
+    monkeypatch.setattr(family_of("sm80_half_64x64"), "mirrors", False)
     check(rng, Choice("sm80_half_64x64"), shape, BF16, result, ("c",))
 
 
@@ -101,6 +103,14 @@ def test_some_kernels_need_no_mirroring_for_a_gram_matrix(rng, name, dtype, prec
         assert "mirror" not in cuda_text(grams, *arrays)
         for out in map(np.asarray, jax.jit(grams)(*arrays)):
             same_bits(out, out.swapaxes(-1, -2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [x for x in PORTABLE if family_of(x).mirrors and "f64" not in x])
+def test_each_portable_kernel(rng, monkeypatch, name):
+    monkeypatch.setattr(mirroring, "streaming_time", lambda *_: 1e3)  # The pass must not win.
+    dtype = base_family(name).a
+    check(rng, Choice(name, band=2), (2, 333, 72), dtype, dtype, ("c",), transposed=True)
 
 
 def test_a_sum_in_place_stays_symmetric(backend, rng):

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
       FragmentGuard<Config::kWarpCols / 2>(params.guard, at).apply(fragment, params.guard, at);
       fuse(fragment, params.output, at);
     }
-    sm80::store(fragment, params.output.out, at);
+    sm80::store(fragment, params, at);
   });
 }
 

@@ -18,7 +18,7 @@ struct Config {
   using A = StagedRows<kRows, kTileK / kRun, 16, kThreads>;
   using B = StagedRows<kCols, kTileK / kRun, kBits, kThreads>;
   static constexpr int kSharedBytes = kStages * (A::kUnits + B::kUnits) * sizeof(uint4);
-  static constexpr bool kAligned = true;
+  static constexpr bool kAligned = true, kMirrors = false;
   static constexpr Gpu kGpu = Gpu::kAmpereOn;
   static constexpr void (*kKernel)(Params) = gemm_kernel<Config>;
 

@@ -29,6 +29,7 @@ class _Portable(Family):
 
 class _Dense(_Portable):
     folder = "sm80"
+    mirrors = True
     arithmetic: ClassVar[Arithmetic]
     tile_k: ClassVar[int] = 16  # One stage holds this many elements of K.
     padding: ClassVar[Padding] = Padding.PORTABLE
