@@ -40,8 +40,10 @@ FAMILIES = {
     "fp8_integers4": Family("fp8_1x128", "int4_1x128", FP8_SUM),
     "vector": Family(BF16, BF16, EXACT),
     "light": Family(BF16, BF16, EXACT),
-    "warp": Family(BF16, BF16, EXACT),
-    "scalar": Family(BF16, BF16, EXACT),
+    "small": Family(BF16, BF16, EXACT),
+    "small_f32": Family(F32, F32, 1e-5, "highest"),
+    "small_f64": Family(np.float64, np.float64, 1e-13, sums=np.float64),
+    "tiny": Family(BF16, BF16, EXACT),
     "tf32": Family(F32, F32, TF32),
     "tf32_skewed": Family(F32, F32, TF32),
     "tf32_unaligned": Family(F32, F32, TF32),
@@ -119,7 +121,7 @@ STEP_KERNELS = [
 ]
 PERSISTENT = [name for name, kernel in kernel_table().items() if kernel.folder == "sm90"]
 
-PORTABLE = [name for name in kernel_table() if name.startswith("sm80_")]
+PORTABLE = [name for name, kernel in kernel_table().items() if kernel.folder.startswith("sm80")]
 
 
 def one_kernel_of_each_family():

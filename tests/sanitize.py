@@ -134,7 +134,7 @@ def split_complex(x, w):
 
 def unaligned(x, w):
     """Every kind of operand, ending in the middle of a word."""
-    names = "sm90_vector_1x8", "sm90_light_64x64", "sm90_warp_16x16", "sm90_half_64x64"
+    names = "sm90_vector_1x8", "sm90_light_64x64", "sm80_small_16x16", "sm90_half_64x64"
     pairs = [(w, name) for name in names]
     # initcheck counts the zeros that fill a short cp.async as bytes read.
     if os.environ.get("SANITIZER") != "initcheck":
@@ -253,12 +253,16 @@ def permuting(rng, name):
         test_einsum.check(Case("abc,ade->bdce", {"a": 900, "b": 7, "c": 24, "d": 5, "e": 40}), rng)
 
 
-def small_members(x, w):
-    """Each layout has its own loads."""
+def small_matrices(x, w):
+    """Each layout has its own loads. An epilogue, a shared operand and a long K leave the plain path."""
     w = w[:, :20, :36]
-    pairs = [(x, x.mT) for x in (w, w.astype(F32))] + [(w.mT, w), (w[..., :20], w)]
-    names = "sm90_warp_32x16", "sm90_scalar_4x1"
-    return [jaxgemm.matmul(a, b, kernel=name) for a, b in pairs for name in names]
+    pairs = [(x, x.mT) for x in (w, w.astype(F32), w[:, :5, :7])] + [(w.mT, w), (w[..., :20], w)]
+    pairs += [(w[0], w.mT), (jnp.tile(w, 40), jnp.tile(w, 40).mT)]
+    outs = []
+    for name in ("sm80_small_16x16", "sm80_small_48x24", "sm80_tiny_3x3"):
+        outs += [jaxgemm.matmul(a, b, kernel=name) for a, b in pairs]
+        outs.append(jaxgemm.gemm(w[..., :20], w, w, alpha=2.0, bias=w[0, 0], kernel=name))
+    return outs
 
 
 def many_tiles(x, w):
@@ -285,7 +289,7 @@ _OTHERS = (
     experts,
     loss,
     as_on_an_a100,
-    small_members,
+    small_matrices,
     many_tiles,
     mirror_pass,
 )

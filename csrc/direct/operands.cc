@@ -32,15 +32,6 @@ bool has_runs_of(const Matrix& m, int length) {
 
 bool stores_vectors(const Matrix& out) { return out.row_major() && has_runs_of(out, 4); }
 
-void check_dense_operands(const GemmProblem& p) {
-  check_problem(p);
-  require(p.a.dtype == p.b.dtype && (is_wide(p.a.dtype) || p.a.dtype == DType::kF64) &&
-              !p.a_scales && !p.b_scales,
-          "this kernel multiplies dense operands of one type, not ", p.a, " and ", p.b);
-  require(!p.row_mask && p.groups.axis == Groups::Axis::kNone,
-          "this kernel takes no row mask, and no groups");
-}
-
 void check_operands(const GemmProblem& p) {
   check_problem(p);
   const bool alike = p.a.dtype == p.b.dtype;

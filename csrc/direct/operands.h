@@ -52,9 +52,6 @@ bool has_runs_of(const Matrix& m, int length);
 // Whether a lane can store four numbers of the result at a time.
 bool stores_vectors(const Matrix& out);
 
-// Throws unless the operands are unscaled and alike, and the product is a plain batch.
-void check_dense_operands(const GemmProblem& problem);
-
 // Throws unless a variant reads these types and layouts.
 void check_operands(const GemmProblem& problem);
 

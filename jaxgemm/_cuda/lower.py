@@ -9,7 +9,7 @@ from jaxgemm._arrays.node import types_of
 from jaxgemm._cuda import device, planner
 from jaxgemm._cuda.emit.plan import emit
 from jaxgemm._cuda.offers import Pick
-from jaxgemm._cuda.plan.table import kernel_table
+from jaxgemm._cuda.plan.table import kernels
 from jaxgemm._cuda.tuning import search, timing
 from jaxgemm._program.op import Op, Result, Run
 from jaxgemm._program.product import Product
@@ -32,7 +32,7 @@ def run(op: Op[Result], gpu: device.Gpu) -> Result:
 
 def check_kernel(product: Product) -> None:
     """Raises at trace time, and on every device alike, if its kernel cannot run the product."""
-    if product.kernel not in kernel_table():
+    if product.kernel not in kernels():
         raise ValueError(f"Unknown kernel {product.kernel!r}. `jaxgemm.kernels()` lists them.")
     planner.plan(types_of(product), device.H100)
 

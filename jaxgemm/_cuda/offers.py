@@ -18,6 +18,7 @@ from jaxgemm._cuda.plan.layout import folds
 from jaxgemm._cuda.plan.mirroring import with_mirroring
 from jaxgemm._cuda.plan.pieces import with_pieces
 from jaxgemm._cuda.plan.problem import Choice
+from jaxgemm._cuda.plan.table import current_name
 from jaxgemm._spec.errors import CannotRun
 from jaxgemm._spec.formats import BF16, C64, E4M3, F16, F32, F64
 
@@ -39,7 +40,7 @@ def refusal(gemm: Gemm, gpu: Gpu, pick: Pick) -> CannotRun:
 
 def offers(gemm: Gemm, gpu: Gpu, pick: Pick = None) -> Iterator[Offer]:
     """Offers each launch with its quickest schedule, among those that `pick` allows."""
-    name = pick.kernel if isinstance(pick, Choice) else pick
+    name = pick.kernel if isinstance(pick, Choice) else pick and current_name(pick)
     families = [family_of(name)] if name else all_families()
     families = [x for x in families if x.is_built_for(gemm) and (name or x.suits(gemm))]
     found = list(launches(gemm, gpu, families))

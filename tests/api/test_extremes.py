@@ -72,7 +72,7 @@ FLOAT32 = [
     name
     for name in one_kernel_of_each_family()
     if FAMILIES[kernel_table()[name].family].a == F32
-    or kernel_table()[name].family in ("vector", "light", "warp", "scalar")
+    or kernel_table()[name].family in ("vector", "light", "small", "tiny")
 ]
 
 

@@ -75,7 +75,7 @@ def test_families_compete_within_a_product():
         {family_of(plan.choice.kernel).name for plan in sampling.contenders(kind.job(sizes))[""]}
         for kind, sizes in PRODUCTS
     ]
-    assert {"warp", "scalar"} <= families[0] and {"warp", "light", "half"} <= families[2]
+    assert {"small", "tiny"} <= families[0] and {"small", "light", "half"} <= families[2]
 
 
 def test_samples_are_read_as_they_were_written(stored, tmp_path):

@@ -67,7 +67,7 @@ def make_case(rng, name, batch, m, n, k):
     return check
 
 
-@pytest.mark.parametrize("name", jaxgemm.kernels())
+@pytest.mark.parametrize("name", kernel_table())
 def test_tile_edges_and_short_k(rng, name):
     kernel = kernel_table()[name]
     rows, cols = max(kernel.tile_m, 2), max(kernel.tile_n, 8)
@@ -139,7 +139,7 @@ def test_layouts(rng, monkeypatch, name):
                     assert_close(out, to_float64(a) @ to_float64(b), family.bound)
 
 
-@pytest.mark.parametrize("name", jaxgemm.kernels())
+@pytest.mark.parametrize("name", kernel_table())
 def test_epilogues(rng, name):
     kernel = kernel_table()[name]
     family, m, n = FAMILIES[kernel.family], kernel.tile_m + 9, kernel.tile_n + 24

@@ -29,9 +29,9 @@ DENSE_KERNELS = [
     ("sm90_tf32_skewed_128x128", F32),
     ("sm90_light_64x64", BF16),
     ("sm90_light_64x64", F32),
-    ("sm90_warp_16x16", F32),
-    ("sm90_warp_32x64", BF16),
-    ("sm90_scalar_4x1", F16),
+    ("sm80_small_16x16", F32),
+    ("sm80_small_48x24", BF16),
+    ("sm80_tiny_4x1", F16),
     ("sm80_tf32_unaligned_64x64", F32),
 ]
 

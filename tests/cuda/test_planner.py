@@ -58,7 +58,7 @@ def blocks(problem, choice):
 
 def test_names_say_what_the_table_says():
     table = kernel_table().values()
-    assert [name[5:] for name in jaxgemm.kernels()] == [
+    assert [name[5:] for name in kernel_table()] == [
         f"{k.family}_{k.tile_m}x{k.tile_n}" for k in table
     ]
 

@@ -115,6 +115,9 @@ class Launch:
         def alignment(x: Buffer) -> int:
             return math.gcd(int(size_in_bytes(x.shape[-1:], x.dtype)), _CACHE_LINE_BYTES)
 
+        def layout(x: Buffer) -> str:
+            return "".join(axis for axis in x.view.layout if x.size(axis) != 1)
+
         a, b, out = self.real_buffers
         depths = a.size("c"), b.size("c")
         is_depth_known = all(isinstance(depth, int) for depth in depths)
@@ -139,6 +142,9 @@ class Launch:
             accumulates=self.overwrites_c and only_adds and out.dtype == F32,
             symmetric=self.attributes.get("mirror") == "kernel",
             is_gram=bool(self.gemm.symmetry and self.gemm.symmetry.is_gram),
+            layouts=tuple(map(layout, (a, b, out))),
+            inner=nominal(out.size("j")),
+            epilogue_terms=len(epilogue.terms),
         )
 
 
@@ -162,6 +168,7 @@ def arrange(
     k_major: str = "",
     free_result: bool = False,
     column: int | None = None,
+    any_strides: bool = False,
     is_reserve: bool = False,
 ) -> Launch:
     """A product whose operands have the kernel's types, as a call. `lay_out` has the options."""
@@ -170,7 +177,8 @@ def arrange(
     if b.is_square and b.labels[-2] in a.labels:
         b = forms.with_row_scales(b)
     gemm = gemm.replace(a=a, b=b)
-    layout = lay_out(gemm, k_major, free_result, b.labels[-2] if b.is_square else column)
+    column = b.labels[-2] if b.is_square else column
+    layout = lay_out(gemm, k_major, free_result, column, any_strides)
 
     accumulator, wanted = accumulator_dtype(C64 if gemm.is_complex else a.dtype), gemm.out.dtype
     is_stored = wanted in ((BF16, F16, F32) if accumulator == F32 else (accumulator,))

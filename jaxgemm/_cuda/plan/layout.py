@@ -85,16 +85,21 @@ def folds(gemm: Gemm) -> Iterator[Gemm]:
             yield form
 
 
-def lay_out(gemm: Gemm, k_major: str, free_result: bool, column: int | None) -> Layout:
+def lay_out(
+    gemm: Gemm, k_major: str, free_result: bool, column: int | None, any_strides: bool = False
+) -> Layout:
     """Plans the buffers of a product with no empty axis.
 
     Args:
         k_major: The operands, of "a" and "b", that must have K contiguous.
         free_result: The result's contiguous axis may also be M.
         column: N must be exactly this label of the second operand.
+        any_strides: Any axis may be the contiguous one, a batch level too, but for `k_major`.
     """
     contiguous = {"lhs": "k" if "a" in k_major else "mk", "rhs": "k" if "b" in k_major else "nk"}
     contiguous["out"] = "mn" if free_result else "n"
+    if any_strides:
+        contiguous = {name: x if x == "k" else _ROLES[name] for name, x in contiguous.items()}
     if gemm.is_grouped:
         return _among_groups(gemm, contiguous)
     # The axes that a broadcast array tells apart stay apart, unless that costs a copy.

@@ -30,6 +30,10 @@ class Problem:
     accumulates: bool = False  # The result's memory holds `c`, and nothing follows the addition.
     symmetric: bool = False  # Whether the kernel computes only the tiles of the lower triangle.
     is_gram: bool = False  # Whether A and B are one array.
+    # These order the axes of A, B and the result as a View does, but leave out those of size 1.
+    layouts: tuple[str, ...] = ("jrc", "jrc", "jrc")
+    inner: int = 1  # This is the size of the batch level j.
+    epilogue_terms: int = 0
 
     def rows_of_tiles(self, height: int) -> int:
         if not self.row_groups or height == 1:

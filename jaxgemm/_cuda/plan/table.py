@@ -22,11 +22,22 @@ class Kernel(NamedTuple):
 
 
 @functools.cache
-def all_kernels() -> dict[str, Kernel]:
+def _rows() -> dict[str, Kernel]:
+    """A row that repeats an earlier one's kernel gives it the name of one that it has replaced."""
+    first: dict[tuple[str, ...], Kernel] = {}
     return {
-        name: Kernel(name, folder, family, int(tile_m), int(tile_n))
-        for name, folder, family, tile_m, tile_n in csv.reader(TABLE.read_text().splitlines()[1:])
+        name: first.setdefault((folder, family, m, n), Kernel(name, folder, family, int(m), int(n)))
+        for name, folder, family, m, n in csv.reader(TABLE.read_text().splitlines()[1:])
     }
+
+
+def current_name(name: str) -> str:
+    return _rows()[name].name if name in _rows() else name
+
+
+@functools.cache
+def all_kernels() -> dict[str, Kernel]:
+    return {kernel.name: kernel for kernel in _rows().values()}
 
 
 @functools.cache
@@ -37,4 +48,4 @@ def kernel_table() -> dict[str, Kernel]:
 
 def kernels() -> tuple[str, ...]:
     """The names that `kernel=` takes, each `<oldest GPU>_<family>_<tile rows>x<tile columns>`."""
-    return tuple(kernel_table())
+    return tuple(name for name, kernel in _rows().items() if not kernel.is_for_layers)

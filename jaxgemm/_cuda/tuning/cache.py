@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.offers import EINSUM, XLA
 from jaxgemm._cuda.plan.problem import Choice
-from jaxgemm._cuda.plan.table import all_kernels
+from jaxgemm._cuda.plan.table import all_kernels, current_name
 from jaxgemm._version import __version__
 
 _FORMAT, _FORMAT_VERSION = "jaxgemm tuning cache", 1
@@ -82,6 +82,7 @@ def _decode(entry: Any) -> Winner:
     if entry["pick"] in (XLA, EINSUM):
         return Winner(entry["pick"], microseconds)
     choice = Choice(**entry["pick"])
+    choice = dataclasses.replace(choice, kernel=current_name(choice.kernel))
     numbers = dataclasses.astuple(choice)[1:]
     if choice.kernel not in all_kernels() or any(type(x) is not int for x in numbers):
         raise ValueError

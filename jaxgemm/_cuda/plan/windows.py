@@ -1,0 +1,129 @@
+"""Estimates the windows that the launcher gives a batch: see csrc/direct/small/layout.cc."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from jaxgemm._cuda.plan.problem import Problem
+from jaxgemm._cuda.plan.table import Kernel
+from jaxgemm._spec.formats import ceil_div
+
+_SECTOR_BYTES = 32
+_FEWEST_ELEMENTS = 2048  # A batch level with fewer is too short for windows to span.
+_PADDING_BYTES = 16
+
+
+class Window(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+class Box(NamedTuple):
+    """One tensor's part of a window."""
+
+    bytes: float
+    run: float  # This many of them are contiguous in global memory.
+    shared_bytes: float
+    is_shared: bool  # Whether all the window's matrices have the same.
+
+
+class Boxes(NamedTuple):
+    a: Box
+    b: Box
+    out: Box
+
+
+def spanned_level(problem: Problem) -> tuple[str, int]:
+    """The batch level along which a window holds several matrices, and its size."""
+    sizes = {"j": problem.inner, "i": problem.batch // problem.inner}
+    level = next((x for x in reversed(problem.layouts[2]) if x in sizes), "j")
+    elements = problem.m * problem.n + (problem.m + problem.n) * problem.k
+    if sizes[level] * elements < _FEWEST_ELEMENTS:
+        level = max(sizes, key=sizes.__getitem__)
+    return level, sizes[level]
+
+
+def has_contiguous_batch(problem: Problem) -> bool:
+    return any(x.endswith(spanned_level(problem)[0]) for x in problem.layouts)
+
+
+@functools.lru_cache(maxsize=4096)
+def boxes(problem: Problem, window: Window) -> Boxes:
+    level, batch = spanned_level(problem)
+    whole = Window(batch, problem.m, problem.n, problem.k)
+
+    def box(layout: str, rows: int, cols: int, element: float, copies: float) -> Box:
+        axes = [{level: 0, "r": rows, "c": cols}.get(x) for x in reversed(layout)]
+        size = element * math.prod(window[axis] for axis in axes if axis is not None)
+        run, padded = element, None
+        for axis in axes:
+            run *= 1 if axis is None else window[axis]
+            padded = padded or (run if run % 64 == 0 and run < size else None)
+            if axis is None or window[axis] < whole[axis]:
+                break
+        return Box(size, run, size * (copies + _PADDING_BYTES / (padded or size)), 0 not in axes)
+
+    # Decoding makes a copy in bf16, and a result in 16 bits needs float32 sums between parts of K.
+    a, b = ((x / 8, 1 + 16 / x * (x < 16)) for x in problem.element_bits)
+    result = problem.result_bytes
+    copies = 1 + problem.c_bytes / result + 2 * (result == 2 and window.k < problem.k)
+    a_layout, b_layout, out_layout = problem.layouts
+    return Boxes(
+        box(a_layout, 1, 3, *a), box(b_layout, 2, 3, *b), box(out_layout, 1, 2, result, copies)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def largest_window(problem: Problem, granules: Window, budget: int) -> Window:
+    """Cuts the matrices until a window fits in `budget` bytes, and then adds matrices while it does."""
+    whole = Window(spanned_level(problem)[1], problem.m, problem.n, problem.k)
+    least = _SECTOR_BYTES * 8 // min(problem.element_bits) if has_contiguous_batch(problem) else 1
+
+    def size(window: Window) -> float:
+        return sum(box.shared_bytes for box in boxes(problem, window))
+
+    def traffic(window: Window) -> float:
+        a, b, out = (x.bytes * (1 + _SECTOR_BYTES / x.run) for x in boxes(problem, window))
+        return (a + b + 2 * out) / math.prod(window[1:])
+
+    def cut(window: Window, axis: int) -> Window:
+        parts, granule = ceil_div(whole[axis], window[axis]), granules[axis]
+        units = min(
+            ceil_div(whole[axis], granule * (parts + ceil_div(parts, 3))),
+            (window[axis] - 1) // granule,
+        )
+        return Window._make(units * granule if i == axis else x for i, x in enumerate(window))
+
+    window = whole._replace(batch=min(least, whole.batch))
+    while (used := size(window)) > budget:
+        cuts = [cut(window, axis) for axis in (1, 2, 3) if window[axis] > granules[axis]]
+        if not cuts:
+            return window
+        before = traffic(window)
+        window = min(cuts, key=lambda x: (traffic(x) - before) / max(used - size(x), 1e-3))
+    each = size(window._replace(batch=2 * window.batch)) - used
+    turns = 1 + int((budget - used) / max(each, 1))
+    return window._replace(batch=min(window.batch * turns, whole.batch))
+
+
+def oriented_tile(problem: Problem, kernel: Kernel, depth: int) -> Window:
+    """The launcher transposes a problem that then fills its tiles better."""
+
+    def count(tile: Window) -> tuple[int, bool]:
+        is_across = problem.layouts[2].endswith("r") == (tile.m == kernel.tile_m)
+        return ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n), is_across
+
+    rows, cols = kernel.tile_m, kernel.tile_n
+    return min(Window(1, rows, cols, depth), Window(1, cols, rows, depth), key=count)
+
+
+def evened(problem: Problem, window: Window, blocks_in_wave: int) -> tuple[Window, int]:
+    """Shortens the window along the batch so that the last wave is full, and counts the windows."""
+    batch = spanned_level(problem)[1]
+    across = problem.batch // batch * ceil_div(problem.m, window.m) * ceil_div(problem.n, window.n)
+    if not has_contiguous_batch(problem):
+        waves = ceil_div(across * ceil_div(batch, window.batch), blocks_in_wave)
+        window = window._replace(batch=ceil_div(batch, waves * blocks_in_wave // across))
+    return window, across * ceil_div(batch, window.batch)
