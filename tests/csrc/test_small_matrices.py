@@ -180,6 +180,15 @@ def test_three_tf32_products_keep_an_infinity():
     np.testing.assert_array_equal(out, a.sum(-1, keepdims=True) * b)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", names_in("small_f32"))
+def test_three_tf32_products_do_not_drift_along_k(rng, name):
+    """The tensor cores round toward zero, which positive numbers show."""
+    a, b = rng.uniform(size=(2, 300, 2, 3000)).astype(F32)
+    out = jaxgemm.matmul(a, b.mT, precision="highest", kernel=name)
+    assert_close(out, to_float64(a) @ to_float64(b.mT), 2e-6)
+
+
 def default_family(a, b, function=jaxgemm.matmul):
     with jax.enable_x64(jax.tree.leaves(a)[0].dtype == F64):
         report = str(jaxgemm.explain(function, a, b))

@@ -9,8 +9,13 @@
 
 namespace jaxgemm::small {
 
-// A window that moves along every axis, and the epilogue, take this many more.
-constexpr int kRegistersOfGenerality = 16;
+template <class Cores>
+constexpr bool kDecodes =
+    Cores::kTile.on_tensor_cores && std::is_same_v<typename Cores::Element, __nv_bfloat16>;
+
+// A window that moves along every axis, the epilogue and decoding take more registers.
+template <class Cores>
+constexpr int kGeneralRegisters = Cores::kRegisters + (kDecodes<Cores> ? 24 : 16);
 
 JAXGEMM_DEVICE void await_boxes() {
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -20,10 +25,8 @@ JAXGEMM_DEVICE void await_boxes() {
 // A block has one stage, and so waits for its loads while the SM's other blocks multiply. It takes
 // several windows only if they share a box, which it then loads once.
 template <class Cores>
-__global__ void __maxnreg__(Cores::kRegisters + kRegistersOfGenerality)
+__global__ void __maxnreg__(kGeneralRegisters<Cores>)
     gemm_kernel(const __grid_constant__ Params params) {
-  constexpr bool kDecodes =
-      Cores::kTile.on_tensor_cores && std::is_same_v<typename Cores::Element, __nv_bfloat16>;
   const WindowGrid& grid = params.grid;
   int index = blockIdx.x, k = 0;
 #pragma unroll 1
@@ -36,7 +39,7 @@ __global__ void __maxnreg__(Cores::kRegisters + kRegistersOfGenerality)
         Copy<Loading>(params.inputs[i], w).run();
     }
     await_boxes();
-    if (kDecodes && __builtin_expect(params.encodings[0] || params.encodings[1], false)) {
+    if (kDecodes<Cores> && __builtin_expect(params.encodings[0] || params.encodings[1], false)) {
       decode_operands(params, w);
       __syncthreads();
     }

@@ -7,7 +7,8 @@ namespace jaxgemm::small {
 namespace {
 
 constexpr int kSectorBytes = 32;
-constexpr int kLongestExtent = 1 << 14;
+// The handler leaves this much room between an axis and the largest int.
+constexpr int kLongestExtent = 4096;
 
 // The bytes of a tensor in one window, where each run counts `overhead` more.
 double volume(const Tensor& x, const Extents& extents, const Extents& sizes, int overhead) {

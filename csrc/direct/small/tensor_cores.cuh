@@ -52,7 +52,7 @@ struct TensorCores {
         for (int matrix = first_matrix; matrix < matrices; matrix += deal.batch_step.value()) {
           const int at_a = a_start + matrix * a.strides[kBatch];
           const int at_b = b_start + matrix * b.strides[kBatch];
-          Sums accum = {}, corrections = {};
+          Sums accum = {}, corrections = {}, promoted = {};
           const auto step = [&](auto is_last, int k) {
             typename A::Word of_a[kDown][A::kWords], of_b[kAcross][A::kWords];
             from_a.template read<is_last, with_ldmatrix>(of_a, at_a, k, depth - k);
@@ -60,9 +60,12 @@ struct TensorCores {
             add_step(accum, corrections, of_a, of_b);
           };
 #pragma unroll 1
-          for (int k = 0; k < whole_depth; k += A::kStep) step(std::false_type{}, k);
+          for (int k = 0; k < whole_depth; k += A::kStep) {
+            if (kCorrects && k % kPromotedDepth == 0 && k > 0) promote(accum, promoted);
+            step(std::false_type{}, k);
+          }
           if (whole_depth < depth) step(std::true_type{}, whole_depth);
-          if constexpr (kCorrects) correct(accum, corrections);
+          if constexpr (kCorrects) correct(accum, corrections, promoted);
           writer.write(accum, matrix);
         }
       };
@@ -140,13 +143,25 @@ struct TensorCores {
     }
   }
 
+  // The tensor cores round their sums toward zero, which adds up over a long K.
+  static constexpr int kPromotedDepth = 64;
+
+  static JAXGEMM_DEVICE void promote(Sums& accum, Sums& promoted) {
+#pragma unroll
+    for (int i = 0; i < kDown; ++i) {
+#pragma unroll
+      for (int j = 0; j < 2 * kAcross; ++j) promoted[i][j] += accum[i][j], accum[i][j] = 0;
+    }
+  }
+
   // An infinite operand makes its correction NaN, where the sum alone is right.
-  static JAXGEMM_DEVICE void correct(Sums& accum, const Sums& corrections) {
+  static JAXGEMM_DEVICE void correct(Sums& accum, const Sums& corrections, const Sums& promoted) {
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
 #pragma unroll
       for (int j = 0; j < 2 * kAcross; ++j) {
         if (isfinite(corrections[i][j])) accum[i][j] += corrections[i][j];
+        accum[i][j] += promoted[i][j];
       }
     }
   }
