@@ -58,6 +58,15 @@ def many_small_matrices(rng: random.Random) -> Sizes:
             return batch, m, n, k
 
 
+def many_alike_sides(rng: random.Random) -> Sizes:
+    """10 to 60 million elements, in matrices whose sides are alike. A fifth have one column."""
+    centre = rng.uniform(1, 7.5)
+    m, n, k = (round(2 ** (centre + rng.uniform(-0.8, 0.8))) for _ in range(3))
+    m, n, k = (size if size < 20 else size // 8 * 8 for size in (m, n, k))
+    n = 1 if rng.random() < 0.2 else n
+    return int(rng.uniform(1e7, 6e7)) // (m * k + n * k + m * n), m, n, k
+
+
 def like_a_layer(rng: random.Random) -> Sizes:
     """Tokens times the weights of a model's layer, for up to three milliseconds."""
     while True:

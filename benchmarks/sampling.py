@@ -28,6 +28,7 @@ from jaxgemm._cuda.tuning import search, timing
 Draw = tuple[Kind | InLayer, Sizes]
 
 _ANY = products.random_sizes, products.as_in_models, products.many_small_matrices
+_BATCHES = (products.many_alike_sides,)
 _LAYERS = (products.like_a_layer,)
 _ODD = (functools.partial(products.random_sizes, multiples=[1]),)
 # With how often each is drawn, and from which sizes.
@@ -42,6 +43,8 @@ _KINDS = [
     (0.7, Kind(F32, F32), _LAYERS),
     *((0.3, Kind(F32, F32, precision=x, is_portable=True), _LAYERS) for x in (None, "highest")),
     (0.4, Kind(np.float64, np.float64), _ANY),
+    *((1, Kind(x, x), _BATCHES) for x in (BF16, F32, np.float64)),
+    (1, Kind(F32, F32, precision="highest"), _BATCHES),
     (1.2, Kind(BF16, BF16, is_grouped=True), _ANY[:2]),
     (1, Kind("mxfp8", "mxfp8"), _ANY + _LAYERS),
     (1.5, Kind("fp8_1x128", "fp8_128x128"), _ANY),

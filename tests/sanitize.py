@@ -254,7 +254,7 @@ def permuting(rng, name):
 
 
 def small_matrices(x, w):
-    """Each layout has its own loads. An epilogue, a shared operand and a long K leave the plain path."""
+    """Each layout has its own loads. An epilogue, sharing and a long K take the longer instance."""
     w = w[:, :20, :36]
     pairs = [(x, x.mT) for x in (w, w.astype(F32), w[:, :5, :7])] + [(w.mT, w), (w[..., :20], w)]
     pairs += [(w[0], w.mT), (jnp.tile(w, 40), jnp.tile(w, 40).mT)]

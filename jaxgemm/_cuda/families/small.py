@@ -2,12 +2,12 @@
 
 import abc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families.light import SHALLOW
-from jaxgemm._cuda.plan import forms, windows
+from jaxgemm._cuda.plan import forms
 from jaxgemm._cuda.plan.costs import Costs, slowest
 from jaxgemm._cuda.plan.family import Family
 from jaxgemm._cuda.plan.forms import Arithmetic
@@ -15,7 +15,7 @@ from jaxgemm._cuda.plan.gemm import Gemm, Tensor
 from jaxgemm._cuda.plan.launch import UNPADDED, Launch, arrange
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import Kernel, all_kernels
-from jaxgemm._cuda.plan.windows import Window
+from jaxgemm._cuda.plan.windows import Box, Windows, fits_whole, windows_of
 from jaxgemm._spec.formats import BF16, ceil_div
 
 _LANES = 32
@@ -23,6 +23,8 @@ _WARP_BYTES = 512  # A warp copies this many with one instruction.
 _MANY_MATRICES = 256  # So many hide the waits of a block that goes through a long K alone.
 _LANES_PER_TILE = (1, 2, 4, 8, 16, 32)  # So many lanes can share a tile of the CUDA cores.
 _SMALL_TILE = 16 * 16
+# These are worth trying for small tiles, and for the large ones that take more registers.
+_BLOCKS_PER_SM = (16, 12, 8, 6, 5, 4, 3, 2), (10, 8, 6, 5, 4, 3, 2)
 # These are the launcher's: see csrc/direct/small/params.cc.
 _USUAL_BLOCKS_PER_SM, _MOST_BLOCKS_PER_SM = 8, 16
 _LONGEST_ENCODED_ROW = 512
@@ -50,13 +52,8 @@ class _Windowed(Family):
 
     def schedules(self, problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
         """Of the windows that hold whole matrices, only the few smallest are worth a look."""
-        whole = Window(1, problem.m, problem.n, problem.k)
-        size = sum(box.shared_bytes for box in windows.boxes(problem, whole))
-        size *= 8 if windows.has_contiguous_batch(problem) else 1
-        counts = (
-            (16, 12, 8, 6, 5, 4, 3, 2) if self.warps_per_sm(kernel) > 20 else (10, 8, 6, 5, 4, 3, 2)
-        )
-        fitting = [x for x in counts if size <= _budget(gpu, x)]
+        counts = _BLOCKS_PER_SM[self.warps_per_sm(kernel) <= 20]
+        fitting = [x for x in counts if fits_whole(problem, gpu, x)]
         is_shared = min(problem.a_batch, problem.b_batch) < problem.batch
         for count in (fitting[:3] if fitting and not is_shared else fitting) or counts[-4:]:
             for splits in (x for x in self.splits if x == 1 or 4 * x <= problem.k):
@@ -73,84 +70,38 @@ class _Windowed(Family):
 
     @abc.abstractmethod
     def multiplying(
-        self,
-        problem: Problem,
-        window: Window,
-        tile: Window,
-        splits: int,
-        is_plain: bool,
-        costs: Costs,
+        self, problem: Problem, x: Windows, splits: int, costs: Costs
     ) -> tuple[int, float]:
         """How many warps' worth of tiles a window has, and the time that an SM spends on each."""
 
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
-        """The time is a launch and a last window, and the slowest of the cores, latency and memory."""
-        kernel = all_kernels()[choice.kernel]
+        """A launch and a last window, and the slowest of the cores, latency, memory and L2."""
+        own, kernel = _of_all(costs), all_kernels()[choice.kernel]
         per_sm = choice.blocks_per_sm if choice.blocks_per_sm > 1 else _USUAL_BLOCKS_PER_SM
-        tile = windows.oriented_tile(problem, kernel, self.granule_of_k)
-        window = windows.largest_window(problem, tile, _budget(gpu, per_sm))
-        window, count = windows.evened(problem, window, per_sm * gpu.sm_count)
-        a, b, out = boxes = windows.boxes(problem, window)
-        parts, is_encoded = ceil_div(problem.k, window.k), min(problem.element_bits) < 16
-        is_whole = window[1:] == (problem.m, problem.n, problem.k) and problem.inner in (
-            1,
-            problem.batch,
-        )
-        converts = 8 * problem.result_bytes != problem.element_bits[0] or is_encoded
-        is_plain = is_whole and not (
-            converts or problem.epilogue_terms or a.is_shared or b.is_shared
-        )
-
-        def own(name: str) -> float:
-            return costs[f"windows.{name}"]
-
-        def copying(box: windows.Box) -> float:
-            is_regular = box.run == box.bytes or (box.run % 16 == 0 and box.run >= 64)
-            walk = (
-                "copy"
-                if box.shared_bytes == box.bytes == box.run
-                else "copy_columns"
-                if is_regular
-                else "copy_runs"
-            )
-            return own(walk) * box.bytes / _WARP_BYTES * (1 if is_regular else 1 + 16 / box.run)
-
-        # A block keeps an operand that all of its windows share.
-        matrices = zip(
-            (a, b),
-            (problem.a_batch, problem.b_batch),
-            (window.m / problem.m, window.n / problem.n),
-            strict=True,
-        )
-        loaded = [box for box, batch, share in matrices if (batch, share, parts) != (1, 1, 1)]
-        tiles, each = self.multiplying(problem, window, tile, choice.splits, is_plain, costs)
         warps = min(max(self.warps_per_sm(kernel) // per_sm, 2), 8)
-        spread = (
-            sum(map(copying, loaded))
-            + copying(out) * (1 + problem.c_bytes / problem.result_bytes) / parts
-        )
-        for box, bits in zip((a, b), problem.element_bits, strict=True):
-            spread += own("decode") * box.bytes * 8 / bits / _WARP_BYTES * (bits < 16)
-        setting_up = own("warp" if is_plain else "general_warp")
-        work = warps * setting_up + spread + tiles * each
-        lone = own("lone") * (setting_up + spread / warps + ceil_div(tiles, warps) * each)
+        x = windows_of(problem, kernel, self.granule_of_k, gpu, per_sm)
 
-        def fetched(box: windows.Box) -> float:
+        tiles, each = self.multiplying(problem, x, choice.splits, costs)
+        setting_up, copying = (
+            own("warp" if x.is_plain else "general_warp"),
+            _copying(problem, x, costs),
+        )
+        work = warps * setting_up + copying + tiles * each
+        lone = own("lone") * (setting_up + copying / warps + ceil_div(tiles, warps) * each)
+
+        def fetched(box: Box) -> float:
             return box.bytes * (1 + own("short_run") / box.run)
 
-        stored = problem.result_size * (1 + own("short_store") / out.run)
+        stored = problem.result_size * (1 + own("short_store") / x.boxes.out.run)
         moved = problem.operands_size * own("read") + stored * own("write")
-        steps = count * parts / gpu.sm_count
-        return (
-            own("launch")
-            + own("tail") * lone
-            + slowest(
-                own("overlap"),
-                max(steps, parts) * work,
-                max(steps / per_sm, parts) * (own("latency") + lone),
-                moved / gpu.memory_bandwidth * 1e6,
-                count * (parts * sum(map(fetched, loaded)) + fetched(out)) / own("l2_bandwidth"),
-            )
+        through_l2 = x.count * (x.parts * sum(map(fetched, x.loaded)) + fetched(x.boxes.out))
+        turns, fixed = x.count / gpu.sm_count, own("launch") + own("tail") * lone
+        return fixed + slowest(
+            own("overlap"),
+            max(turns, 1) * x.parts * work,
+            max(turns / per_sm, 1) * x.parts * (own("latency") + lone),
+            moved / gpu.memory_bandwidth * 1e6,
+            through_l2 / own("l2_bandwidth"),
         )
 
 
@@ -158,38 +109,23 @@ class _OnTensorCores(_Windowed):
     def warps_per_sm(self, kernel: Kernel) -> int:
         return 32 if kernel.tile_m * kernel.tile_n <= _SMALL_TILE else 20
 
+    def read(self, problem: Problem, side: int) -> str:
+        """Names the constant for reading a fragment's 8 rows of that operand."""
+        return "read" if problem.layouts[side].endswith(("r", "c")) else "read_batch"
+
     def multiplying(
-        self,
-        problem: Problem,
-        window: Window,
-        tile: Window,
-        splits: int,
-        is_plain: bool,
-        costs: Costs,
+        self, problem: Problem, x: Windows, splits: int, costs: Costs
     ) -> tuple[int, float]:
         own, bits = self.own(costs), max(*problem.element_bits, 16)
-        a, b, _ = windows.boxes(problem, window)
+        window, tile, (a, b, _) = x.window, x.tile, x.boxes
         matrices, m, n = window[:3]
         if b.is_shared or a.is_shared:  # The batch folds into the other operand's rows.
             matrices, m, n = (1, m * matrices, n) if b.is_shared else (1, m, n * matrices)
         places = ceil_div(m, tile.m) * ceil_div(n, tile.n)
 
-        def reading(side: int, rows: int) -> float:
-            layout, alignment = problem.layouts[side], problem.alignments[side]
-            if not layout.endswith(("r", "c")):
-                return own("read_batch") * rows
-            if bits > 16:
-                return own("read") * rows
-            if alignment >= 16 or problem.element_bits[side] < 16:
-                return own("read_matrices") * rows
-            return (
-                own("read_pairs" if alignment >= 4 and layout[-1] == "c" else "read_halves") * rows
-            )
-
         fragments = tile.m * tile.n / 128
-        step = (
-            own("step") + reading(0, tile.m // 8) + reading(1, tile.n // 8) + own("mma") * fragments
-        )
+        step = own("step") + own("mma") * fragments
+        step += (own(self.read(problem, 0)) * tile.m + own(self.read(problem, 1)) * tile.n) / 8
         # The launcher transposes a problem to fit its tile, and pairs lie along the tile's rows.
         along_rows = (
             problem.layouts[2].endswith("c" if tile.m >= tile.n else "r") or tile.m == tile.n
@@ -198,13 +134,22 @@ class _OnTensorCores(_Windowed):
         writing = own("write_pairs" if has_pairs else "write") * fragments
         each = own("tile") + ceil_div(window.k * bits, 256) * step + writing
         each += own("place") * (tile.m + tile.n) / 8 * min(max(places, 4) / (places * matrices), 1)
-        return matrices * places, each + _general(problem, window, 4 * fragments, is_plain, costs)
+        return matrices * places, each + _finishing(problem, x, 4 * fragments, costs)
 
 
 class Small(_OnTensorCores):
     name, longest_side = "small", 128
     arithmetics = Arithmetic.HALF, Arithmetic.TF32
     rounds_to_bf16 = False
+
+    def read(self, problem: Problem, side: int) -> str:
+        bits, alignment = problem.element_bits[side], problem.alignments[side]
+        if (name := super().read(problem, side)) != "read" or bits > 16:
+            return name
+        if alignment >= 16 or bits < 16:
+            return "read_matrices"
+        has_pairs = alignment >= 4 and problem.layouts[side].endswith("c")
+        return "read_pairs" if has_pairs else "read_halves"
 
     def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
         is_half = forms.arithmetic(gemm) is Arithmetic.HALF and not gemm.is_grouped
@@ -245,22 +190,16 @@ class Tiny(_Windowed):
         return 24 if kernel.tile_m * kernel.tile_n > 9 else 32
 
     def multiplying(
-        self,
-        problem: Problem,
-        window: Window,
-        tile: Window,
-        splits: int,
-        is_plain: bool,
-        costs: Costs,
+        self, problem: Problem, x: Windows, splits: int, costs: Costs
     ) -> tuple[int, float]:
-        own, element = self.own(costs), problem.element_bits[0] // 8
+        own, element, window, tile = self.own(costs), problem.element_bits[0] // 8, x.window, x.tile
         down, across = ceil_div(window.m, tile.m), ceil_div(window.n, tile.n)
-        sums, type = tile.m * tile.n, {2: "half", 4: "float", 8: "double"}[element]
+        sums, type = tile.m * tile.n, {4: "float", 8: "double"}.get(element, "half")
 
         def reading(side: int, rows: int, tiles: int, others: int) -> float:
             """A pair along K. The lanes' loads take longer, the more bytes they span."""
             along_k = problem.layouts[side].endswith("c")
-            has_pairs = is_plain and along_k and problem.k % 2 == 0
+            has_pairs = x.is_plain and along_k and problem.k % 2 == 0
             matrix = tiles * rows * window.k * element
             span = (
                 _LANES / (splits * tiles * others) * matrix
@@ -280,19 +219,37 @@ class Tiny(_Windowed):
         each += own("shuffle") * sums * (splits.bit_length() - 1)
         tiles = ceil_div(window.batch * down * across * splits, _LANES)
         each += own("place") * (tile.m + tile.n) * min(4 / tiles, 1)
-        return tiles, each + _general(problem, window, sums, is_plain, costs)
+        return tiles, each + _finishing(problem, x, sums, costs)
 
 
-def _budget(gpu: Gpu, blocks_per_sm: int) -> int:
-    """A block's bytes of shared memory. CUDA keeps 1024 more for each."""
-    return max((gpu.shared_bytes + 1024) // blocks_per_sm - 1024, 8192)
+def _of_all(costs: Costs) -> Callable[[str], float]:
+    """Looks up the constants that these families share."""
+    return lambda name: costs[f"windows.{name}"]
 
 
-def _general(problem: Problem, window: Window, sums: float, is_plain: bool, costs: Costs) -> float:
+def _copying(problem: Problem, x: Windows, costs: Costs) -> float:
+    """The time that an SM spends on moving and decoding one part of a window."""
+    own = _of_all(costs)
+
+    def walk(box: Box) -> float:
+        if box.shared_bytes == box.bytes == box.run:
+            return own("copy") * box.bytes
+        if box.run == box.bytes or (box.run % 16 == 0 and box.run >= 64):
+            return own("copy_columns") * box.bytes
+        return own("copy_runs") * box.bytes * (1 + 16 / box.run)
+
+    stores = (1 + problem.c_bytes / problem.result_bytes) / x.parts
+    operands = zip(x.boxes[:2], problem.element_bits, strict=True)
+    decoded = sum(box.bytes * 8 / bits for box, bits in operands if bits < 16)
+    total = sum(map(walk, x.loaded)) + stores * walk(x.boxes.out) + own("decode") * decoded
+    return total / _WARP_BYTES
+
+
+def _finishing(problem: Problem, x: Windows, sums: float, costs: Costs) -> float:
     """What a tile of `sums` accumulators a lane costs beyond that of a plain product."""
-    terms = problem.epilogue_terms + (window.k < problem.k)
-    adding = terms * (costs["windows.term"] + costs["windows.term_element"] * sums)
-    return 0 if is_plain else costs["windows.general_tile"] + adding
+    own, terms = _of_all(costs), problem.epilogue_terms + (x.parts > 1)
+    adding = terms * (own("term") + own("term_element") * sums)
+    return 0 if x.is_plain else own("general_tile") + adding
 
 
 def _can_stay_encoded(x: Tensor, gemm: Gemm) -> bool:

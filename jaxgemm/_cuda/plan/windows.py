@@ -4,6 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.problem import Problem
 from jaxgemm._cuda.plan.table import Kernel
 from jaxgemm._spec.formats import ceil_div
@@ -11,6 +12,7 @@ from jaxgemm._spec.formats import ceil_div
 _SECTOR_BYTES = 32
 _FEWEST_ELEMENTS = 2048  # A batch level with fewer is too short for windows to span.
 _PADDING_BYTES = 16
+_RESERVED_BYTES, _LEAST_BYTES = 1024, 8192  # CUDA keeps the first of these for each block.
 
 
 class Window(NamedTuple):
@@ -35,7 +37,51 @@ class Boxes(NamedTuple):
     out: Box
 
 
-def spanned_level(problem: Problem) -> tuple[str, int]:
+class Windows(NamedTuple):
+    window: Window
+    tile: Window  # It is the kernel's, in the problem's orientation.
+    count: int
+    parts: int  # Each window goes through K in so many parts.
+    boxes: Boxes
+    loaded: tuple[Box, ...]  # A block keeps an operand that all windows share, and loads the rest.
+    is_plain: bool  # Whether the kernel's shorter instance runs them.
+
+
+def windows_of(problem: Problem, kernel: Kernel, depth: int, gpu: Gpu, per_sm: int) -> Windows:
+    """With `per_sm` blocks on an SM. K is cut only at multiples of `depth`."""
+    tile = _oriented_tile(problem, kernel, depth)
+    largest = _largest_window(problem, tile, _budget(gpu, per_sm))
+    window, count = _evened(problem, largest, per_sm * gpu.sm_count)
+    a, b, _ = boxes = _boxes(problem, window)
+    parts = ceil_div(problem.k, window.k)
+    sides = (a, problem.a_batch, problem.m - window.m), (b, problem.b_batch, problem.n - window.n)
+    loaded = tuple(box for box, batch, rest in sides if batch * parts > 1 or rest)
+
+    is_whole = window[1:] == (problem.m, problem.n, problem.k)
+    has_one_level = problem.inner in (1, problem.batch) and not a.is_shared and not b.is_shared
+    is_bare = {*problem.element_bits} == {8 * problem.result_bytes} and not problem.epilogue_terms
+    return Windows(
+        window, tile, count, parts, boxes, loaded, is_whole and has_one_level and is_bare
+    )
+
+
+def fits_whole(problem: Problem, gpu: Gpu, per_sm: int) -> bool:
+    """Whether a window can hold whole matrices, with `per_sm` blocks on an SM."""
+    least = _boxes(problem, Window(_fewest_matrices(problem), problem.m, problem.n, problem.k))
+    return sum(box.shared_bytes for box in least) <= _budget(gpu, per_sm)
+
+
+def _budget(gpu: Gpu, per_sm: int) -> int:
+    return max((gpu.shared_bytes + _RESERVED_BYTES) // per_sm - _RESERVED_BYTES, _LEAST_BYTES)
+
+
+def _fewest_matrices(problem: Problem) -> int:
+    """A contiguous batch is read in whole sectors."""
+    least = _SECTOR_BYTES * 8 // min(problem.element_bits) if _has_contiguous_batch(problem) else 1
+    return min(least, _spanned_level(problem)[1])
+
+
+def _spanned_level(problem: Problem) -> tuple[str, int]:
     """The batch level along which a window holds several matrices, and its size."""
     sizes = {"j": problem.inner, "i": problem.batch // problem.inner}
     level = next((x for x in reversed(problem.layouts[2]) if x in sizes), "j")
@@ -45,13 +91,13 @@ def spanned_level(problem: Problem) -> tuple[str, int]:
     return level, sizes[level]
 
 
-def has_contiguous_batch(problem: Problem) -> bool:
-    return any(x.endswith(spanned_level(problem)[0]) for x in problem.layouts)
+def _has_contiguous_batch(problem: Problem) -> bool:
+    return any(x.endswith(_spanned_level(problem)[0]) for x in problem.layouts)
 
 
 @functools.lru_cache(maxsize=4096)
-def boxes(problem: Problem, window: Window) -> Boxes:
-    level, batch = spanned_level(problem)
+def _boxes(problem: Problem, window: Window) -> Boxes:
+    level, batch = _spanned_level(problem)
     whole = Window(batch, problem.m, problem.n, problem.k)
 
     def box(layout: str, rows: int, cols: int, element: float, copies: float) -> Box:
@@ -76,16 +122,15 @@ def boxes(problem: Problem, window: Window) -> Boxes:
 
 
 @functools.lru_cache(maxsize=4096)
-def largest_window(problem: Problem, granules: Window, budget: int) -> Window:
-    """Cuts the matrices until a window fits in `budget` bytes, and then adds matrices while it does."""
-    whole = Window(spanned_level(problem)[1], problem.m, problem.n, problem.k)
-    least = _SECTOR_BYTES * 8 // min(problem.element_bits) if has_contiguous_batch(problem) else 1
+def _largest_window(problem: Problem, granules: Window, budget: int) -> Window:
+    """Cuts the matrices until a window fits in `budget` bytes, and then adds as many as fit."""
+    whole = Window(_spanned_level(problem)[1], problem.m, problem.n, problem.k)
 
     def size(window: Window) -> float:
-        return sum(box.shared_bytes for box in boxes(problem, window))
+        return sum(box.shared_bytes for box in _boxes(problem, window))
 
     def traffic(window: Window) -> float:
-        a, b, out = (x.bytes * (1 + _SECTOR_BYTES / x.run) for x in boxes(problem, window))
+        a, b, out = (x.bytes * (1 + _SECTOR_BYTES / x.run) for x in _boxes(problem, window))
         return (a + b + 2 * out) / math.prod(window[1:])
 
     def cut(window: Window, axis: int) -> Window:
@@ -96,7 +141,7 @@ def largest_window(problem: Problem, granules: Window, budget: int) -> Window:
         )
         return Window._make(units * granule if i == axis else x for i, x in enumerate(window))
 
-    window = whole._replace(batch=min(least, whole.batch))
+    window = whole._replace(batch=_fewest_matrices(problem))
     while (used := size(window)) > budget:
         cuts = [cut(window, axis) for axis in (1, 2, 3) if window[axis] > granules[axis]]
         if not cuts:
@@ -108,7 +153,7 @@ def largest_window(problem: Problem, granules: Window, budget: int) -> Window:
     return window._replace(batch=min(window.batch * turns, whole.batch))
 
 
-def oriented_tile(problem: Problem, kernel: Kernel, depth: int) -> Window:
+def _oriented_tile(problem: Problem, kernel: Kernel, depth: int) -> Window:
     """The launcher transposes a problem that then fills its tiles better."""
 
     def count(tile: Window) -> tuple[int, bool]:
@@ -119,11 +164,11 @@ def oriented_tile(problem: Problem, kernel: Kernel, depth: int) -> Window:
     return min(Window(1, rows, cols, depth), Window(1, cols, rows, depth), key=count)
 
 
-def evened(problem: Problem, window: Window, blocks_in_wave: int) -> tuple[Window, int]:
+def _evened(problem: Problem, window: Window, blocks_in_wave: int) -> tuple[Window, int]:
     """Shortens the window along the batch so that the last wave is full, and counts the windows."""
-    batch = spanned_level(problem)[1]
+    batch = _spanned_level(problem)[1]
     across = problem.batch // batch * ceil_div(problem.m, window.m) * ceil_div(problem.n, window.n)
-    if not has_contiguous_batch(problem):
+    if not _has_contiguous_batch(problem):
         waves = ceil_div(across * ceil_div(batch, window.batch), blocks_in_wave)
         window = window._replace(batch=ceil_div(batch, waves * blocks_in_wave // across))
     return window, across * ceil_div(batch, window.batch)
