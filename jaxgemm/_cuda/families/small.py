@@ -1,9 +1,12 @@
 """Batches of small matrices, through shared memory: see csrc/direct/small/gemm_kernel.cuh."""
 
 import abc
-import math
+import collections
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterator
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families.light import SHALLOW
@@ -15,7 +18,7 @@ from jaxgemm._cuda.plan.gemm import Gemm, Tensor
 from jaxgemm._cuda.plan.launch import UNPADDED, Launch, arrange
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import Kernel, all_kernels
-from jaxgemm._cuda.plan.windows import Box, Windows, fits_whole, windows_of
+from jaxgemm._cuda.plan.windows import Box, Windows, fits_whole, has_contiguous_batch, windows_of
 from jaxgemm._spec.formats import BF16, ceil_div
 
 _LANES = 32
@@ -95,10 +98,11 @@ class _Windowed(Family):
         stored = problem.result_size * (1 + own("short_store") / x.boxes.out.run)
         moved = problem.operands_size * own("read") + stored * own("write")
         through_l2 = x.count * (x.parts * sum(map(fetched, x.loaded)) + fetched(x.boxes.out))
-        turns, fixed = x.count / gpu.sm_count, own("launch") + own("tail") * lone
+        turns = x.count / gpu.sm_count
+        fixed = own("launch") + own("tail") * lone + own("drain") * work * min(turns, per_sm)
         return fixed + slowest(
             own("overlap"),
-            max(turns, 1) * x.parts * work,
+            max(turns, 1) * x.parts * work * (1 + own("few_blocks") / per_sm),
             max(turns / per_sm, 1) * x.parts * (own("latency") + lone),
             moved / gpu.memory_bandwidth * 1e6,
             through_l2 / own("l2_bandwidth"),
@@ -196,30 +200,59 @@ class Tiny(_Windowed):
         down, across = ceil_div(window.m, tile.m), ceil_div(window.n, tile.n)
         sums, type = tile.m * tile.n, {4: "float", 8: "double"}.get(element, "half")
 
-        def reading(side: int, rows: int, tiles: int, others: int) -> float:
-            """A pair along K. The lanes' loads take longer, the more bytes they span."""
+        lanes = _Lanes(splits, across, down, has_contiguous_batch(problem))
+
+        def reading(side: int, rows: int, length: int) -> float:
+            """This is for a pair along K."""
             along_k = problem.layouts[side].endswith("c")
             has_pairs = x.is_plain and along_k and problem.k % 2 == 0
-            matrix = tiles * rows * window.k * element
-            span = (
-                _LANES / (splits * tiles * others) * matrix
-                if tiles * others * splits < _LANES
-                else 0
-            )
-            clashes = math.gcd(matrix, 128) / 128 * min(span / 128, _LANES)
-            distinct = _LANES / min(others, _LANES) * element / 128
-            load = (
-                own("read_pair" if has_pairs else "read") + own("bank") * (2 - has_pairs) * clashes
-            )
-            return rows * (load + own("wide") * distinct + own("widen") * (element == 2))
+            matrix, row, k = _strides(length, window.k, along_k, element)
+            strides = (2 * k, *((0, row), (row, 0))[side], matrix)
+            turns = _bank_turns(lanes, strides, element * (1 + has_pairs)) * (2 - has_pairs)
+            load = own("read_pair" if has_pairs else "read") + own("widen") * (element == 2)
+            return rows * (load + own("bank") * turns)
 
-        step = own("step") + reading(0, tile.m, down, across) + reading(1, tile.n, across, down)
+        step = own("step") + reading(0, tile.m, window.m) + reading(1, tile.n, window.n)
         step += own(f"multiply_{type}") * sums
         each = own("tile") + window.k / 2 / splits * step + own(f"write_{type}") * sums
+        matrix, row, col = _strides(window.m, window.n, problem.layouts[2].endswith("c"), element)
+        each += own("bank") * sums * _bank_turns(lanes, (0, col, row, matrix), element)
         each += own("shuffle") * sums * (splits.bit_length() - 1)
         tiles = ceil_div(window.batch * down * across * splits, _LANES)
         each += own("place") * (tile.m + tile.n) * min(4 / tiles, 1)
         return tiles, each + _finishing(problem, x, sums, costs)
+
+
+class _Lanes(NamedTuple):
+    """A warp's lanes count through these, the fastest first, and then through the matrices."""
+
+    splits: int
+    across: int
+    down: int
+    lie_along_batch: bool  # They then count through the matrices first.
+
+
+def _strides(rows: int, cols: int, is_row_major: bool, element: int) -> tuple[int, int, int]:
+    """The bytes from one matrix, row and column to the next, in shared memory."""
+
+    def padded(size: int) -> int:
+        return size + 16 * (size % 64 == 0)
+
+    major, minor = (rows, cols) if is_row_major else (cols, rows)
+    pitch = padded(minor * element) if major > 1 else minor * element
+    return padded(major * pitch), *((pitch, element) if is_row_major else (element, pitch))
+
+
+@functools.lru_cache(maxsize=4096)
+def _bank_turns(lanes: _Lanes, strides: tuple[int, ...], width: int) -> int:
+    """The turns that shared memory takes to give each lane `width` bytes: a word a bank in each."""
+    if lanes.lie_along_batch:
+        return ceil_div(width, 4)
+    counts = *lanes[:3], _LANES
+    digits = itertools.islice(itertools.product(*map(range, reversed(counts))), _LANES)
+    starts = {sum(map(operator.mul, reversed(x), strides)) // 4 for x in digits}
+    words = {start + i for start in starts for i in range(ceil_div(width, 4))}
+    return max(collections.Counter(word % 32 for word in words).values())
 
 
 def _of_all(costs: Costs) -> Callable[[str], float]:

@@ -11,7 +11,6 @@ from jaxgemm._spec.formats import ceil_div
 
 _SECTOR_BYTES = 32
 _FEWEST_ELEMENTS = 2048  # A batch level with fewer is too short for windows to span.
-_PADDING_BYTES = 16
 _RESERVED_BYTES, _LEAST_BYTES = 1024, 8192  # CUDA keeps the first of these for each block.
 
 
@@ -77,7 +76,7 @@ def _budget(gpu: Gpu, per_sm: int) -> int:
 
 def _fewest_matrices(problem: Problem) -> int:
     """A contiguous batch is read in whole sectors."""
-    least = _SECTOR_BYTES * 8 // min(problem.element_bits) if _has_contiguous_batch(problem) else 1
+    least = _SECTOR_BYTES * 8 // min(problem.element_bits) if has_contiguous_batch(problem) else 1
     return min(least, _spanned_level(problem)[1])
 
 
@@ -91,7 +90,7 @@ def _spanned_level(problem: Problem) -> tuple[str, int]:
     return level, sizes[level]
 
 
-def _has_contiguous_batch(problem: Problem) -> bool:
+def has_contiguous_batch(problem: Problem) -> bool:
     return any(x.endswith(_spanned_level(problem)[0]) for x in problem.layouts)
 
 
@@ -109,7 +108,8 @@ def _boxes(problem: Problem, window: Window) -> Boxes:
             padded = padded or (run if run % 64 == 0 and run < size else None)
             if axis is None or window[axis] < whole[axis]:
                 break
-        return Box(size, run, size * (copies + _PADDING_BYTES / (padded or size)), 0 not in axes)
+        padding = 16 if element <= 2 or (element == 4 and axes[:1] == [3]) else 32
+        return Box(size, run, size * (copies + padding / (padded or size)), 0 not in axes)
 
     # Decoding makes a copy in bf16, and a result in 16 bits needs float32 sums between parts of K.
     a, b = ((x / 8, 1 + 16 / x * (x < 16)) for x in problem.element_bits)
@@ -168,7 +168,7 @@ def _evened(problem: Problem, window: Window, blocks_in_wave: int) -> tuple[Wind
     """Shortens the window along the batch so that the last wave is full, and counts the windows."""
     batch = _spanned_level(problem)[1]
     across = problem.batch // batch * ceil_div(problem.m, window.m) * ceil_div(problem.n, window.n)
-    if not _has_contiguous_batch(problem):
+    if not has_contiguous_batch(problem):
         waves = ceil_div(across * ceil_div(batch, window.batch), blocks_in_wave)
         window = window._replace(batch=ceil_div(batch, waves * blocks_in_wave // across))
     return window, across * ceil_div(batch, window.batch)
