@@ -97,8 +97,8 @@ class _Windowed(Family):
 
         stored = problem.result_size * (1 + own("short_store") / x.boxes.out.run)
         moved = problem.operands_size * own("read") + stored * own("write")
-        through_l2 = x.count * (x.parts * sum(map(fetched, x.loaded)) + fetched(x.boxes.out))
-        turns = x.count / gpu.sm_count
+        through_l2 = x.total * (x.parts * sum(map(fetched, x.loaded)) + fetched(x.boxes.out))
+        turns = x.total / gpu.sm_count
         fixed = own("launch") + own("tail") * lone + own("drain") * work * min(turns, per_sm)
         return fixed + slowest(
             own("overlap"),

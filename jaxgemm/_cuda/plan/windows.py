@@ -39,7 +39,7 @@ class Boxes(NamedTuple):
 class Windows(NamedTuple):
     window: Window
     tile: Window  # It is the kernel's, in the problem's orientation.
-    count: int
+    total: int
     parts: int  # Each window goes through K in so many parts.
     boxes: Boxes
     loaded: tuple[Box, ...]  # A block keeps an operand that all windows share, and loads the rest.
