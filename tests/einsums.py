@@ -67,7 +67,7 @@ def force_tiling(monkeypatch, choose):
         chosen.append(choose(list(search.tilings(einsum, gpu))))
         return chosen[-1]
 
-    def forced(gemm, gpu, rivals=()):
+    def forced(gemm, gpu, to_beat=None):
         return offer.einsum_offer(gemm, gpu)._replace(work=(planner.Work("forced", -1e6),))
 
     monkeypatch.setattr(offer, "_quickest", quickest)

@@ -8,6 +8,7 @@ import jax
 from jaxgemm._cuda import offers
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.einsum.offer import EinsumOffer, einsum_offer
+from jaxgemm._cuda.families.memory_bound import Spelling, xla_offer
 from jaxgemm._cuda.families.xla import why_xla_is_quicker
 from jaxgemm._cuda.offers import EINSUM, XLA, Pick
 from jaxgemm._cuda.plan.gemm import Gemm
@@ -33,6 +34,7 @@ class Plan(NamedTuple):
     offers: tuple[Offer, ...] = ()  # The call runs one product, or a chain of its two parts.
     has_kernel: bool = False  # The call runs a pass.
     einsum: EinsumOffer | None = None  # The call runs the einsum kernel.
+    spelling: Spelling | None = None  # XLA gets the product in this form.
 
     @property
     def microseconds(self) -> float:
@@ -79,8 +81,8 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
                 return
             found = [] if reason else found
         yield from (Plan(op, offer.work, offers=(offer,)) for offer in found)
-        if found and not pick and (einsum := einsum_offer(gemm, gpu, found)):
-            yield Plan(op, einsum.work, einsum=einsum)
+        if found and not pick:
+            yield from _rivals(op, gemm, gpu, min(offer.microseconds for offer in found))
         if pick not in (None, XLA) and not found:
             raise offers.refusal(gemm, gpu, pick)
         if found and (pick or not op.steps):
@@ -89,10 +91,21 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
             reason = "no kernel gains on this complex product" if gemm.is_complex else None
             reason = offers.why_no_kernel(gemm, gpu) or reason or f"an {gpu.name} has {gpu.support}"
             reason = "it was measured to be quicker" if pick else reason
-            yield Plan(op, (Work(f"{_BY_XLA} {reason}"),))
+            xla = xla_offer(gemm, gpu) if pick else None
+            yield Plan(op, (Work(f"{_BY_XLA} {reason}"),), spelling=xla.spelling if xla else None)
             return
     op = op.on_gpu(lambda product: bool(plan(product, gpu).offers))
     yield from (_in_parts(variant, gpu, as_named) for variant in op.variants)
+
+
+def _rivals(op: Product, gemm: Gemm, gpu: Gpu, to_beat: float) -> Iterator[Plan]:
+    """The ways that compete with the GEMM kernels where memory sets the pace."""
+    if xla := xla_offer(gemm, gpu):
+        work = Work(f"{_BY_XLA} {xla.spelling.value}", xla.microseconds)
+        yield Plan(op, (work,), spelling=xla.spelling)
+        to_beat = min(to_beat, xla.microseconds)
+    if einsum := einsum_offer(gemm, gpu, to_beat):
+        yield Plan(op, einsum.work, einsum=einsum)
 
 
 def fits_one_kernel(product: Product) -> bool:

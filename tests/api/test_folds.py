@@ -4,15 +4,29 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxgemm
 from benchmarks import einsums
-from jaxgemm._cuda import offers
+from jaxgemm._cuda import offers, planner
+from jaxgemm._cuda.families.memory_bound import Spelling, XlaOffer
 from jaxgemm._cuda.plan import layout
+from tests import gpu_compiler
 from tests.einsums import Case, drawn
-from tests.reference import F32, assert_close, cuda_text, custom_calls, data_movement, to_float64
+from tests.reference import (
+    BF16,
+    F16,
+    F32,
+    assert_close,
+    cuda_text,
+    custom_calls,
+    data_movement,
+    normal,
+    relative_error,
+    to_float64,
+)
 
 
 def einsum_of(case):
@@ -61,7 +75,7 @@ def test_large_einsums_as_they_are_planned(rng, seed):
         (Case("abc,ade->bdce", {"a": 384, "b": 200, "c": 48, "d": 300, "e": 16}), "gemm"),
         (Case("btd,dhk->bhtk", {"b": 512, "t": 24, "d": 1024, "h": 32, "k": 64}), "gemm"),
         (Case("acb,cba->b", {"a": 5, "b": 9000, "c": 320}, F32), "einsum"),
-        (Case("bcdae,acb->deb", {"a": 3, "b": 24, "c": 3, "d": 400, "e": 400}), "einsum"),
+        (Case("acef,ead->dcf", {"a": 120, "c": 64, "d": 5, "e": 200, "f": 24}), "einsum"),
     ],
     ids=lambda x: getattr(x, "subscripts", x),
 )
@@ -89,3 +103,72 @@ def test_every_way_to_call_a_batch_has_the_same_plan():
                 report = jaxgemm.explain(einsums.function(each, jaxgemm), *types)
             plans.add(tuple(re.findall(r"(?:kernel|XLA): .*", str(report))))
         assert len(plans) == 1 and all(plans), plans
+
+
+@pytest.mark.parametrize("spelling", Spelling, ids=lambda x: x.name)
+@pytest.mark.parametrize("seed", range(300, 305))
+def test_each_spelling_for_xla_is_the_product(backend, monkeypatch, rng, seed, spelling):
+    monkeypatch.setattr(planner, "xla_offer", lambda gemm, gpu: XlaOffer(spelling, -1))
+    case = drawn(seed, sides=(1, 2, 3, 5, 8), most=2e4)
+    if spelling is Spelling.DOT and backend == "emulated" and case.dtype == BF16:
+        case = case._replace(dtype=F16)  # The CPU has no such dot for some layouts.
+    operands = case.operands(rng)
+    with jax.enable_x64(case.dtype == np.float64):
+        assert_close(jax.jit(einsum_of(case))(*operands), case.expected(*operands), case.bound)
+
+
+def test_tiny_matrices_keep_their_epilogue_and_sum_in_float32(backend, rng):
+    a, b, c = (normal(rng, (2000, *shape)) for shape in ((3, 4), (4, 2), (3, 2)))
+    gemm = functools.partial(jaxgemm.gemm, alpha=0.5, activation="relu", preferred_element_type=F32)
+    expected = np.maximum(to_float64(a) @ to_float64(b) / 2 + to_float64(c), 0)
+    assert_close(jax.jit(gemm)(a, b, c), expected, 1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("bmk,bk->bm", {"b": 4000, "m": 48, "k": 50}),
+        Case("km,kn->mn", {"k": 600_000, "m": 24, "n": 8}),
+    ],
+    ids=lambda case: case.subscripts,
+)
+def test_what_is_left_to_xla_is_rounded_only_once(rng, case, dtype):
+    a, b = (abs(x) / 8 for x in case._replace(dtype=dtype).operands(rng))
+    out, expected = jax.jit(einsum_of(case))(a, b), case.expected(a, b)
+    assert (
+        relative_error(out, expected)
+        <= 1.1 * relative_error(expected.astype(dtype), expected) + 1e-4
+    )
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("subscripts", "sizes", "spelling"),
+    [
+        ("bmk,bkn->bmn", {"b": 5000, "m": 3, "k": 4, "n": 2}, Spelling.UNROLLED),
+        ("bmk,bk->bm", {"b": 30000, "m": 20, "k": 24}, Spelling.DOT),
+        ("ca,cba->b", {"a": 24, "b": 2000, "c": 1000}, Spelling.SUM),
+        ("k,kn->n", {"k": 4096, "n": 14336}, None),
+        ("mk,kn->mn", {"m": 16, "k": 4096, "n": 4096}, None),
+        ("tk,tn->kn", {"t": 32, "k": 2048, "n": 7168}, None),
+        ("bmk,bkn->bmn", {"b": 30000, "m": 20, "k": 24, "n": 12}, None),
+    ],
+)
+def test_explain_says_what_is_left_to_xla(subscripts, sizes, spelling):
+    case = Case(subscripts, sizes)
+    report = str(jaxgemm.explain(einsum_of(case), *case.types))
+    assert (spelling.value if spelling else "kernel: sm") in report
+    assert bool(custom_calls(cuda_text(einsum_of(case), *case.types))) == (spelling is None)
+
+
+@pytest.mark.hopper
+@gpu_compiler.needs_plugin
+@pytest.mark.optimized
+def test_tiny_matrices_fuse_with_their_elementwise_neighbours():
+    x = jax.ShapeDtypeStruct((100_000, 3, 3), F32)
+    compiled = gpu_compiler.compiled_for_gpu(
+        lambda a, b: jnp.tanh(jaxgemm.matmul(2 * a, b + 1)), x, x
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes == 0

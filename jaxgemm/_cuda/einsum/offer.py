@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxgemm._arrays.epilogue import accumulator_dtype
@@ -14,7 +13,7 @@ from jaxgemm._cuda.plan import forms
 from jaxgemm._cuda.plan.costs import fitted_costs, streaming_time
 from jaxgemm._cuda.plan.forms import Arithmetic
 from jaxgemm._cuda.plan.gemm import Gemm
-from jaxgemm._cuda.plan.launch import Offer, Work
+from jaxgemm._cuda.plan.launch import Work
 from jaxgemm._cuda.plan.layout import stored_axes
 
 _MOST_AXES, _MOST_ELEMENTS = 8, 2**30  # See csrc/einsum/params.cc.
@@ -36,30 +35,28 @@ def einsum_of(gemm: Gemm) -> Einsum | None:
     a, b, out = gemm.a, gemm.b, gemm.out
     if gemm.symmetry and gemm.symmetry.is_gram and not gemm.epilogue:
         gemm = gemm.replace(symmetry=None)  # All sums have one order, so both triangles agree.
-    if not gemm.is_plain or gemm.is_complex or a.dtype != b.dtype:
+    if not (gemm.is_plain and gemm.has_one_real_type):
         return None
     gemm = gemm.swapped() if gemm.cols > gemm.rows else gemm
     axes = stored_axes(gemm)
     is_small = all(math.prod(x.shape) <= _MOST_ELEMENTS for x in (a, b, out))
     if not (0 < len(axes) <= _MOST_AXES and is_small):
         return None
-    if out.dtype not in (a.dtype, accumulator := accumulator_dtype(a.dtype)):
-        return None
     numbers = {labels[0]: number for number, labels in enumerate(axes)}
     return Einsum(
         tuple(math.prod(gemm.sizes[label] for label in labels) for labels in axes),
         tuple(tuple(numbers[x] for x in reversed(labels) if x in numbers) for labels in gemm.axes),
         a.dtype.itemsize,
-        (accumulator if gemm.epilogue else out.dtype).itemsize,
+        (accumulator_dtype(a.dtype) if gemm.epilogue else out.dtype).itemsize,
         forms.arithmetic(gemm) in (Arithmetic.HALF, Arithmetic.TF32),
     )
 
 
-def einsum_offer(gemm: Gemm, gpu: Gpu, rivals: Sequence[Offer] = ()) -> EinsumOffer | None:
-    """With `rivals`, there is an offer only if it is clearly the quickest."""
+def einsum_offer(gemm: Gemm, gpu: Gpu, to_beat: float = math.inf) -> EinsumOffer | None:
+    """There is an offer only if it is clearly quicker than `to_beat` microseconds."""
     if gpu.compute_capability != (9, 0) or (einsum := einsum_of(gemm)) is None:
         return None
-    limit = min((x.microseconds for x in rivals), default=math.inf) / _MARGIN
+    limit = to_beat / _MARGIN
     # The search takes longer than all other planning, so it starts only if it may succeed.
     if least_time(einsum, gpu) > limit or (tiling := _quickest(einsum, gpu)) is None:
         return None

@@ -9,6 +9,7 @@ from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit import conversions, routing, xla
 from jaxgemm._cuda.emit.einsum import emit_einsum
 from jaxgemm._cuda.emit.product import emit_chain, emit_product
+from jaxgemm._cuda.emit.spellings import spelled_out
 from jaxgemm._cuda.planner import Plan
 from jaxgemm._program.axpy import Axpy
 from jaxgemm._program.conversions import Dequantize, Quantize, QuantizeAndSum, Requantize
@@ -39,6 +40,8 @@ def emit(plan: Plan, given: Op[Result], gpu: Gpu) -> Any:
         return emit_product(plan.offers[0], op, gpu)
     if plan.einsum:
         return emit_einsum(plan.einsum, op)
+    if plan.spelling:
+        return (spelled_out(op, plan.spelling),)
     if plan.has_kernel:
         return _PASSES[type(op)](op)
     if type(op) is Product and not plan.parts:

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from jaxgemm._arrays.blocks import Blocks, Operand
-from jaxgemm._arrays.epilogue import Epilogue
+from jaxgemm._arrays.epilogue import Epilogue, accumulator_dtype
 from jaxgemm._program.product import Product
 from jaxgemm._program.routing import Gathered
 from jaxgemm._program.steps.step import Step
 from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._spec.axes import Axes, Labels, M
-from jaxgemm._spec.formats import C64, Format
+from jaxgemm._spec.formats import BF16, C64, F16, F32, F64, Format
 from jaxgemm._spec.precision import Precision
 
 Shape = tuple[int, ...]
@@ -150,6 +150,13 @@ class Gemm:
         """Whether it is a product of two dense arrays of known sizes, and nothing more."""
         is_known = all(isinstance(size, int) for size in self.sizes.values())
         return is_known and not (self.formats or self.is_grouped or self.steps or self.symmetry)
+
+    @property
+    def has_one_real_type(self) -> bool:
+        """Whether both operands have one real type, and the result that or their accumulator's."""
+        dtype = self.a.dtype
+        is_real = dtype == self.b.dtype and dtype in (BF16, F16, F32, F64)
+        return is_real and self.out.dtype in (dtype, accumulator_dtype(dtype))
 
     @property
     def bytes(self) -> float:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxgemm._cuda.plan.gemm import Gemm, nominal
+from jaxgemm._cuda.plan.gemm import Gemm, Tensor, nominal
 from jaxgemm._spec.axes import B, G, Labels
 
 # Each tensor's axes have these roles: the batch levels i and j, then its rows and its columns.
@@ -85,6 +85,31 @@ def folds(gemm: Gemm) -> Iterator[Gemm]:
             yield form
 
 
+def copied_for_a_dot(gemm: Gemm, batch_anywhere: bool = False) -> list[Tensor]:
+    """The least that XLA transposes for its dot.
+
+    M, N and K must each merge into one axis, and no batch axis may be contiguous. The dot's result
+    has its rows and its columns in the operands' order.
+    """
+    arrays = dict(zip(_ROLES, gemm.tensors, strict=True))
+    tensors = {name: _long(x.labels, gemm.sizes) for name, x in arrays.items()}
+    free = [x for x in tensors["lhs"] + tensors["rhs"] if x in tensors["out"]]
+    sides = ([x for x in free if x not in tensors[name]] for name in ("lhs", "rhs"))
+    keeps_result = all(side == [x for x in tensors["out"] if x in side] for side in sides)
+
+    def fits(kept: Sequence[str]) -> bool:
+        if "out" in kept and not keeps_result:
+            return False
+        groups = _merge(tensors, kept, [])
+        counts = (sum(group[0] not in labels for group in groups) for labels in tensors.values())
+        ends = {tensors[name][-1] for name in kept if tensors[name][1:]}
+        return max(counts) <= 1 and (batch_anywhere or ends.isdisjoint(gemm.axes.shared))
+
+    fitting = filter(fits, _subsets(list(tensors)))
+    copies = ([x for name, x in arrays.items() if name not in kept] for kept in fitting)
+    return min(copies, key=lambda copied: sum(x.bytes for x in copied))
+
+
 def lay_out(
     gemm: Gemm, k_major: str, free_result: bool, column: int | None, any_strides: bool = False
 ) -> Layout:
@@ -145,8 +170,7 @@ def _least_copying(
         return sum(math.prod(sizes[label] for label in labels) for labels in copied)
 
     fixed = [name for name, x in zip(tensors, gemm.tensors, strict=True) if x.keeps_order]
-    subsets = (kept for count in (3, 2, 1, 0) for kept in itertools.combinations(fixed, count))
-    for kept in sorted(subsets, key=copied_elements):
+    for kept in sorted(_subsets(fixed), key=copied_elements):
         roles = _assign_roles(tensors, kept, sizes, column, apart)
         if roles is None:
             continue
@@ -157,6 +181,10 @@ def _least_copying(
             lhs, rhs, out = (_view(name, axes[name], orders[name], roles) for name in axes)
             return Layout(lhs, rhs, out, copied_elements(kept))
     return None
+
+
+def _subsets(names: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    return (kept for count in (3, 2, 1, 0) for kept in itertools.combinations(names, count))
 
 
 def _long(labels: Sequence[int], sizes: Mapping[int, int]) -> Labels:
