@@ -17,6 +17,7 @@ from jaxgemm._spec.axes import B, G, Labels
 
 # Each tensor's axes have these roles: the batch levels i and j, then its rows and its columns.
 _ROLES = {"lhs": "ijmk", "rhs": "ijnk", "out": "ijmn"}
+_LONG_DEPTH = 256  # The kernels read rows of this length as quickly wherever they lie.
 
 
 class View(NamedTuple):
@@ -177,6 +178,12 @@ def _least_copying(
         orders = {
             name: _order_of_roles(name, tensors[name], roles, name in kept) for name in tensors
         }
+        if gemm.depth >= _LONG_DEPTH:
+            # Moving only K to the end keeps the transposition's reads and writes close together.
+            for name in {"lhs", "rhs"}.difference(kept):
+                if tensors[name][-1] in gemm.axes.shared and gemm.is_plain:
+                    stored = _order_of_roles(name, tensors[name], roles, kept=True)
+                    orders[name] = stored.replace("k", "") + "k"
         if all(orders[name][-1] in contiguous[name] for name in tensors):
             lhs, rhs, out = (_view(name, axes[name], orders[name], roles) for name in axes)
             return Layout(lhs, rhs, out, copied_elements(kept))
