@@ -70,10 +70,13 @@ struct ThreadCore {
         }
       }
     };
+    constexpr int kMost = kRowCount < 8 ? 4 : 1;  // The largest core has no registers for more.
 #pragma unroll 1
-    while (k + 3 * slices < depth) multiply_steps(std::integral_constant<int, 4>{});
-    if (k + slices < depth) multiply_steps(std::integral_constant<int, 2>{});
-    if (k < depth) multiply_steps(std::integral_constant<int, 1>{});
+    while (k + (kMost - 1) * slices < depth) multiply_steps(std::integral_constant<int, kMost>{});
+    if constexpr (kMost > 1) {
+      if (k + slices < depth) multiply_steps(std::integral_constant<int, 2>{});
+      if (k < depth) multiply_steps(std::integral_constant<int, 1>{});
+    }
   }
 
   static constexpr int kOwnRows = kRowCount, kOwnCols = kColCount;

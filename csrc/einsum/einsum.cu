@@ -76,6 +76,7 @@ auto loaded_kernel(const CoreShape& core) {
              : core.cols == 16 ? loaded_kernel<WarpCore<Element, 32, 16>>()
                                : loaded_kernel<WarpCore<Element, 32, 32>>();
     }
+    if (core.rows == 8) return loaded_kernel<ThreadCore<Element, 8, 8>>();
   }
   return core.rows == 1   ? loaded_kernel<ThreadCore<Element, 1, 1>>()
          : core.cols == 1 ? loaded_kernel<ThreadCore<Element, 4, 1>>()

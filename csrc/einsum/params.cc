@@ -60,9 +60,10 @@ void check_schedule(const Problem& p) {
               (out == type || (out == DType::kF32 && is_half(type))),
           "an einsum cannot make ", out, " of ", type, " and ", p.arrays[kB].dtype);
   const auto is = [&](int rows, int cols) { return p.core.rows == rows && p.core.cols == cols; };
-  require(p.core.uses_mma ? type != DType::kF64 && (is(16, 8) || is(32, 16) || is(32, 32))
-                          : is(1, 1) || is(4, 1) || is(4, 4),
-          "there is no core of ", p.core.rows, " x ", p.core.cols, " for ", type);
+  const bool is_large = p.core.uses_mma ? is(16, 8) || is(32, 16) || is(32, 32) : is(8, 8);
+  const bool is_small = !p.core.uses_mma && (is(1, 1) || is(4, 1) || is(4, 4));
+  require(is_small || (is_large && type != DType::kF64), "there is no core of ", p.core.rows, " x ",
+          p.core.cols, " for ", type);
   constexpr std::string_view kDigits = "bmns";
   require(
       std::is_permutation(p.core_order.begin(), p.core_order.end(), kDigits.begin(), kDigits.end()),

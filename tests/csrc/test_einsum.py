@@ -17,7 +17,15 @@ from tests.families import force, host_operand
 from tests.reference import BF16, F16, F32, assert_close, same_bits, to_float64
 
 pytestmark = pytest.mark.hopper
-CORES = [(False, 1, 1), (False, 4, 1), (False, 4, 4), (True, 16, 8), (True, 32, 16), (True, 32, 32)]
+CORES = [
+    (False, 1, 1),
+    (False, 4, 1),
+    (False, 4, 4),
+    (False, 8, 8),
+    (True, 16, 8),
+    (True, 32, 16),
+    (True, 32, 32),
+]
 PERMUTING = [name for name in all_kernels() if "permuting" in name]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.einsum.tiling import (
     ARRAYS,
+    BATCH,
     COLS,
     DEPTH,
     OUT,
@@ -21,10 +22,10 @@ from jaxgemm._cuda.einsum.tiling import (
 )
 from jaxgemm._spec.formats import ceil_div
 
-_THREAD_CORES = Core(False, 1, 1), Core(False, 4, 1), Core(False, 4, 4)
+_THREAD_CORES = Core(False, 1, 1), Core(False, 4, 1), Core(False, 4, 4), Core(False, 8, 8)
 _WARP_CORES = Core(True, 16, 8), Core(True, 32, 16), Core(True, 32, 32)
 _RUN_BYTES = (32, 64, 128, 512)
-_SIDES = ((4, 4), (16, 8), (32, 32), (64, 64), (96, 128), (128, 128))
+_SIDES = ((4, 4), (16, 8), (16, 16), (32, 32), (64, 64), (96, 128), (128, 128))
 _TILE_BYTES = (6_000, 12_000, 24_000)
 _THREADS, _STAGES = (128, 256, 512), (2, 3)
 _LONGEST_EXTENT, _MOST_JOBS = 8192, 2**15
@@ -55,6 +56,8 @@ def _boxes(einsum: Einsum) -> Iterator[Extents]:
         is_thin = cols <= 8 and not einsum.axes_of[COLS]  # Then a thread's four rows are enough.
         box = _grown(einsum, box, einsum.axes_of[ROWS], 4 if is_thin else rows)
         seeds.append(_grown(einsum, box, summed, 16 if depth > 32 else depth))
+        if depth > 16 and _has_contiguous_batch(einsum):  # Such a tile is large with little of K.
+            seeds.append(_grown(einsum, box, summed, 4))
         if 32 < depth <= 256:
             seeds.append(_grown(einsum, box, summed, depth))
     for box, size in itertools.product(dict.fromkeys(seeds), _TILE_BYTES):
@@ -119,8 +122,14 @@ def _cores(tile: Tile) -> Iterator[Core]:
     if uses_mma:
         larger = (x for x in _WARP_CORES[1:] if 2 * cols > x.cols and 2 * rows > x.rows)
         yield from [_WARP_CORES[0], *larger][-2:]
-    if not (uses_mma and min(cols, depth) >= 8):
-        yield from [x for x in _THREAD_CORES if 2 * rows >= x.rows and 2 * cols >= x.cols][-2:]
+    # Where a batch axis is contiguous, threads along it avoid the bank conflicts of mma's loads.
+    if not (uses_mma and min(cols, depth) >= 8) or _has_contiguous_batch(tile.einsum):
+        cores = _THREAD_CORES[:-1] if tile.einsum.element_bytes == 8 else _THREAD_CORES
+        yield from [x for x in cores if 2 * rows >= x.rows and 2 * cols >= x.cols][-2:]
+
+
+def _has_contiguous_batch(einsum: Einsum) -> bool:
+    return any(einsum.roles[axis] == BATCH for order in einsum.orders for axis in order[:1])
 
 
 def _scheduled(tile: Tile, core: Core, gpu: Gpu) -> Iterator[Tiling]:
