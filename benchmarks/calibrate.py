@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import samples, sampling
 from benchmarks.fitting import fit, prices, regrets
-from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.families import family_of, single
 from jaxgemm._cuda.plan import costs
 from jaxgemm._cuda.plan.table import all_kernels
 
@@ -20,6 +20,7 @@ def main() -> None:
     add("--products", type=int, default=0, help="first time this many more, on a Hopper GPU")
     add("--processes", type=int, default=10, help="each needs 6 GB of the GPU (default: 10)")
     add("--layers", action="store_true", help="time and fit only the kernels of layers")
+    add("--single", action="store_true", help="fit only the constants of single 16-bit products")
     add("--seed", type=int, default=0, help="of those products")
     add("--write", action="store_true", help=f"replace {costs.COSTS.name}")
     options = parser.parse_args()
@@ -40,7 +41,11 @@ def main() -> None:
     own = {name: old.get(name, start) for name, start in own.items()}
     if options.layers:
         timed = [x for x in timed if all_kernels()[x.choice.kernel].is_for_layers]
-    new = fit(timed, {**old, **own}, own if options.layers else None)
+    only = own if options.layers else None
+    if options.single:
+        only = {name: x for name, x in old.items() if name.startswith(single.PREFIX)}
+        timed = [x for x in timed if x.problem.batch == 1 and x.problem.element_bits == (16, 16)]
+    new = fit(timed, old if options.single else {**old, **own}, only)
     for name, constants in (("old", old), ("new", new)):
         found, priced = regrets(timed, constants), prices(timed, constants).values()
         print(

@@ -33,27 +33,27 @@ def fit(
         [x for x in group if x.microseconds < _CONTENDERS * group[0].microseconds]
         for group in by_product(samples)
     ]
-    values = np.array(list(start.values()))
-    reach = np.array([_REACH * (only is None or name in only) for name in start])
+    names = [name for name in start if only is None or name in only]
+    values = np.array([start[name] for name in names])
     for _ in range(rounds):
-        loss = _linearised_loss(groups, dict(zip(start, values, strict=True)))
-        bounds = optimize.Bounds(-reach, reach)
+        loss = _linearised_loss(groups, dict(zip(names, values, strict=True)), start)
+        bounds = optimize.Bounds(-_REACH, _REACH)
         found = optimize.minimize(loss, np.zeros(len(values)), jac=True, bounds=bounds)
         values = values * np.exp(found.x)
-    return {name: float(f"{value:.4g}") for name, value in zip(start, values, strict=True)}
+    return {**start, **{name: float(f"{x:.4g}") for name, x in zip(names, values, strict=True)}}
 
 
 def _linearised_loss(
-    groups: list[list[Sample]], costs: Costs, step: float = 1e-4
+    groups: list[list[Sample]], costs: Costs, fixed: Costs, step: float = 1e-4
 ) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
     """A function from changes in the constants' logarithms to the loss and its gradient."""
     # The model takes arrays of constants, so one pass finds every derivative.
     nudges = np.exp(step * np.eye(len(costs), len(costs) + 1))
     rows = np.array(list(costs.values()))[:, None] * nudges
     rows.setflags(write=False)  # Or a model's `*=` would change a constant.
-    nudged: Any = dict(zip(costs, rows, strict=True))
+    nudged: Any = {**fixed, **dict(zip(costs, rows, strict=True))}
     samples = [x for group in groups for x in group]
-    logs = np.log([x.predicted(nudged) for x in samples])
+    logs = np.log([np.broadcast_to(x.predicted(nudged), len(costs) + 1) for x in samples])
     derivatives, times = (
         (logs[:, :-1] - logs[:, -1:]) / step,
         np.array([x.microseconds for x in samples]),

@@ -26,6 +26,8 @@ class Family(NamedTuple):
 FAMILIES = {
     "half": Family(BF16, BF16, EXACT),
     "half_swapped": Family(BF16, BF16, EXACT),
+    "half_paced": Family(BF16, BF16, EXACT),
+    "half_streamk": Family(BF16, BF16, EXACT),
     "pingpong": Family(BF16, BF16, EXACT),
     "half_skewed": Family(BF16, BF16, EXACT),
     "fp8": Family("mxfp8", "mxfp8", FP8_SUM),

@@ -255,6 +255,7 @@ struct Gemm {
                 (problem.groups.axis != Groups::Axis::kBlocks || kernel.takes_groups_of_blocks),
             "the kernel '", kernel.name,
             "' was built for another step, gather or groups than this call's");
+    problem.partial_sums = call.optional_matrix("partial_sums");
     problem.symmetric = mirror == Mirror::kByKernel;
     require(kernel.takes_symmetric || !problem.symmetric, "the kernel '", kernel.name,
             "' cannot mirror its result");

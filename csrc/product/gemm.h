@@ -86,6 +86,8 @@ struct GemmProblem {
   bool symmetric = false;
   Permutation permutation;  // This is for a step of that kind.
   Guard guard;              // This is for operands that were split into f16 parts.
+  // This is stream-K's workspace. It has a row for each block that may be launched.
+  Matrix partial_sums;
 
   Start start() const { return awaits_a || awaits_b ? Start::kEarly : Start::kInOrder; }
   int row_groups() const { return groups.axis == Groups::Axis::kRows ? groups.count : 0; }

@@ -15,9 +15,11 @@
 #include "sm90/mainloop/widened.cuh"
 #include "sm90/store/exponentials.cuh"
 #include "sm90/store/mirror_copier.cuh"
+#include "sm90/store/paced.cuh"
 #include "sm90/store/permuting.cuh"
 #include "sm90/store/quantized_derivatives.cuh"
 #include "sm90/store/residual.cuh"
+#include "sm90/store/stream_k.cuh"
 #include "sm90/store/sum_of_squares.cuh"
 #include "sm90/store/transposing.cuh"
 
@@ -28,6 +30,12 @@ using half = HalfMainloop<TileShape<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using half_swapped = HalfMainloop<TileShape<kRows, kCols, /*kSwapsOperands=*/true>>;
+
+template <int kRows, int kCols>
+using half_streamk = WithStreamK<half<kRows, kCols>>;
+
+template <int kRows, int kCols>
+using half_paced = WithPacedStore<half<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using pingpong = PingPongMainloop<kRows, kCols>;

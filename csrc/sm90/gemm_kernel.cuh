@@ -28,7 +28,7 @@ JAXGEMM_DEVICE void set_up(const ParamsOf<Mainloop>& params, int warp) {
     if constexpr (Mainloop::kWeights > 1) cute::prefetch_tma_descriptor(&params.gate_maps[1].map);
     params.head_start.request();
   } else if (warp == 2) {
-    TileQueue::init();
+    TileQueue<Mainloop>::init();
     if constexpr (Mainloop::kScaleBytes > 0) init_scale_pipeline(Mainloop::kTileWarps);
     if constexpr (Mainloop::kPingPongConsumers > 1) Mainloop::init_turns();
     init_split_reduction(params, Mainloop::kTileWarps);
@@ -67,7 +67,7 @@ JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int war
   Copier copier(params, warp - kStageWriters);
   TileWalk<Mainloop> walk(params, role);
   const bool idle = warp >= kStageWriters && std::is_same_v<Copier, NoCopier>;
-  TileQueue queue;
+  TileQueue<Mainloop> queue;
   for (TileToLoad tile; !idle && walk.next(tile);) {
     gate.pass();
     if (warp == 0) queue.push(tile);
@@ -93,7 +93,7 @@ JAXGEMM_DEVICE void consume(const ParamsOf<Mainloop>& params, const BlockRole& r
   Mainloop mainloop(params, role, warp);
   EpilogueOf<Mainloop> epilogue(params, role, warp);
   gate.pass();
-  TileQueue queue;
+  TileQueue<Mainloop> queue;
   typename Mainloop::Accumulator accum;
   const Tile* tile = nullptr;
   const auto next_tile = [&] {
@@ -174,6 +174,8 @@ GemmKernel describe_kernel(std::string_view name) {
                                         Mainloop::kPingPongConsumers,
                                         Mainloop::kHasSlots,
                                         Mainloop::kHasMirrorCopiers,
+                                        Mainloop::kPaces,
+                                        Mainloop::kIsStreamK,
                                         Mainloop::kLayerStep};
   static constexpr auto load = [] {
     load_kernel<gemm_kernel<Mainloop>, Gpu::kHopper>(shared_bytes_per_block(1));

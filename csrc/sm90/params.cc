@@ -1,6 +1,7 @@
 #include "sm90/params.h"
 
 #include <algorithm>
+#include <random>
 
 #include "common/device.h"
 #include "sm90/tensor_map.h"
@@ -23,7 +24,9 @@ int k_tile_count(const KernelTraits& kernel, const GemmProblem& problem) {
 // Cuts a schedule down to what the kernel can use. Exported functions keep their schedules, while a
 // kernel's k-tile and size may change between releases.
 Schedule fitted(const KernelTraits& kernel, const GemmProblem& problem, Schedule schedule) {
-  schedule.splits = std::min(schedule.splits, k_tile_count(kernel, problem));
+  // Stream-K splits K without a cluster.
+  schedule.splits =
+      kernel.is_stream_k ? 1 : std::min(schedule.splits, k_tile_count(kernel, problem));
   schedule.blocks_per_sm = std::min(schedule.blocks_per_sm, kernel.max_blocks_per_sm);
   return schedule;
 }
@@ -50,7 +53,7 @@ struct SharedLayout {
     const bool borrows = splits > 1 && kernel.has_slots;
     // With a short K most loads miss L2, and one more stage gains more than a slower store loses.
     passes_share_slots =
-        !borrows && kernel.has_plain_store() &&
+        !borrows && kernel.has_plain_store() && !kernel.paces &&
         (k_tiles <= kFewKTiles || kernel.ping_pong_consumers > 1 ||
          stages_beside(kernel.store_bytes) < 3) &&
         stages_beside(kernel.store_bytes / kernel.passes) > stages_beside(kernel.store_bytes);
@@ -169,8 +172,8 @@ void describe_result(const KernelTraits& kernel, const GemmProblem& p, Params& p
   store.dtype = p.out.dtype;
   store.moves_inner = p.out.inner > 1;
   const bool fills_blocks = is_half(p.out.dtype) && params.splits.value() == 1;
-  store.use_tma = kernel.has_slots && (!kernel.swapped || fills_blocks) && !p.row_mask &&
-                  p.out.row_major() && has_aligned_contiguous_rows(p.out);
+  store.use_tma = kernel.has_slots && (!(kernel.swapped || kernel.paces) || fills_blocks) &&
+                  !p.row_mask && p.out.row_major() && has_aligned_contiguous_rows(p.out);
   store.adds = store.use_tma && accumulates(kernel, p);
   Fusion fusion = p.fusion;
   if (store.adds) fusion.c = {};
@@ -213,6 +216,14 @@ void describe_step(const GemmProblem& p, StepParams& params) {
 bool only_streams(const Params& params) {
   const auto streams = [](const OperandParams& o) { return o.streams && is_half(o.dtype); };
   return streams(params.a()) && streams(params.b()) && !params.is_irregular;
+}
+
+// Whether consecutive tiles share an operand that their cluster does not already multicast. They
+// share B down a band, and A along a band of one row.
+bool gains_from_gpc_order(const KernelTraits& kernel, const GemmProblem& p, const Schedule& s) {
+  const bool is_plain = kernel.step == LayerStep::Kind::kNone && !kernel.is_stream_k &&
+                        !p.symmetric && !p.row_mask && p.groups.axis == Groups::Axis::kNone;
+  return is_plain && p.out.batch_size() == 1 && (s.band > 1 ? s.cluster_m : s.cluster_n) == 1;
 }
 
 TileScheduler make_scheduler(const KernelTraits& kernel, const GemmProblem& p,
@@ -276,6 +287,42 @@ StepParams make_params(const KernelTraits& kernel, const GemmProblem& p, const S
   return params;
 }
 
+// Stream-K's workspace holds this many floats for each block.
+int workspace_per_block(const KernelTraits& kernel) {
+  return kernel.tile_rows * kernel.tile_cols + 2 * StreamKParams::kFlagsPerBlock;
+}
+
+void check_stream_k(const KernelTraits& kernel, const GemmProblem& p, const Schedule& s) {
+  const Matrix& w = p.partial_sums;
+  require(bool(w) == (kernel.is_stream_k && s.splits > 1),
+          "partial_sums are for a stream-K kernel that splits K, and it needs them");
+  if (!w) return;
+  const int cluster_size = s.cluster_m * s.cluster_n;
+  require(cluster_size <= 2 && p.groups.axis == Groups::Axis::kNone && !p.row_mask,
+          "stream-K takes clusters of at most 2 blocks, no groups and no row mask");
+  require(w.dtype == DType::kF32 && w.batch_size() == 1 && w.row_major() &&
+              w.cols == workspace_per_block(kernel) && w.rows >= cluster_size &&
+              w.rows <= StreamK::kMaxClusters,
+          "partial_sums ", w, " must have a row of ", workspace_per_block(kernel),
+          " f32 for each block");
+}
+
+// With a workspace, its size and not the GPU's sets the number of blocks. So an exported function
+// gives the same bits on every card.
+StreamKParams make_stream_k(const KernelTraits& kernel, const GemmProblem& p, int tiles,
+                            int cluster_size, int parts) {
+  static const uint64_t token = [] {
+    std::random_device source;
+    return uint64_t{source()} << 32 | source();
+  }();
+  const Matrix& w = p.partial_sums;
+  const int k_tiles = k_tile_count(kernel, p);
+  if (!w) return {StreamK(tiles, k_tiles, tiles, 1), nullptr, nullptr, 0};
+  float* flags = w.at<float>({}) + int64_t{w.rows} * kernel.tile_rows * kernel.tile_cols;
+  return {StreamK(tiles, k_tiles, w.rows / cluster_size, parts), static_cast<float4*>(w.data),
+          reinterpret_cast<uint64_t*>(flags), token};
+}
+
 }  // namespace
 
 void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Schedule& s) {
@@ -292,12 +339,14 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
               (p.gather.side == Gather::Side::kA ? s.cluster_n : s.cluster_m) == 1,
           "blocks cannot share a gathered operand");
   const bool loads_into_slots = p.transposed.values[0] || kernel.step == LayerStep::Kind::kResidual;
-  const int max_splits =
-      p.groups.divide_depth() || kernel.ping_pong_consumers > 1 || p.step.gate_a || loads_into_slots
-          ? 1
-          : kMaxClusterSize / (s.cluster_m * s.cluster_n);
+  const int max_splits = kernel.is_stream_k ? StreamK::kMaxParts
+                         : p.groups.divide_depth() || kernel.ping_pong_consumers > 1 ||
+                                 kernel.paces || p.step.gate_a || loads_into_slots
+                             ? 1
+                             : kMaxClusterSize / (s.cluster_m * s.cluster_n);
   require(s.splits >= 1 && s.splits <= max_splits, "K can be split 1 to ", max_splits,
           " ways here, not ", s.splits);
+  check_stream_k(kernel, p, s);
   require(s.blocks_per_sm >= 1 && s.blocks_per_sm <= 2, "an SM holds 1 or 2 blocks, not ",
           s.blocks_per_sm);
   require(!(kernel.swapped && p.step.gate_fusion.row_factors),
@@ -311,6 +360,7 @@ void check_schedule(const KernelTraits& kernel, const GemmProblem& p, const Sche
 
 void launch(const void* function, const KernelTraits& kernel, const GemmProblem& problem,
             Schedule schedule, cudaStream_t stream) {
+  const int parts = schedule.splits;
   schedule = fitted(kernel, problem, schedule);
   const int cluster_size = schedule.cluster_m * schedule.cluster_n * schedule.splits;
   // Blocks are persistent, with two exceptions. With a split K, a block's inbox serves only one
@@ -321,11 +371,19 @@ void launch(const void* function, const KernelTraits& kernel, const GemmProblem&
   // Launch the fewest clusters that finish in the same number of waves. More would only draw power,
   // and so lower the clock. With groups, the count of tiles is only a bound.
   const int waves = ceil_div(tiles, resident);
-  const int clusters = !is_persistent         ? tiles
-                       : problem.row_groups() ? std::min(tiles, resident)
-                                              : ceil_div(tiles, waves);
+  const StreamKParams stream_k = make_stream_k(kernel, problem, tiles, cluster_size, parts);
+  const int clusters = stream_k.schedule.parts() > 1 ? stream_k.schedule.clusters()
+                       : !is_persistent              ? tiles
+                       : problem.row_groups()        ? std::min(tiles, resident)
+                                                     : ceil_div(tiles, waves);
   const SharedLayout shared(kernel, problem, schedule);
   StepParams params = make_params(kernel, problem, schedule, shared);
+  params.stream_k = stream_k;
+  if (cluster_size == GpcOrder::kClusterSize && clusters <= GpcOrder::kSms / cluster_size &&
+      sm_count() == GpcOrder::kSms && schedule.blocks_per_sm == 1 &&
+      gains_from_gpc_order(kernel, problem, schedule)) {
+    params.gpc_order = GpcOrder(clusters);
+  }
   // Once every SM streams, a few stages keep memory busy, and more only slow it down.
   if (waves > 1 && is_persistent && only_streams(params)) {
     params.stages = std::min(params.stages, kStreamingStages * kernel.slices);

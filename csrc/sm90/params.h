@@ -6,6 +6,8 @@
 #include "product/gemm.h"
 #include "product/tile_scheduler.h"
 #include "sm90/load/head_start.h"
+#include "sm90/schedule/gpc_order.h"
+#include "sm90/schedule/stream_k.h"
 #include "sm90/tile_shape.h"
 
 namespace jaxgemm::sm90 {
@@ -83,6 +85,7 @@ struct Params {
   RowMask row_mask;
   TileScheduler scheduler;
   OperandParams operands[2];
+  GpcOrder gpc_order;
 
   alignas(64) HeadStart head_start;
   Groups groups;
@@ -104,7 +107,19 @@ struct Params {
   JAXGEMM_HOST_DEVICE const OperandParams& b() const { return operands[1]; }
 };
 
-// The parameters of a kernel with a LayerStep or a Guard. Other kernels are spared these bytes.
+// store/stream_k.cuh explains the workspace. It has a tile of accumulators for each block, and then
+// a flag for each of its warpgroups.
+struct StreamKParams {
+  static constexpr int kFlagsPerBlock = 4;
+
+  StreamK schedule;
+  float4* partial_sums;
+  uint64_t* flags;
+  uint64_t token;
+};
+
+// The parameters of a kernel with a LayerStep, a Guard or stream-K. Other kernels are spared these
+// bytes.
 struct StepParams : Params {
   LayerStep step;
   OperandMaps gate_maps[2];
@@ -115,6 +130,7 @@ struct StepParams : Params {
   CUtensorMap transposed_maps[2];
   Permutation permutation;
   Guard guard;
+  StreamKParams stream_k;
 };
 
 // What the host must know of one compiled kernel.
@@ -124,7 +140,7 @@ struct KernelTraits {
   int fragments, passes, slices;
   bool swapped, loads_b;
   int ping_pong_consumers;
-  bool has_slots, has_mirror_copiers;
+  bool has_slots, has_mirror_copiers, paces, is_stream_k;
   LayerStep::Kind step;
 
   bool has_plain_store() const {

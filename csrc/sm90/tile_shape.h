@@ -84,7 +84,10 @@ struct TileShape {
   static constexpr bool kHasMirrorCopiers = false;  // See store/mirror_copier.cuh.
   static constexpr Gather::Side kGathers = Gather::Side::kNone;
   static constexpr bool kTakesGroupsOfBlocks = false;
-  static constexpr int kOperandParts = 0;  // See mainloop/split.cuh.
+  static constexpr int kOperandParts = 0;     // See mainloop/split.cuh.
+  static constexpr bool kIsStreamK = false;   // See schedule/stream_k.h.
+  static constexpr bool kWalksByGpc = false;  // See schedule/gpc_order.h.
+  static constexpr bool kPaces = false;       // See store/paced.cuh.
 
   // store/layer_steps.cuh overrides these.
   static constexpr LayerStep::Kind kLayerStep = LayerStep::Kind::kNone;

@@ -64,9 +64,10 @@ def launches(gemm: Gemm, gpu: Gpu, families: list[Family]) -> Iterator[tuple[Fam
 
 
 def offer(gemm: Gemm, gpu: Gpu, launch: Launch, choice: Choice) -> Offer:
-    launch, x = with_pieces(launch, choice, gpu), launch.problem
+    family, x = family_of(choice.kernel), launch.problem
+    launch = family.with_workspace(with_pieces(launch, choice, gpu), choice, gpu)
     text = f"kernel: {choice}, on {x.batch} x {x.m} x {x.n} x {x.k} (batch, M, N, K)"
-    kernel = Work(text, family_of(choice.kernel).time(x, gpu, choice, fitted_costs()))
+    kernel = Work(text, family.time(x, gpu, choice, fitted_costs()))
     work = *work_before(launch, gpu), *launch.work, kernel, *work_after(gemm, launch, gpu)
     return Offer(gemm, work, launch, choice)
 

@@ -71,3 +71,11 @@ def test_splits_share_k_evenly(walk, k_tiles, splits):
         k_tiles // splits,
         -(-k_tiles // splits),
     }
+
+
+def test_the_order_by_gpc_gives_each_place_to_one_cluster(tmp_path):
+    lines = subprocess.check_output(compiled("walk_gpcs.cc", tmp_path), text=True).splitlines()
+    grids = [list(map(int, line.split())) for line in lines]
+    assert [sorted(places) for places in grids] == [list(range(n)) for n in range(1, 67)]
+    # These clusters go to the second GPC.
+    assert [grids[-1][x] for x in (5, 13, 21, 29, 36, 43, 50, 57)] == list(range(8))

@@ -72,6 +72,11 @@ def test_accepts_every_valid_schedule(kernel):
         out = {"out": buffer((1, 1, 300, 300), a_type if a_type == np.float64 else F32)}
         if "_part" in kernel.family:
             out |= split_workspace(300, 300, 1024)
+        if kernel.family == "half_streamk" and choice.splits > 1:
+            assert "it needs them" in verdict(library.GEMM, arguments, out, attributes)
+            out["partial_sums"] = buffer((1, 1, 132, kernel.tile_m * kernel.tile_n), F32)
+            assert "must have a row of" in verdict(library.GEMM, arguments, out, attributes)
+            out["partial_sums"] = buffer((1, 1, 132, kernel.tile_m * kernel.tile_n + 8), F32)
         assert ACCEPTED in verdict(library.GEMM, arguments, out, attributes)
 
 

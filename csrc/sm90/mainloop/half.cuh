@@ -27,7 +27,7 @@ class HalfMainloop : public TileShape {
   static constexpr int kScaleBytes = 0;
   // A plain mainloop takes a row mask, or groups along K.
   static constexpr bool kIsPlain = !Shape::kSwapped;
-  static constexpr bool kHasSlots = true;
+  static constexpr bool kHasSlots = true, kWalksByGpc = true;
   static constexpr int kStoreBytes =
       Shape::kSwapped ? 2 * Shape::kRows * Shape::kCols : Shape::kStoreBytes;
 
@@ -46,12 +46,13 @@ class HalfMainloop : public TileShape {
         down_(Shape::warpgroup_down(warp)),
         reader_(params, role, Shape::kSwapped ? 0 : down_, 0, Shape::kSwapped ? down_ : 0) {}
 
-  // Calls `meanwhile` while each k-tile's wgmmas run, unless this consumer has no rows.
-  template <class F = Idle>
+  // Calls `meanwhile` while each k-tile's wgmmas run, unless this consumer has no rows. Layers
+  // pass one, and are always in bf16.
+  template <class F = Idle, bool kTakesF16 = std::is_same_v<F, Idle>>
   JAXGEMM_DEVICE void multiply(typename Shape::Accumulator& accum, const Tile& tile, int k_tiles,
                                F&& meanwhile = {}) {
     const int left = Shape::kSwapped ? params_.cols - tile.col : tile.row_end - tile.row;
-    if (uniform(down_ < left)) return sum_k_tiles(accum, k_tiles, Idle{}, meanwhile);
+    if (uniform(down_ < left)) return sum_k_tiles<kTakesF16>(accum, k_tiles, Idle{}, meanwhile);
     // This consumer has no rows, so it only frees the stages, and leaves the tensor cores to the
     // others.
 #pragma unroll 1
@@ -67,10 +68,9 @@ class HalfMainloop : public TileShape {
   //
   // The type and the layouts are part of the instruction. Branching on them once for each tile
   // costs nothing, and lets eight loops of a few instructions share one kernel.
-  template <class F, class G = Idle>
+  template <bool kTakesF16 = true, class F, class G = Idle>
   JAXGEMM_DEVICE void sum_k_tiles(typename Shape::Accumulator& accum, int k_tiles, F&& issued,
                                   G&& meanwhile = {}) {
-    constexpr bool kTakesF16 = std::is_same_v<std::decay_t<G>, Idle>;  // Layers are always in bf16.
     with_constant(kTakesF16 && params_.a().dtype == DType::kF16, [&](auto f16) {
       using Element = std::conditional_t<f16, cute::half_t, cute::bfloat16_t>;
       with_constant(params_.a().k_major || Shape::kSwapped || (kIsGathered && !kTakesF16),

@@ -7,7 +7,10 @@
 
 namespace jaxgemm::sm90 {
 
+template <class Mainloop>
 class TileQueue {
+  using Entry = std::conditional_t<Mainloop::kIsStreamK, SharedTile, Tile>;
+
  public:
   static JAXGEMM_DEVICE void init() {
 #pragma unroll
@@ -16,7 +19,7 @@ class TileQueue {
 
   // The caller is a warp that loads every k-tile, and so cannot get further ahead of the consumers
   // than the stages allow.
-  JAXGEMM_DEVICE void push(const Tile& tile) {
+  JAXGEMM_DEVICE void push(const Entry& tile) {
     if (cute::elect_one_sync()) {
       entries().tiles[cursor_.index] = tile;
       entries().ready[cursor_.index].arrive();
@@ -42,7 +45,7 @@ class TileQueue {
 
   struct Entries {
     cutlass::arch::ClusterBarrier ready[kSize];
-    Tile tiles[kSize];
+    Entry tiles[kSize];
   };
   static_assert(sizeof(Barriers) + sizeof(Entries) <= kHeaderBytes);
 

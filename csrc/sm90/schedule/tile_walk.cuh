@@ -6,8 +6,13 @@
 
 namespace jaxgemm::sm90 {
 
+// Under stream-K, other blocks may have the rest of a tile's K.
+struct SharedTile : Tile {
+  TilePart part;
+};
+
 // A tile, with the further fields that only its loads need. Its range of K is never empty.
-struct TileToLoad : Tile {
+struct TileToLoad : SharedTile {
   int depth_origin;   // TMA finds k-tile 0 at this position of K.
   int operand_inner;  // It finds the operands at this index of the inner batch level.
 };
@@ -38,23 +43,47 @@ template <class Mainloop>
 class TileWalk {
  public:
   JAXGEMM_DEVICE TileWalk(const Params& params, const BlockRole& role)
-      : params_(params), role_(role), index_(cute::cluster_id_in_grid().x) {}
+      : params_(params), role_(role), index_(cute::cluster_id_in_grid().x) {
+    if constexpr (Mainloop::kWalksByGpc && Mainloop::kLayerStep == LayerStep::Kind::kNone)
+      index_ = params.gpc_order.place(index_);
+  }
 
   // Returns false after the block's last tile.
   JAXGEMM_DEVICE bool next(TileToLoad& tile) {
+    return Mainloop::kIsStreamK ? next_segment(tile) : next_tile(tile);
+  }
+
+ private:
+  JAXGEMM_DEVICE bool next_tile(TileToLoad& tile) {
 #pragma unroll 1
     while (index_ < params_.scheduler.count()) {
-      const bool exists = place(tile);
+      const bool exists = place(tile, role_.k_range);
       index_ += cute::cluster_grid_dims().x;
       if (exists) return true;
     }
     return false;
   }
 
- private:
-  JAXGEMM_DEVICE bool place(TileToLoad& tile) {
+  // Under stream-K, a block's whole tiles are followed by its parts of the shared ones.
+  JAXGEMM_DEVICE bool next_segment(TileToLoad& tile) {
+    const StreamK& stream_k = static_cast<const StepParams&>(params_).stream_k.schedule;
+#pragma unroll 1
+    while (true) {
+      const bool is_whole = turn_ == 0 && index_ < stream_k.first_shared();
+      const Segment segment = is_whole ? Segment{index_, role_.k_range, {}}
+                                       : stream_k.segment(cute::cluster_id_in_grid().x, turn_++);
+      if (segment.k_range.size() == 0) return false;
+      index_ = segment.tile;
+      const bool exists = place(tile, segment.k_range);
+      tile.part = segment.part;
+      index_ += cute::cluster_grid_dims().x;
+      if (exists) return true;
+    }
+  }
+
+  JAXGEMM_DEVICE bool place(TileToLoad& tile, KRange k_range) {
     const TileOrigin origin = params_.scheduler.template origin<Mainloop::kIsSymmetric>(index_);
-    tile = {{origin, params_.rows, role_.k_range, false}, 0, origin.batch.inner};
+    tile = {{{origin, params_.rows, k_range, false}, {}}, 0, origin.batch.inner};
     if constexpr (Mainloop::kIsSymmetric) {
       if (max(tile.row, tile.col) >= params_.rows) return false;
     } else if (params_.is_irregular && !place_irregular(tile)) {
@@ -90,6 +119,7 @@ class TileWalk {
   const Params& params_;
   const BlockRole& role_;
   int index_;
+  int turn_ = 0;  // This counts stream-K's segments.
 };
 
 }  // namespace jaxgemm::sm90

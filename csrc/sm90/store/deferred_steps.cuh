@@ -267,8 +267,8 @@ template <class Shape>
 using EpilogueOf = typename EpilogueFor<Shape>::Type;
 
 template <class Shape>
-using ParamsOf =
-    std::conditional_t<Shape::kLayerStep == LayerStep::Kind::kNone && Shape::kOperandParts == 0,
-                       Params, StepParams>;
+using ParamsOf = std::conditional_t<Shape::kLayerStep == LayerStep::Kind::kNone &&
+                                        Shape::kOperandParts == 0 && !Shape::kIsStreamK,
+                                    Params, StepParams>;
 
 }  // namespace jaxgemm::sm90

@@ -86,8 +86,16 @@ class Persistent(Family):
         return _MAX_CLUSTER // multicast_size if problem.may_split else 1
 
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
-        """The time is the slowest of the cores, L2, an SM's intake, load latency and memory."""
-        own, tile = self.own(costs), _tile_of(self, choice.kernel)
+        return self._time(problem, gpu, choice, costs)
+
+    def _time(
+        self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs, kept: float = 1
+    ) -> float:
+        """The time is the slowest of the cores, L2, an SM's intake, load latency and memory.
+
+        The busiest SM keeps the fraction `kept` of its tiles of K, and idle ones take the rest.
+        """
+        own, tile = self.own(costs), tile_of(self, choice.kernel)
         blocks, is_grouped = choice.blocks(problem), bool(problem.row_groups)
         tiles_per_sm = _tiles_per_sm(gpu, choice, blocks)
         waves = ceil_div(tiles_per_sm, choice.blocks_per_sm)
@@ -121,7 +129,7 @@ class Persistent(Family):
         serial = tile.row_passes * (serial + costs["scale_group"] * tile.scale_groups)
         serial += tensor / tile.consumers * own("serial")
         serial *= own("ahead") if tile.runs_ahead else 1
-        cycles = slowest(
+        cycles = kept * slowest(
             costs["core_overlap"],
             k_tiles * _with_edges(tiles_per_sm, pace) * tensor * own("tensor"),
             k_tiles * tiles_per_sm * issue,
@@ -139,13 +147,15 @@ class Persistent(Family):
         # A family with a step or a gather has its base's constants, and three of its own.
         cycles = cycles * costs.get(f"{self.name}.cycles", 1)
 
-        fetched = a_bytes * a_skew / choice.cluster_n + b_bytes * b_skew / choice.cluster_m
+        a_readers, b_readers = self._readers(problem, gpu, tile, choice, costs)
+        fetched = a_bytes * a_skew / a_readers + b_bytes * b_skew / b_readers
         l2 = in_use * blocks * fetched / costs["l2_bandwidth"]
-        intake = _with_edges(tiles_per_sm, in_use) * (a_bytes + b_bytes) / costs["sm_bandwidth"]
+        intake = kept * _with_edges(tiles_per_sm, in_use) * (a_bytes + b_bytes)
+        intake = intake / costs["sm_bandwidth"]
         # Loads queue behind the stores. In groups few tiles share a B, so most miss L2.
         wait = costs["load_latency"] + costs["write_latency"] * written / (written + read)
         wait += costs["group_latency"] * is_grouped
-        latency = waves * k_tiles * wait / (self._stages(tile, choice, k_tiles) - 1)
+        latency = kept * waves * k_tiles * wait / (self._stages(tile, choice, k_tiles) - 1)
         # The limits overlap better in a long tile, whose pipeline settles.
         overlap = costs["overlap"] + costs["settled_overlap"] * k_tiles / (k_tiles + _FEW_K_TILES)
         total = slowest(overlap, cycles / CYCLES_PER_MICROSECOND, l2, intake, latency)
@@ -167,6 +177,12 @@ class Persistent(Family):
         total += costs["group_start"] * is_grouped  # The first loads wait for the sizes.
         total = total * costs.get(f"{self.name}.factor", 1) + costs.get(f"{self.name}.latency", 0)
         return total + own("launch") + costs["tile_start"] * tile.m * tile.n
+
+    def _readers(
+        self, problem: Problem, gpu: Gpu, tile: Tile, choice: Choice, costs: Costs
+    ) -> tuple[float, float]:
+        """How many blocks one read from L2 serves, for A and for B."""
+        return choice.cluster_n, choice.cluster_m
 
     def _store_cycles(self, problem: Problem, tile: Tile, choice: Choice, costs: Costs) -> float:
         """Storing a tile has a cost for each cache line, and for each column that a warp walks."""
@@ -226,7 +242,7 @@ def _fusion_cycles(problem: Problem, tile: Tile, costs: Costs) -> float:
 
 
 @functools.cache
-def _tile_of(family: Persistent, kernel: str) -> Tile:
+def tile_of(family: Persistent, kernel: str) -> Tile:
     return family.tile(all_kernels()[kernel])
 
 

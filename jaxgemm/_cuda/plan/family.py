@@ -62,6 +62,10 @@ class Family(abc.ABC):
         """Whether the library accepts the choice. Old exports hold more than `schedules` offers."""
         return choice == Choice(choice.kernel, band=choice.band)
 
+    def with_workspace(self, launch: Launch, choice: Choice, gpu: Gpu) -> Launch:
+        """Adds the workspace that only some schedules need."""
+        return launch
+
     @abc.abstractmethod
     def time(self, problem: Problem, gpu: Gpu, choice: Choice, costs: Costs) -> float:
         """Predicts microseconds. The fit passes arrays as constants, so never compare those."""
