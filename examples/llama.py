@@ -1,7 +1,8 @@
 """A Llama or Qwen model in plain JAX, which `jaxgemm.accelerate` runs as it is.
 
-It loads a Hugging Face name or folder (bf16, FP8, AWQ or GPTQ), optionally quantizes it, generates
-text, and prints memory, speed and perplexity. Needs `pip install huggingface_hub tokenizers`.
+It loads a Hugging Face name or folder (bf16, FP8, AWQ or GPTQ), optionally quantizes and
+calibrates it, generates text, and prints memory, speed and perplexity.
+Needs `pip install huggingface_hub tokenizers`.
 """
 
 import argparse
@@ -37,6 +38,7 @@ LAYER_TENSOR = re.compile(
 # Abraham Lincoln's Gettysburg Address (1863), which is in the public domain.
 TEXT = Path(__file__).with_name("gettysburg_address.txt")
 MOST_SCORED = 2048  # Tokens of `--text`.
+WINDOW, MOST_CALIBRATED = 512, 16384  # Tokens of `--calibrate`.
 
 # The model. Nothing here knows of jaxgemm, or that a weight may be quantized.
 
@@ -179,6 +181,13 @@ def load(folder, config):
     return params | {key: take(name) for key, name in tables.items()}
 
 
+def windows(config, tokens):
+    """`forward`'s arguments other than the parameters, for each whole window of a text."""
+    size = min(WINDOW, len(tokens))
+    cache = empty_cache(config, size)
+    return [(tokens[end - size : end], cache, 0) for end in range(size, len(tokens) + 1, size)]
+
+
 def logits_of(config, model, params, tokens):
     return jax.jit(model)(params, tokens, empty_cache(config, len(tokens)), 0)[0]
 
@@ -221,6 +230,7 @@ def parse(arguments):
     )
     add("--format", help="quantize the dense weights to this, such as mxfp4 or int4_1x64")
     add("--zero-points", action="store_true", help="for an integer --format")
+    add("--calibrate", type=Path, help=f"fit them to a file's first {MOST_CALIBRATED} tokens")
     add("--recipe", choices=("fp8_block", "mxfp8"), help="quantize the activations too")
     add("--prompt", default="The best way to learn a language is")
     add("--tokens", type=int, default=32, help="to generate (default: 32)")
@@ -228,28 +238,43 @@ def parse(arguments):
     options = parser.parse_args(arguments)
     if options.tokens < 1 or not options.prompt or not options.text.is_file():
         parser.error("--tokens must be positive, --prompt not empty, and --text a file")
+    if options.calibrate and not (options.format and options.calibrate.is_file()):
+        parser.error("--calibrate takes a text file, and needs a --format")
     return options
+
+
+def fetch(name):
+    """The model's folder, and its tokenizer."""
+    from huggingface_hub import snapshot_download
+    from tokenizers import Tokenizer
+
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return folder, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0.
+
+
+def read_tokens(tokenizer, path, most):
+    tokens = tokenizer.encode(path.read_text("utf-8-sig").strip()).ids[:most]
+    if len(tokens) < 2:
+        raise SystemExit(f"{path} must hold two tokens or more.")
+    return np.array(tokens, np.int32)
 
 
 def main(arguments=None):
     options = parse(arguments)
-    from huggingface_hub import snapshot_download
-    from tokenizers import Tokenizer
-
-    folder = Path(options.model).expanduser()
-    if not folder.is_dir():
-        folder = Path(snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"]))
-    config, tokenizer = read_config(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
-    words = options.text.read_text("utf-8-sig").strip()
-    text, prompt = (jnp.array(tokenizer.encode(x).ids) for x in (words, options.prompt))
-    if len(text := text[:MOST_SCORED]) < 2:
-        raise SystemExit(f"{options.text} must hold two tokens or more.")
+    folder, tokenizer = fetch(options.model)
+    config, text = read_config(folder), read_tokens(tokenizer, options.text, MOST_SCORED)
+    prompt = jnp.array(tokenizer.encode(options.prompt).ids)
 
     plain, params = functools.partial(forward, config), load(folder, config)
     if options.format:
         data = prompt, empty_cache(config, len(prompt)), 0
         how = {"format": options.format, "zero_points": options.zero_points}
+        if options.calibrate:
+            sample = read_tokens(tokenizer, options.calibrate, MOST_CALIBRATED)
+            how["calibration"] = windows(config, sample)
         params = jaxgemm.quantize_weights(plain, params, *data, **how)
     model = jaxgemm.accelerate(plain, options.recipe)
 

@@ -184,6 +184,9 @@ def test_llama_on_a_small_random_model_and_through_awq(tmp_path_factory, tmp_pat
     )
     assert quantized != dense
     assert quantized == pytest.approx(dense, rel=0.05)
+    how = ["--format", "mxfp8", "--calibrate", str(example["TEXT"])]
+    calibrated = example["main"]([str(source), "--tokens", "2", *how])
+    assert calibrated != quantized and calibrated == pytest.approx(dense, rel=0.05)
 
     write_awq(source, tmp_path, 64)
     config, tokens = example["read_config"](tmp_path), jnp.arange(100, 108)

@@ -15,6 +15,7 @@ from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.meshes import auto_devices, mesh_of, varying_alike
 from jaxgemm._arrays.node import types_of
 from jaxgemm._layers.layer import Options, Projection, Transposed, Weights
+from jaxgemm._layers.recording import is_composed
 from jaxgemm._primitives.bilinear import ANY_SHARDING
 from jaxgemm._primitives.deferred import Mapped, deferred, reverse_only
 from jaxgemm._primitives.experts import operation
@@ -67,6 +68,7 @@ def obstacle(
         "its recipe is summed exactly": recipe and is_highest(options.precision),
     }
     reasons = ({} if experts is None else of_experts) | {
+        "it is being calibrated": is_composed.value,
         "its activation is a function": options.activation.name is None,
         f"only bfloat16 is fused, not {x.dtype}": x.dtype != BF16,
         "a weight has an order of its own, or blocks along the wrong axis": any(

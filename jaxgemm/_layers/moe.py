@@ -28,7 +28,7 @@ from jaxgemm._layers.layer import (
     note_layer,
     unfused,
 )
-from jaxgemm._layers.recording import layer_jit
+from jaxgemm._layers.recording import is_composed, layer_jit
 from jaxgemm._layers.routed import Routed, routed_product
 from jaxgemm._layers.routing import Routing
 from jaxgemm._primitives.quantized_product import QUANTIZED_WEIGHTS
@@ -97,7 +97,7 @@ def _on_device(
     """Runs the layer on one device's shard, or on a whole mesh where XLA places it."""
     mesh = mesh_of([jax.typeof(leaf) for leaf in jax.tree.leaves((x, weights))])
     is_dense = not any(isinstance(each.weight, ScaledArray) for each in weights if each)
-    if is_dense and auto_devices(mesh) > 1 and not mesh.explicit_axes:
+    if is_dense and auto_devices(mesh) > 1 and not mesh.explicit_axes and not is_composed.value:
         passes = "pass: each device sorts and gathers its own rows, and XLA runs the activation"
         note_layer("moe", x, weights, options, unfused("the mesh has Auto axes"), passes)
         return _in_order_of_tokens(options, x, experts, scores, weights)

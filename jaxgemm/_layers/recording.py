@@ -13,6 +13,8 @@ from jaxgemm._layers.layer import Options
 
 Layer = Callable[..., jax.Array]
 is_recording = jax.make_user_context(False)  # It is part of the key of JAX's caches.
+# With this, a layer is traced as its separate products, so that calibration sees each one's input.
+is_composed = jax.make_user_context(False)
 
 
 class LayerCall(NamedTuple):
@@ -34,6 +36,8 @@ def layer_jit(name: str) -> Callable[[Layer], Layer]:
 
         @functools.wraps(function)
         def layer(options: Options, *arrays: object) -> jax.Array:
+            if is_composed.value:
+                return function(options._replace(recipe=None), *arrays)
             if not options.activation.name or not is_recording.value:
                 return (inlined if options.activation.name else function)(options, *arrays)
             call = LayerCall(name, layer, options, jax.tree.structure(arrays))

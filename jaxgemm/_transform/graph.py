@@ -41,7 +41,11 @@ class Parameter:
     is_adapter: bool = False
 
     def __str__(self) -> str:
-        return "/".join(map(str, self.path)) or "the weight"
+        return path_name(self.path)
+
+
+def path_name(path: Path) -> str:
+    return "/".join(map(str, path)) or "the weight"
 
 
 class Weight(NamedTuple):

@@ -49,6 +49,9 @@ class Packing:
         merged = tuple(ndim + axis for axis in self.out_axes + self.in_axes)
         return tuple(axis for axis in range(ndim) if axis not in merged) + merged
 
+    def leading_axes(self, ndim: int) -> tuple[int, ...]:
+        return self.stored_order(ndim)[: ndim - len(self.out_axes + self.in_axes)]
+
     def kernel_shape(self, weight: ScaledArray) -> tuple[int, ...]:
         stored = weight.shape[:-2] + self.out_features + self.in_features
         order = self.stored_order(len(stored))
@@ -56,12 +59,11 @@ class Packing:
 
     def merged_spec(self, spec: Sequence[Split]) -> list[Split | None]:
         """How the weight's axes are sharded. Merged axes keep only their outermost one's split."""
-        leading = self.stored_order(len(spec))[: len(spec) - len(self.out_axes + self.in_axes)]
+        leading = self.leading_axes(len(spec))
         return [spec[x[0]] if x else None for x in (*zip(leading), self.out_axes, self.in_axes)]
 
     def merged(self, kernel: jax.Array) -> jax.Array:
-        order = self.stored_order(kernel.ndim)
-        leading = order[: kernel.ndim - len(self.out_axes + self.in_axes)]
+        order, leading = self.stored_order(kernel.ndim), self.leading_axes(kernel.ndim)
         shape = (*(kernel.shape[axis] for axis in leading), *self.matrix)
         splits = self.merged_spec(explicit_spec(kernel))
         return rearranged(lambda x: x.transpose(order).reshape(shape), kernel, splits)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.formats import find_format
 from jaxgemm._transform import modules, nnx_graphs
 from jaxgemm._transform.arguments import checked_positions, is_quantized, parameters_among
+from jaxgemm._transform.calibration.batches import Model, checked_batches
+from jaxgemm._transform.calibration.passes import Target, calibrated
 from jaxgemm._transform.functions import Call, traced
 from jaxgemm._transform.graph import Parameter
 from jaxgemm._transform.packing import Packed, Packing
@@ -26,6 +28,7 @@ def quantize_weights(
     format: str,
     weights: int | Sequence[int] = 0,
     where: Where | None = None,
+    calibration: Iterable[Sequence[object]] | None = None,
     **quantize_options: Any,
 ) -> Any:
     """The parameters among `args`, with the weights of `fn`'s products quantized and prepared.
@@ -37,6 +40,8 @@ def quantize_weights(
     Args:
         where: `where(path, weight)` returns whether to quantize a weight, or a format for it. By
             default vocabularies, routers, thin weights and adapters stay dense.
+        calibration: Batches to fit the weights to, in place of rounding them. Each is a tuple of
+            `fn`'s arguments other than the weights. The result has the same structure.
         quantize_options: `scale_rounding` and `zero_points`, as in `quantize`.
     """
     rename = None
@@ -53,6 +58,7 @@ def quantize_weights(
         )
     check = functools.partial(quantize, format=format, **quantize_options)
     jax.eval_shape(check, jax.ShapeDtypeStruct((1, 1), "float32"))
+    batches = None if calibration is None else checked_batches(calibration)
 
     call: Call = nnx_graphs.split((args, {}), tracks=False)
     parameters = parameters_among(call, positions, rename)
@@ -76,14 +82,18 @@ def quantize_weights(
     _warn({x: why for x, why in reasons.items() if x not in unreported}, is_idle)
 
     leaves, structure = jax.tree.flatten(call, is_quantized)
+    targets = {}
     for index, parameter in parameters.items():
         if packing := packings.get(parameter):
-            named = selection.answer(parameter)
+            named, leaf = selection.answer(parameter), leaves[index]
             own_format = named if isinstance(named, str) else format
-            options = _options_for(own_format, quantize_options)
-            is_abstract = isinstance(leaves[index], jax.ShapeDtypeStruct)
-            convert = _quantized.eval_shape if is_abstract else _quantized
-            leaves[index] = convert(leaves[index], packing, own_format, options)
+            convert = _rounded.eval_shape if isinstance(leaf, jax.ShapeDtypeStruct) else _rounded
+            rounded = convert(leaf, packing, own_format, _options_for(own_format, quantize_options))
+            targets[index] = Target(parameter.path, packing, rounded)
+    model = Model(fn, {i % len(args): args[i] for i in positions}, rename)
+    for index, q in calibrated(model, batches, targets).items():
+        packing = targets[index].packing
+        leaves[index] = q if _is_plain(packing) else Packed(q, packing)
     args, _ = nnx_graphs.merge(jax.tree.unflatten(structure, leaves))
     return tuple(args[i] for i in positions) if isinstance(weights, Sequence) else args[weights]
 
@@ -117,12 +127,15 @@ def _options_for(format: str, options: dict[str, Any]) -> tuple[str | None, bool
     return rounding if rounding in spec.roundings else None, has_zero_points
 
 
+def _is_plain(packing: Packing) -> bool:
+    """Whether a ScaledArray has the weight's own shape, so that it needs no wrapper."""
+    return sorted(packing.out_axes + packing.in_axes) == [-2, -1] and len(packing.in_axes) == 1
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _quantized(
+def _rounded(
     leaf: jax.Array, packing: Packing, format: str, options: tuple[str | None, bool]
-) -> ScaledArray | Packed:
-    is_plain = sorted(packing.out_axes + packing.in_axes) == [-2, -1] and len(packing.in_axes) == 1
-    dense, axis = (leaf, packing.in_axes[0]) if is_plain else (packing.merged(leaf), -1)
+) -> ScaledArray:
+    dense, axis = (leaf, packing.in_axes[0]) if _is_plain(packing) else (packing.merged(leaf), -1)
     q = quantize(dense, format, axis=axis, scale_rounding=options[0], zero_points=options[1])
-    q = prepare(q)._standing_for(leaf.dtype)
-    return q if is_plain else Packed(q, packing)
+    return prepare(q)._standing_for(leaf.dtype)

@@ -1,7 +1,7 @@
 """The public functions that convert a whole model in one call."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from flax import linen, nnx
@@ -10,6 +10,7 @@ from jaxgemm._api.quantize import find_layout
 from jaxgemm._api.recipes import find_recipe
 from jaxgemm._spec.formats import find_format
 from jaxgemm._transform.arguments import check_where
+from jaxgemm._transform.calibration.batches import checked_batches
 from jaxgemm._transform.graph import Parameter
 from jaxgemm._transform.linen_modules import ByLayer, accelerated_linen
 from jaxgemm._transform.modules import Model, accelerated_nnx
@@ -64,6 +65,7 @@ def quantize_weights(
     where: Where | None = None,
     variables: Mapping[str, Any] | None = None,
     layout: int | None = None,
+    calibration: Iterable[Sequence[object]] | None = None,
 ) -> Any:
     """A copy of a model whose dense, einsum and attention projections hold quantized weights.
 
@@ -79,6 +81,8 @@ def quantize_weights(
             is a tuple of keys. By default vocabularies, routers and thin layers stay dense.
         variables: A Linen model's variables.
         layout: As in `jaxgemm.prepare`. Pass 1 only to restore a checkpoint that holds it.
+        calibration: Batches to fit the weights to, in place of rounding them. Each is a tuple of
+            the arguments that the model is called with.
 
     Returns:
         The NNX model, or for Linen `(module, variables)`.
@@ -86,7 +90,8 @@ def quantize_weights(
     find_layout(find_format(format), layout)
     if activations is not None:
         find_format(activations)
-    selection = Selection(format, where, activations, layout)
+    batches = None if calibration is None else checked_batches(calibration)
+    selection = Selection(format, where, activations, layout, batches)
     _check(model, where, "is already quantized. Convert the original instead.")
     if isinstance(model, linen.Module):
         if not isinstance(variables, Mapping) or "params" not in variables:

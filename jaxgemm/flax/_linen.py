@@ -19,14 +19,15 @@ from jaxgemm._api.signatures import einsum_axes
 from jaxgemm._arrays.node import Node, static
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.axes import Axes
+from jaxgemm._transform.calibration.batches import Model
 from jaxgemm._transform.graph import Path
-from jaxgemm._transform.modules import Method
+from jaxgemm._transform.modules import Method, in_params
 from jaxgemm._transform.packing import Packing
 from jaxgemm._transform.view import Unsupported
 from jaxgemm.flax._defaults import routers_in, spared_layers
 from jaxgemm.flax._linen_layers import layers_with_kernels
 from jaxgemm.flax._projection import Numerics, dense_axes, project
-from jaxgemm.flax._selection import Selection, as_tuple, describe, require_plain
+from jaxgemm.flax._selection import Kernel, Selection, as_tuple, describe, require_plain
 
 COLLECTION = "quantized"
 
@@ -85,12 +86,14 @@ def quantize_model(
     layers = {path: each.layer for path, each in found.items()}
     spare = functools.partial(_spared, model, linen.unbox(variables))
     picked = selection.pick(layers, lambda path: found[path].packing(), spare)
-    weights, infos = {}, {}
+    kernels, infos = {}, {}
     for path, (packing, format) in picked.items():
         kernel, key = found[path].kernel, (*path, "kernel")
-        weights[key] = selection.pack(kernel, packing, format)
+        kernels[key] = Kernel(("params", *key), kernel, packing, format)
         infos[key] = KernelInfo(packing, kernel.dtype, selection.activations)
         del params[key]
+    apply = functools.partial(model.apply, mutable=True)
+    weights = selection.pack(Model(apply, {0: linen.unbox(variables)}, in_params), kernels)
     converted = {**variables, "params": unflatten_dict(params), COLLECTION: unflatten_dict(weights)}
     return QuantizedModule(model, tuple(infos.items()), parent=None), _like(variables, converted)
 

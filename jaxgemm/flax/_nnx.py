@@ -5,6 +5,9 @@ from typing import Any
 
 from flax import nnx
 
+from jaxgemm._transform import nnx_graphs
+from jaxgemm._transform.arguments import parameters_in
+from jaxgemm._transform.calibration.batches import Model
 from jaxgemm._transform.defaults import ADAPTER, VOCABULARY
 from jaxgemm._transform.graph import Path
 from jaxgemm._transform.modules import original_type
@@ -13,7 +16,14 @@ from jaxgemm._transform.view import Unsupported
 from jaxgemm.flax import _layers
 from jaxgemm.flax._defaults import routers_in, spared_layers
 from jaxgemm.flax._projection import Numerics
-from jaxgemm.flax._selection import NNX_TYPES, Selection, as_tuple, packing_of, require_plain
+from jaxgemm.flax._selection import (
+    NNX_TYPES,
+    Kernel,
+    Selection,
+    as_tuple,
+    packing_of,
+    require_plain,
+)
 
 _REPLACEMENTS: dict[type, type] = {
     nnx.Linear: _layers.QuantizedLinear,
@@ -37,12 +47,17 @@ def quantize_model(model: nnx.Module, selection: Selection) -> nnx.Module:
     model = nnx.clone(model, graph=True)
     layers, spare = _layers_with_kernels(model), functools.partial(_spared, model)
     picked = selection.pick(layers, lambda path: _packing(layers[path]), spare)
-    weights: dict[object, _layers.QuantizedWeight] = {}  # So that tied kernels stay tied.
-    for path, (packing, format) in picked.items():
-        layer = layers[path]
-        kernel, key = layer.kernel.get_value(), (id(layer.kernel), packing, format)
-        if key not in weights:
-            weights[key] = _layers.QuantizedWeight(selection.pack(kernel, packing, format))
+    # Tied kernels have one key, and so stay tied. Their parameter has the path of only one.
+    keys = {path: (id(layers[path].kernel), *how) for path, how in picked.items()}
+    paths = {id(x): own.path for _, own, x in parameters_in(nnx_graphs.split(model, tracks=False))}
+    kernels = {
+        key: Kernel(paths.get(key[0], path), layers[path].kernel.get_value(), *picked[path])
+        for path, key in keys.items()
+    }
+    packed = selection.pack(Model(lambda model, *args: model(*args), {0: model}), kernels)
+    weights = {key: _layers.QuantizedWeight(q) for key, q in packed.items()}
+    for path, key in keys.items():
+        layer, (_, kernel, packing, _) = layers[path], kernels[key]
         numerics = Numerics.of(layer, kernel.dtype, selection.activations)
         # In place, which reaches layers that are shared, held in tuples, or the model itself.
         for name in _REPLACED_ATTRIBUTES & vars(layer).keys():

@@ -16,6 +16,8 @@ from jaxgemm._api.quantize import prepare, quantize
 from jaxgemm._api.training import _QuantizedDotGeneral
 from jaxgemm._scaled.array import ScaledArray
 from jaxgemm._spec.formats import find_format
+from jaxgemm._transform.calibration.batches import Batch, Model
+from jaxgemm._transform.calibration.passes import Key, Target, calibrated
 from jaxgemm._transform.graph import Path
 from jaxgemm._transform.modules import original_type
 from jaxgemm._transform.packing import Packing
@@ -36,6 +38,13 @@ _RECIPE_HOOKS = (_QuantizedDotGeneral, RecipeEinsum)
 _PLAIN_PROMOTIONS = (nnx.nn.dtypes.promote_dtype, linen.dtypes.promote_dtype)
 
 
+class Kernel(NamedTuple):
+    path: Path  # This is the parameter's, as `jaxgemm.accelerate` has it.
+    array: jax.Array
+    packing: Packing
+    format: str
+
+
 class Selection(NamedTuple):
     """The user's arguments. It applies `where` or the defaults, and reports what was skipped."""
 
@@ -43,6 +52,7 @@ class Selection(NamedTuple):
     where: Where | None
     activations: str | None
     layout: int | None
+    batches: list[Batch] | None
 
     def pick(
         self,
@@ -74,9 +84,13 @@ class Selection(NamedTuple):
             warnings.warn(f"quantize_weights {message}", stacklevel=users_level())
         return picked
 
-    def pack(self, kernel: jax.Array, packing: Packing, format: str) -> ScaledArray:
-        is_abstract = isinstance(kernel, jax.ShapeDtypeStruct)
-        return (_pack.eval_shape if is_abstract else _pack)(kernel, packing, format, self.layout)
+    def pack(self, model: Model, kernels: Mapping[Key, Kernel]) -> dict[Key, ScaledArray]:
+        """The quantized weights. Calibration runs `model`, which must still be dense."""
+        targets = {}
+        for key, (path, kernel, packing, format) in kernels.items():
+            pack = _pack.eval_shape if isinstance(kernel, jax.ShapeDtypeStruct) else _pack
+            targets[key] = Target(path, packing, pack(kernel, packing, format, self.layout))
+        return calibrated(model, self.batches, targets)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
