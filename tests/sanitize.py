@@ -72,7 +72,7 @@ def conversions(x, w):
     return [jaxgemm.dequantize(jaxgemm.quantize(x, format, axis=axis)) for format, axis in pairs]
 
 
-def integers(x, w):
+def quantized_integers(x, w):
     pairs = itertools.product(["int4_1x32", "int8_row"], (-1, -2))
     quantize = functools.partial(jaxgemm.quantize, w[:, :157, :71], zero_points=True)
     return [quantize(format, axis=axis) for format, axis in pairs]
@@ -279,7 +279,7 @@ def many_tiles(x, w):
 _OTHERS = (
     axpy,
     conversions,
-    integers,
+    quantized_integers,
     training,
     prologues,
     grouped,

@@ -139,7 +139,8 @@ class _Recording(Evaluation):
 
     def _evaluated(self, index: Index) -> np.ndarray | jax.Array:
         ranges = (stride * np.arange(size) for stride, size in index.ranges)
-        total = np.ravel(functools.reduce(np.add.outer, ranges, np.array(index.start))).astype(np.int32)
+        grid = functools.reduce(np.add.outer, ranges, np.array(index.start))
+        total = np.ravel(grid).astype(np.int32)
         for counter, last, stride in index.shifts:
             count = (
                 lax.axis_index(counter) if isinstance(counter, tuple) else self.counters[counter]
