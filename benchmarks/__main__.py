@@ -1,4 +1,4 @@
-"""Times jaxgemm beside its peers on a GPU, and prints the tables of docs/performance.md."""
+"""Times jaxgemm beside its peers on a GPU, and prints the tables of benchmarks/README.md."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ from benchmarks.page import has_table, replace_table
 from benchmarks.runner import Runner
 from benchmarks.suites import SUITES
 
-_PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+_PAGE = Path(__file__).with_name("README.md")
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -38,7 +38,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--chart",
         type=Path,
         metavar="FILE",
-        help="draw the tables of PAGE, or of docs/performance.md, as an SVG; alone, runs nothing",
+        help="draw the tables of PAGE, or of benchmarks/README.md, as an SVG; alone, runs nothing",
     )
     options = parser.parse_args(arguments)
     if unknown := set(options.suites) - set(SUITES):

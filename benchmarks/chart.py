@@ -1,59 +1,69 @@
-"""One bar chart of the speed-ups in a page's tables."""
+"""One chart of a page's tables, with a bar for each."""
 
 import statistics
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.contenders import Suite
 from benchmarks.page import has_table, read_table
 from benchmarks.suites import SUITES
 
-_MOST_BARS = 12  # A longer table becomes one bar, its geometric mean.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8, "font.family": "sans-serif"}
 
 
-def speed_ups(page: str) -> dict[str, list[tuple[str, float]]]:
-    """Under a title for each table, the label and length of each bar."""
-    groups = {}
+class SpeedUp(NamedTuple):
+    mean: float
+    worst: float
+
+
+def speed_ups(page: str) -> dict[str, SpeedUp]:
+    """Each table that has figures gets a title, which names its peers."""
+    found = {}
     for name, suite in SUITES.items():
-        if not (has_table(page, name) and (table := read_table(page, name))):
-            continue
-        heading, *rows = table
-        bars = [
-            (f"{kind}   {sizes.removeprefix('1 x ') if heading[1][0] == 'B' else sizes}", ratio)
-            for kind, sizes, *_, cell in rows
-            if (ratio := float(cell.removesuffix("x") or 0))
-        ]
-        if len(bars) > _MOST_BARS:
-            mean = statistics.geometric_mean(ratio for _, ratio in bars)
-            bars = [(f"geometric mean of {len(bars)} cases", mean)]
-        if bars:
-            groups[f"{suite.title}, {heading[-1]}"] = bars
-    return groups
+        table = read_table(page, name) if suite.in_chart and has_table(page, name) else []
+        if table and (speed_up := _summed_up(suite, *table)):
+            found[f"{suite.title}, {table[0][-1]}"] = speed_up
+    return found
+
+
+def _summed_up(suite: Suite, heading: list[str], *rows: list[str]) -> SpeedUp | None:
+    timed = [row for row in rows if row[-1]]
+    if suite.draw:
+        # The last row of a table of draws covers them all.
+        averaged, worst = timed[-1:], heading.index("worst")
+    else:
+        apart = {case.name for case in suite.cases if not case.in_mean}
+        averaged, worst = [row for row in timed if row[0] not in apart], -1
+    if not averaged:
+        return None
+    mean = statistics.geometric_mean(_ratio(row[-1]) for row in averaged)
+    return SpeedUp(mean, min(_ratio(row[worst]) for row in timed))
+
+
+def _ratio(cell: str) -> float:
+    return float(cell.removesuffix("x"))
 
 
 def draw(page: str, path: Path) -> None:
-    groups = speed_ups(page)
-    if not groups:
+    found = speed_ups(page)
+    if not found:
         raise ValueError("The page has no speed-ups to draw. Fill its tables with --write.")
-    lines = sum(len(bars) + 1.5 for bars in groups.values())
+    means, worsts = zip(*found.values(), strict=True)
     with matplotlib.rc_context({**_STYLE, "font.sans-serif": ["DejaVu Sans", "Verdana"]}):
-        figure = Figure((8, 0.16 * lines + 0.6), layout="constrained")
-        axes, top = figure.subplots(), 0.0
-        for title, bars in groups.items():
-            axes.text(0, top, title, weight="bold", va="center", bbox={"color": "w", "pad": 1})
-            places = [top + 1 + index for index in range(len(bars))]
-            ratios = [ratio for _, ratio in bars]
-            colors = ["#2b7bba" if ratio >= 1 else "#9db4c6" for ratio in ratios]
-            axes.barh(places, ratios, 0.75, color=colors)
-            for place, (label, ratio) in zip(places, bars, strict=True):
-                axes.text(-0.03, place, label, ha="right", va="center")
-                axes.text(max(ratio, 1) + 0.03, place, f"{ratio:.2f}x", va="center")
-            top += len(bars) + 1.5
+        figure = Figure((9, 0.18 * len(found) + 0.8), layout="constrained")
+        axes = figure.subplots()
+        colors = ["#5b9fd0" if mean >= 1 else "#b4c4d1" for mean in means]
+        bars = axes.barh(list(found), means, 0.75, color=colors, label="geometric mean")
+        (dots,) = axes.plot(worsts, list(found), "k.", label="worst case")
+        for place, mean in enumerate(means):
+            axes.text(max(mean, 1) + 0.05, place, f"{mean:.2f}x", va="center")
         axes.axvline(1, color="0.2", linewidth=0.8)
-        longest = max(ratio for bars in groups.values() for _, ratio in bars)
-        axes.set(xlim=(0, 1.1 * max(longest, 2)), ylim=(top - 0.5, -1), yticks=[])
-        axes.set_xlabel("speed-up over the peer (the line marks equal speed)")
+        axes.set(xlim=(0, 1.15 * max(*means, 2)), ylim=(len(found) - 0.4, -0.6))
+        axes.set_xlabel("speed-up (the line marks equal speed)")
+        axes.tick_params(left=False)
         axes.spines[["left", "right", "top"]].set_visible(False)
+        figure.legend(handles=[bars, dots], loc="outside upper right", ncols=2, frameon=False)
         figure.savefig(path, metadata={"Date": None})

@@ -37,6 +37,7 @@ class Suite(NamedTuple):
     draw: Callable[[int, int], list[Case]] | None = None  # Other cases, from a seed and a count.
     ours: tuple[str, ...] = (OURS,)  # The table's speed-ups are the first one's.
     one_at_a_time: bool = False  # A case may fill the GPU, or changes what other threads see.
+    in_chart: bool = True  # A peer that computes something else gives no speed-up to show.
 
 
 def jitted(function: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:

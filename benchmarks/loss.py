@@ -14,7 +14,7 @@ import numpy as np
 import jaxgemm
 from benchmarks import checks
 from benchmarks.cases import Case
-from benchmarks.contenders import CUBLAS, F32, OURS, Contender, normal, peak_bytes
+from benchmarks.contenders import F32, OURS, Contender, normal, peak_bytes
 
 # JAX's own result is the yardstick, and it rounds the logits to bf16.
 _BOUND, _RECIPE_BOUND = 2e-2, 0.1
@@ -26,13 +26,7 @@ def _plain(x: jax.Array, table: jax.Array, labels: jax.Array) -> jax.Array:
     return (jax.nn.logsumexp(logits, -1) - of_labels).mean()
 
 
-def _products(x: jax.Array, table: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Not the loss: only its three products."""
-    logits = x @ table.T
-    return logits @ table, logits.T @ x
-
-
-def cross_entropy(case: Case, has_products: bool = True) -> dict[str, Contender]:
+def cross_entropy(case: Case) -> dict[str, Contender]:
     _, tokens, size, d = case.sizes
     labels = jnp.array(np.random.default_rng(0).integers(size, size=tokens, dtype=np.int32))
     recipe = case.kind if "fp8" in case.kind else None
@@ -44,12 +38,12 @@ def cross_entropy(case: Case, has_products: bool = True) -> dict[str, Contender]
         loss = jaxgemm.linear_cross_entropy(x, table.T, labels, reduction=reduction, recipe=recipe)
         return loss.mean()
 
-    def contender(function: Callable[..., object], bound: float, **options: bool) -> Contender:
-        jitted = jax.jit(function, compiler_options=options or None)
+    def contender(function: Callable[..., object], bound: float) -> Contender:
+        jitted = jax.jit(function)
         compiled = functools.cache(lambda: jitted.lower(*arguments).compile())
         return Contender(
             lambda: jax.block_until_ready(compiled()(*arguments)),
-            lambda out: bound and checks.distance(out, plain.run()) / bound,
+            lambda out: checks.distance(out, plain.run()) / bound,
             lambda: peak_bytes(compiled()),
         )
 
@@ -57,6 +51,4 @@ def cross_entropy(case: Case, has_products: bool = True) -> dict[str, Contender]
         return jax.value_and_grad(loss, (0, 1)) if case.trains else loss
 
     plain = contender(step(_plain), _BOUND)
-    return {OURS: contender(step(ours), _RECIPE_BOUND if recipe else _BOUND), "JAX": plain} | (
-        {"products": contender(_products, 0, **CUBLAS)} if has_products else {}
-    )
+    return {OURS: contender(step(ours), _RECIPE_BOUND if recipe else _BOUND), "JAX": plain}

@@ -15,7 +15,6 @@ from benchmarks.cases import Case
 from benchmarks.contenders import BF16, CUBLAS, F32, OURS, Contender, jitted, normal
 
 _BOUND, _RECIPE_BOUND = 2e-2, 0.1
-_FEW_TOKENS = 1024  # Under this, experts are bound by the reading of their weights.
 
 
 def _weights(case: Case, *experts: int) -> tuple[list[Any], list[jax.Array], str | None]:
@@ -58,7 +57,7 @@ def mlp(case: Case) -> dict[str, Contender]:
 
 
 def _expert_by_expert(experts: np.ndarray, x: jax.Array, scores: jax.Array, *weights: Any) -> Any:
-    """The same layer in plain JAX, for checking."""
+    """The same layer in plain JAX, with each expert's rows padded to the longest group."""
     choices = [np.flatnonzero(experts == e) for e in range(len(weights[0]))]
     height = max(map(len, choices))
     padded = np.stack(
@@ -74,26 +73,6 @@ def _expert_by_expert(experts: np.ndarray, x: jax.Array, scores: jax.Array, *wei
     )
 
 
-def _floor(case: Case, experts: np.ndarray, ours: list[Any], dense: list[jax.Array]) -> Any:
-    """Not a layer: its products on even groups, or one read of the weights that are in use."""
-    count, tokens, n, d = case.sizes
-    if tokens < _FEW_TOKENS and not case.trains:
-        size = sum(w.nbytes for w in ours) * len(np.unique(experts)) // count
-        return jitted(jnp.max, jnp.ones(size // 4, jnp.int32))
-    x, hidden = (normal((count, -(-experts.size // count), width)) for width in (d, n))
-    first = jnp.concatenate(dense[:2], -1)
-
-    @functools.partial(jax.jit, compiler_options=CUBLAS)
-    def products(x: Any, hidden: Any, both: Any, first: Any, down: Any) -> list[jax.Array]:
-        pairs = [(x, first), (hidden, down)]
-        if case.trains:
-            pairs += [(x, down.mT), (hidden.mT, x), (both, first.mT), (x.mT, both)]
-        return [lax.batch_matmul(*pair) for pair in pairs]
-
-    both = jnp.tile(hidden, 2)
-    return lambda: jax.block_until_ready(products(x, hidden, both, first, dense[2]))
-
-
 def moe(case: Case) -> dict[str, Contender]:
     (count, tokens, _, d), rng = case.sizes, np.random.default_rng(0)
     experts = rng.random((tokens, count)).argsort()[:, : case.top_k].astype(np.int32)
@@ -104,10 +83,11 @@ def moe(case: Case) -> dict[str, Contender]:
         # Behind a barrier, so that XLA does not sort them while it compiles.
         return jaxgemm.moe(x, lax.optimization_barrier(experts), scores, *weights, recipe=recipe)
 
-    expected = _run(
-        case, functools.partial(_expert_by_expert, experts), x, scores, *dense, **CUBLAS
-    )
+    # JAX would read an idle expert's weights too, so it gets only those in use.
+    used, places = np.unique(experts, return_inverse=True)
+    padded = functools.partial(_expert_by_expert, places.reshape(experts.shape))
+    plain = _run(case, padded, x, scores, *(w[used] for w in dense), **CUBLAS)
     return {
-        OURS: _checked(_run(case, layer, x, scores, *ours), expected, recipe),
-        "floor": Contender(_floor(case, experts, ours, dense), lambda _: 0),
+        OURS: _checked(_run(case, layer, x, scores, *ours), plain, recipe),
+        "JAX": _checked(plain, plain, None),
     }

@@ -1,6 +1,7 @@
 """The benchmarks' own arithmetic, and their contenders at tiny sizes."""
 
 import math
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -12,7 +13,7 @@ from benchmarks import chart, checks, contenders, runner, sweep
 from benchmarks.__main__ import main
 from benchmarks.cases import Case
 from benchmarks.contenders import Contender, Suite, normal
-from benchmarks.page import read_table, replace_table
+from benchmarks.page import has_table, read_table, replace_table
 from benchmarks.suites import SUITES
 from jaxgemm._cuda.tuning.timing import Activity, busy_microseconds, split_at_flushes
 
@@ -90,8 +91,35 @@ def test_failures_spare_the_rest_and_set_the_status(made_up_suite, tmp_path, cap
         ["10.0 (peak 1.00 GiB)", "failed", "failed", ""],
         ["10.0 (peak 1.00 GiB)", "25.0", "failed", "2.500x"],
     ]
-    assert chart.speed_ups(page.read_text()) == {"Made up, over peer": [("fine   2 x 3 x 4", 2.5)]}
+    assert chart.speed_ups(page.read_text()) == {"Made up, over peer": pytest.approx((2.5, 2.5))}
     assert "2.50x" in picture.read_text()
+
+
+def test_every_suite_has_its_place_on_the_page():
+    page = Path(runner.__file__).with_name("README.md").read_text()
+    assert [name for name in SUITES if not has_table(page, name)] == []
+
+
+def test_the_chart_shows_each_tables_mean_and_worst_case():
+    page = """<!-- real -->
+| product | cases | worst | over peer |
+| --- | --- | ---: | ---: |
+| y | 1 draws | 0.700x |  |
+| dx | 9 draws | 0.900x | 1.200x |
+| all | 10 draws | 0.700x | 1.200x |
+<!-- end -->
+<!-- dense -->
+| case | sizes | over peer |
+| --- | --- | ---: |
+| bfloat16 | 1 | 0.500x |
+| float16 | 1 | 8.000x |
+| bfloat16, odd sizes | 1 | 9.000x |
+<!-- end -->
+"""
+    assert chart.speed_ups(page) == {
+        "Real layers in bf16, over peer": pytest.approx((1.2, 0.7)),
+        "Dense, over peer": pytest.approx((2, 0.5)),
+    }
 
 
 def test_draws_follow_their_seed_and_take_turns():
