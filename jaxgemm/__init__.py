@@ -1,4 +1,8 @@
-"""Batched and block-scaled matrix products for JAX, on its own Hopper kernels."""
+"""Fast matrix products for JAX, on its own CUDA kernels. On a CPU the same calls run as plain JAX.
+
+`accelerate` moves an existing function or module onto them. The examples assume `import jax`,
+`import jax.numpy as jnp` and `import jaxgemm`.
+"""
 
 import importlib
 from types import ModuleType

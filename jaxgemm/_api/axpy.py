@@ -23,6 +23,17 @@ def axpy(alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> jax.Array:
         alpha: A real scalar, which may be traced. Its dtype does not affect the result's.
         x: A bfloat16, float16, float32 or float64 array.
         y: An array with the shape and dtype of `x`.
+
+    Returns:
+        An array with the shape and dtype of `y`.
+
+    Raises:
+        ShapeError: If the shapes of `x` and `y` differ.
+        TypeError: If their dtypes differ or are none of those, or `alpha` is no real scalar.
+
+    Examples:
+        >>> jaxgemm.axpy(0.5, jnp.array([2.0, 4.0]), jnp.ones(2))
+        Array([2., 3.], dtype=float32)
     """
     return _axpy(*(v if isinstance(v, jax.Array) else jnp.asarray(v) for v in (alpha, x, y)))
 

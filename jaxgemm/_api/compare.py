@@ -28,24 +28,39 @@ _CONTROL_FLOW = re.compile(r"(while|cond|conditional|call)(\.|$)")
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """What one call of a function costs."""
+    """What one call of a function costs.
 
-    microseconds: float  # The median, on the wall clock.
-    busy_microseconds: float  # The part of a call in which some kernel runs.
-    temporary_bytes: int  # Besides the arguments and the results.
-    kernels: dict[str, float]  # Each kernel's total microseconds, the costliest first.
+    Attributes:
+        microseconds: The median time, on the wall clock.
+        busy_microseconds: The part of a call in which some kernel runs.
+        temporary_bytes: The memory besides the arguments and the results.
+        kernels: Each kernel's total microseconds, the costliest first.
+    """
+
+    microseconds: float
+    busy_microseconds: float
+    temporary_bytes: int
+    kernels: dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `compare` found. Print it."""
+    """What `compare` found. Print it.
+
+    Attributes:
+        reference: What the reference costs.
+        candidate: What the candidate costs.
+        distances: Under each result's path, `|candidate - reference| / |reference|` in percent, in
+            the Euclidean norm.
+    """
 
     reference: Measurement
     candidate: Measurement
-    distances: dict[str, float]  # In percent, under each result's path.
+    distances: dict[str, float]
 
     @property
     def speedup(self) -> float:
+        """The reference's time over the candidate's, on the wall clock."""
         return self.reference.microseconds / self.candidate.microseconds
 
     def __repr__(self) -> str:
@@ -80,7 +95,23 @@ def compare(
 
     Returns:
         Each function's time, temporary memory and kernels, and for each array that they return,
-        `|candidate - reference| / |reference|` in percent, in the Euclidean norm.
+            `|candidate - reference| / |reference|` in percent, in the Euclidean norm.
+
+    Raises:
+        ShapeError: If the results differ in their paths or shapes.
+        TypeError: If either is no function, an argument is abstract or traced, or
+            `candidate_args` is no tuple.
+        ValueError: If the reference returns no array.
+        ProfilerBusy: If JAX's profiler, through which it times the kernels, is in use.
+
+    Examples:
+        >>> x, w = jnp.ones((8, 64), jnp.bfloat16), jnp.ones((64, 16), jnp.bfloat16)
+        >>> comparison = jaxgemm.compare(jnp.matmul, jaxgemm.matmul, x, w)
+        >>> print(comparison)
+        The candidate runs at ...x the reference's speed.
+        ...
+        >>> comparison.distances
+        {'result': 0.0}
     """
     for role, fn in ("reference", reference), ("candidate", candidate):
         if not callable(fn):

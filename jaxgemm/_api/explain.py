@@ -15,7 +15,12 @@ from jaxgemm._program.product import Product
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Some lines for each distinct product, pass and layer. Print it."""
+    """What `explain` and `autotune` return. Print it.
+
+    Attributes:
+        heading: The line that names the GPU.
+        products: For each distinct product, pass and layer, its description and its lines.
+    """
 
     heading: str
     products: dict[str, list[str]]
@@ -33,11 +38,27 @@ class Report:
 
 
 def explain(fn: Callable[..., object], *args: object) -> Report:
-    """Prints how each jaxgemm product in `fn(*args)` runs on a GPU, and returns that report.
+    """Prints how each jaxgemm product in `fn(*args)` runs on a GPU.
 
     It gives the shapes, the kernel, why it was chosen, any pass, copy or hand-over to XLA, and the
-    predicted time of each and of all. Nothing runs, so `args` may be `jax.ShapeDtypeStruct`s.
-    With no GPU, it answers for an H100.
+    predicted time of each and of all. For an accelerated function it first says which products
+    were converted, and why others were not. With no GPU, it answers for an H100.
+
+    Args:
+        fn: A function that `jax.jit` can trace. It does not run.
+        *args: Its arguments, where a `jax.ShapeDtypeStruct` may stand for an array.
+
+    Returns:
+        The report that it printed.
+
+    Examples:
+        >>> x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+        >>> report = jaxgemm.explain(jaxgemm.matmul, x, x)
+        On ...:
+        1. ab,bc->ac: bfloat16[4096,4096] x bfloat16[4096,4096] -> bfloat16
+           kernel: ...
+           total: predicted ... us
+           why: the cost model's quickest
     """
     gpu = device.local_gpu()
     heading = f"On this {gpu.name}:" if gpu else f"On an {device.H100.name} (there is no GPU here):"
@@ -50,10 +71,27 @@ def explain(fn: Callable[..., object], *args: object) -> Report:
 
 
 def autotune(fn: Callable[..., object], *args: object) -> Report:
-    """Times every kernel, and XLA, on each jaxgemm product in `fn(*args)`. Returns a report.
+    """Times the kernels, and XLA, on each jaxgemm product in `fn(*args)`, and keeps the winners.
 
-    The winners are used from then on, and saved for later processes. Products that have a winner
-    already are not timed again. `fn` itself does not run; to tune a gradient, pass its function.
+    They are used from then on, and saved for later processes. Products that have a winner already
+    are not timed again. It clears JAX's caches, so that functions jitted before use the winners
+    too. With no GPU it does none of this, and the report says so.
+
+    Args:
+        fn: A function that `jax.jit` can trace. It does not run. To tune a gradient, pass the
+            gradient's function.
+        *args: Its arguments, where a `jax.ShapeDtypeStruct` may stand for an array.
+
+    Returns:
+        A report with each product's winner and its time. Print it.
+
+    Raises:
+        ProfilerBusy: If JAX's profiler, through which it times, is in use.
+
+    Examples:
+        >>> x, w = jnp.ones((24, 136), jnp.bfloat16), jnp.ones((136, 72), jnp.bfloat16)
+        >>> jaxgemm.autotune(jaxgemm.matmul, x, w)
+        <report on 1 products: print it>
     """
     from tqdm import tqdm
 

@@ -39,22 +39,39 @@ def gemm(
 ) -> jax.Array:
     """`activation(alpha * a @ b + beta * c + bias)` in one launch, rounded once.
 
-    `c`, `bias`, `alpha` and `beta` each broadcast to the shape of `a @ b`, and may be traced.
-    See `matmul` for the operands, `precision` and `kernel`.
+    `c`, `bias`, `alpha` and `beta` each broadcast to the shape of `a @ b`, may be traced, and have
+    gradients.
 
     Args:
-        beta: Applies only when `c` is given. Zero ignores NaN and Inf in `c`, as in BLAS.
+        a: `[..., M, K]` or `[K]`, dense or a ScaledArray.
+        b: `[..., K, N]` or `[K]`, dense or a ScaledArray.
+        c: An array to add, such as a residual or an accumulated gradient.
+        alpha: The product's factor.
+        beta: The factor of `c`, if that is given. Zero ignores NaN and Inf in `c`, as in BLAS.
+        bias: A second array to add, usually `[N]`.
         activation: None, "relu", "silu", "gelu" (the tanh form, as `jax.nn.gelu`) or
             "gelu_exact" (the erf form).
         transpose_a: Multiplies by `a.mT`, without a copy.
         transpose_b: Multiplies by `b.mT`, without a copy.
+        precision: As in `matmul`.
         preferred_element_type: The result's dtype. By default it is the expression's in JAX.
+        kernel: As in `matmul`.
         symmetric: A promise that the result equals its own transpose. The result is then its lower
             triangle, mirrored, and a GPU computes only that. A product of an array with its own
             transpose needs no promise, unless it has a `c` or a `bias`.
 
+    Returns:
+        An array with the shape of `a @ b`.
+
     Raises:
         ShapeError: If the shapes do not fit, or a `symmetric` result is not square.
+        TypeError: If `c`, `bias`, `alpha` or `beta` is neither a dense array nor a number.
+        ValueError: If `activation` is unknown, or where `matmul` raises it.
+
+    Examples:
+        >>> x, w = jnp.ones((1, 4)), jnp.ones((2, 4))  # The weight is stored [out, in].
+        >>> jaxgemm.gemm(x, w, bias=jnp.array([1.0, -9.0]), activation="relu", transpose_b=True)
+        Array([[5., 0.]], dtype=float32)
     """
     if activation not in (None, *ACTIVATIONS):
         raise ValueError(

@@ -58,7 +58,7 @@ def orthogonalize(
         TypeError: If `x` does not hold real floats.
         ValueError: If `steps` is negative, or `coefficients` does not fit it.
 
-    Example:
+    Examples:
         >>> x = jax.random.normal(jax.random.key(0), (4, 64, 256))
         >>> values = jnp.linalg.svdvals(jaxgemm.orthogonalize(x))
         >>> bool(0.6 < values.min() and values.max() < 1.3)

@@ -40,11 +40,27 @@ def matmul(
         a: `[..., M, K]` or `[K]`.
         b: `[..., K, N]` or `[K]`. For a weight stored `[N, K]`, pass `w.mT`, which copies nothing.
         precision: As in JAX. "highest" keeps block-scaled operands off the FP8 tensor cores.
-        preferred_element_type: The result's dtype. By default it is JAX's for dense operands,
-            the dense operand's for dense x scaled, and float32 for scaled x scaled.
+        preferred_element_type: The result's dtype. By default it is JAX's for dense operands, and
+            float32 for scaled x scaled. For dense x scaled it is the dense operand's, or float32
+            if that is an 8-bit or integer type.
         out_sharding: As in JAX, for meshes with Explicit axes.
-        kernel: One of `kernels()`, to use instead of the cost model's choice. Raises if that
-            kernel cannot run this product.
+        kernel: One of `kernels()`, to use instead of the cost model's choice.
+
+    Returns:
+        `[..., M, N]`, with the batch axes broadcast. A 1-D operand leaves its axis out.
+
+    Raises:
+        ShapeError: If the summed axes differ, or the batch axes do not broadcast.
+        TypeError: If an operand is no array, such as a list.
+        ValueError: If an operand is a scalar, or `precision` or `kernel` is unknown.
+        CannotRun: If `kernel` cannot run this product. A CPU raises that too.
+
+    Examples:
+        >>> x, w = jnp.ones((1, 64), jnp.bfloat16), jnp.ones((2, 64), jnp.bfloat16)
+        >>> jaxgemm.matmul(x, w.mT)
+        Array([[64, 64]], dtype=bfloat16)
+        >>> jaxgemm.matmul(x, jaxgemm.quantize(w, "mxfp4").mT)
+        Array([[64, 64]], dtype=bfloat16)
     """
     a, b = as_factor(a), as_factor(b)
     axes = matmul_axes(a.shape, b.shape)
@@ -61,9 +77,30 @@ def dot_general(
     *,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`lax.dot_general`, where either operand may be a ScaledArray. See `matmul`.
+    """`lax.dot_general`, where either operand may be a ScaledArray.
 
     Flax layers take it as `dot_general=jaxgemm.dot_general`.
+
+    Args:
+        lhs: The first operand.
+        rhs: The second operand.
+        dimension_numbers: `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
+        precision: As in `matmul`.
+        preferred_element_type: As in `matmul`.
+        out_sharding: As in `matmul`.
+
+    Returns:
+        An array with the batch axes, then the other axes of `lhs`, then those of `rhs`.
+
+    Raises:
+        ShapeError: If an axis is out of range or named twice, or paired axes differ in size.
+        TypeError: If `dimension_numbers` has another form, or an operand is no array.
+        ValueError: If `precision` is unknown.
+
+    Examples:
+        >>> x, w = jnp.ones((1, 4)), jnp.ones((2, 4))
+        >>> jaxgemm.dot_general(x, w, (((1,), (1,)), ((), ())))
+        Array([[4., 4.]], dtype=float32)
     """
     a, b = as_factor(lhs), as_factor(rhs)
     axes = dot_general_axes(dimension_numbers, a.shape, b.shape)
@@ -80,12 +117,33 @@ def einsum(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jnp.einsum`, where any operand may be a ScaledArray. See `matmul` for the options.
+    """`jnp.einsum`, where any operand may be a ScaledArray.
 
-    It takes subscripts and then the operands, or each operand followed by its sublist.
+    It multiplies three or more operands in pairs, and rounds each step to the result's dtype.
 
     Args:
+        subscripts: Such as "bij,jk->bik". In the form with sublists, the first operand.
+        *operands: The operands. In the form with sublists, each is followed by its list of
+            integers, and the result's may come last: `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
+        out: Must be None, as in JAX.
         optimize: As in JAX: the order in which to multiply three or more operands.
+        precision: As in `matmul`.
+        preferred_element_type: As in `matmul`.
+        out_sharding: As in `matmul`.
+
+    Returns:
+        An array with the axes that the subscripts give the result.
+
+    Raises:
+        ShapeError: If axes with one label differ in size, other than by a size of 1.
+        TypeError: If an operand is no array.
+        ValueError: If the subscripts do not fit the operands, or `precision` is unknown.
+        NotImplementedError: If `out` is given.
+
+    Examples:
+        >>> queries, keys = jnp.ones((2, 8, 4, 16)), jnp.ones((2, 6, 4, 16))
+        >>> jaxgemm.einsum("bqhd,bkhd->bhqk", queries, keys).shape
+        (2, 4, 8, 6)
     """
     if out is not None:
         raise NotImplementedError("einsum takes no `out`, and neither does JAX's. Use its result.")

@@ -26,6 +26,7 @@ def quantize(
     """Converts an array to a block-scaled format.
 
     Values saturate. A block of zeros stays zero, and one that holds NaN or Inf decodes to NaN.
+    Sizes need not be multiples of the block. It has no derivative.
 
     Args:
         x: A floating-point array. A 1-D array is one row; float64 is rounded to float32 first.
@@ -36,6 +37,21 @@ def quantize(
             "nearest" (the default) or "up", which makes each scale a power of two.
         zero_points: For integer formats: whether each block's codes span its own range, instead
             of one that is symmetric about zero.
+
+    Returns:
+        A ScaledArray with the shape of `x`.
+
+    Raises:
+        TypeError: If `x` does not hold real floats, or is quantized already.
+        ValueError: If `format` is unknown, does not take that `scale_rounding` or `zero_points`,
+            or `axis` is not one of the last two.
+
+    Examples:
+        >>> q = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+        >>> q
+        ScaledArray('mxfp4', shape=(2, 64))
+        >>> q.scales.shape  # One for each 32 values.
+        (2, 2)
     """
     spec = find_format(format)
     rounding = spec.roundings[0] if scale_rounding is None else scale_rounding
@@ -78,11 +94,24 @@ def quantized(
 def prepare(q: ScaledArray, *, layout: int | None = None) -> ScaledArray:
     """Lays a weight out for the kernels that multiply it by bf16 or f16 activations.
 
-    The result has the same numbers and size, and works wherever `q` does. Its leaves are private:
-    read it through `.values` and `.scales`. Leaves on the host stay there.
+    Call it once for a weight that is used many times. `load_weights` and `quantize_weights` return
+    prepared weights.
 
     Args:
+        q: The weight. Leaves on the host stay there.
         layout: 2 by default. Pass 1 only to build the target for a checkpoint that holds it.
+
+    Returns:
+        A ScaledArray with the same numbers and size, which works wherever `q` does. Its leaves
+            are private: read it through `.values` and `.scales`.
+
+    Raises:
+        TypeError: If `q` is no ScaledArray.
+        ValueError: If its format has no such `layout`.
+
+    Examples:
+        >>> jaxgemm.prepare(jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4"))
+        ScaledArray('mxfp4', shape=(2, 64), prepared)
     """
     if not isinstance(q, ScaledArray):
         raise TypeError(
@@ -102,7 +131,23 @@ def find_layout(format: Format, layout: int | None) -> Layout:
 
 
 def dequantize(q: ScaledArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """Decodes a ScaledArray: its values times their scales in float32, then rounded to `dtype`."""
+    """Decodes a ScaledArray: its values times their scales in float32, then rounded to `dtype`.
+
+    Args:
+        q: The array to decode.
+        dtype: A floating-point dtype.
+
+    Returns:
+        A dense array with the shape of `q`.
+
+    Raises:
+        TypeError: If `q` is no ScaledArray, or `dtype` is no floating-point type.
+
+    Examples:
+        >>> q = jaxgemm.quantize(jnp.array([0.6, 2.9, -6.0]), "mxfp4")
+        >>> jaxgemm.dequantize(q)
+        Array([ 0.5,  3. , -6. ], dtype=float32)
+    """
     if not isinstance(q, ScaledArray):
         raise TypeError(f"`dequantize` takes a ScaledArray, not {type(q).__name__}.")
     dtype = jax.dtypes.canonicalize_dtype(dtype)

@@ -36,13 +36,30 @@ def ragged_dot(
 ) -> jax.Array:
     """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
 
-    Rows past the last group give zeros. See `matmul` for the options.
+    The sizes stay on the device, so changing them recompiles nothing.
 
     Args:
         lhs: `[M, K]`. A ScaledArray has its blocks along K.
         rhs: `[G, K, N]`. For scaled weights stored `[G, N, K]`, pass `w.mT`.
         group_sizes: `[G]` integers. A negative count is 0, and no group reaches past row M.
+        precision: As in `matmul`.
+        preferred_element_type: As in `matmul`.
         group_offset: Must be None, as in JAX.
+        out_sharding: As in `matmul`.
+
+    Returns:
+        `[M, N]`. Rows past the last group are zeros.
+
+    Raises:
+        ShapeError: If the shapes do not fit.
+        TypeError: If `group_sizes` does not hold integers.
+        ValueError: If the blocks of `lhs` lie along M, or `precision` is unknown.
+        NotImplementedError: If `group_offset` is given.
+
+    Examples:
+        >>> rows, weights = jnp.ones((4, 8)), jnp.ones((2, 8, 8)).at[1].set(2)
+        >>> jaxgemm.ragged_dot(rows, weights, jnp.array([1, 2]))[:, 0]
+        Array([ 8., 16., 16.,  0.], dtype=float32)
     """
     a, b = as_factor(lhs), as_factor(rhs)
     sizes = checked_sizes(a, b, group_sizes, group_offset)

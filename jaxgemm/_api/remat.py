@@ -22,7 +22,24 @@ PRODUCTS = {
 
 
 def dots_saveable(primitive: Primitive, *args: object, **params: object) -> bool:
-    """A policy for `jax.checkpoint`: saves the results of jaxgemm's products, and of JAX's own."""
+    """A policy for `jax.checkpoint`: saves the results of jaxgemm's products, and of JAX's own.
+
+    Pass the function itself as `policy`. JAX calls it for each operation.
+
+    Args:
+        primitive: The operation's primitive.
+        *args: The types of its operands.
+        **params: Its parameters.
+
+    Returns:
+        Whether the operation's result may be saved for the backward pass.
+
+    Examples:
+        >>> def loss(w):
+        ...     return jnp.square(jaxgemm.matmul(jnp.ones((1, 2)), w)).sum()
+        >>> jax.grad(jax.checkpoint(loss, policy=jaxgemm.dots_saveable))(jnp.ones(2))
+        Array([4., 4.], dtype=float32)
+    """
     is_jaxs_own = jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
     return is_jaxs_own or primitive in PRODUCTS
 
@@ -31,6 +48,23 @@ def remat_policy(policy: Callable[..., bool]) -> Callable[..., bool]:
     """A policy for `jax.checkpoint` that treats jaxgemm's products as `policy` does `dot_general`.
 
     A grouped product counts as one with a batch axis.
+
+    Args:
+        policy: One of `jax.checkpoint_policies`, or a function like them.
+
+    Returns:
+        The new policy. Under `jax_remat3`, JAX asks no policy about jaxgemm's products, so this
+            is `policy` itself, with a warning if that saves products.
+
+    Raises:
+        TypeError: If `policy` is no function.
+
+    Examples:
+        >>> def loss(w):
+        ...     return jnp.square(jaxgemm.matmul(jnp.ones((1, 2)), w)).sum()
+        >>> policy = jaxgemm.remat_policy(jax.checkpoint_policies.dots_with_no_batch_dims_saveable)
+        >>> jax.grad(jax.checkpoint(loss, policy=policy))(jnp.ones(2))
+        Array([4., 4.], dtype=float32)
     """
     if not callable(policy):
         raise TypeError(f"`policy` must be one of `jax.checkpoint_policies`, not {policy!r}.")

@@ -29,11 +29,31 @@ def scaled_matmul(
     *,
     precision: PrecisionLike = None,
 ) -> jax.Array:
-    """Multiplies `lhs[..., M, K]` by `rhs[..., N, K]`, each with scales for blocks along K.
+    """`jax.nn.scaled_matmul`: the product of two arrays, each with scales for its blocks along K.
 
-    Scales are plain, `[..., rows, blocks]`, or as `swizzle_scales` returns them. Where the dtypes
-    and `ceil(K / block)` match a float format, its block applies and its kernels run. Other
-    scales must divide K evenly, as in JAX, and such an operand is decoded to float32 first.
+    Where the dtypes and `ceil(K / block)` match a float format, its block applies and its kernels
+    run. Other scales must divide K evenly, as in JAX, and such an operand is decoded to float32
+    first.
+
+    Args:
+        lhs: `[..., M, K]`, the narrow values.
+        rhs: `[..., N, K]`, with the same batch axes.
+        lhs_scales: `[..., M, blocks]`. A format's scales may also be swizzled by `swizzle_scales`.
+        rhs_scales: `[..., N, blocks]`, likewise.
+        preferred_element_type: The result's dtype.
+        precision: As in `matmul`.
+
+    Returns:
+        `[..., M, N]`.
+
+    Raises:
+        ValueError: If the operands' shapes do not fit each other or their scales, or `precision`
+            is unknown.
+
+    Examples:
+        >>> a = jaxgemm.quantize(jnp.ones((1, 64)), "mxfp8")
+        >>> jaxgemm.scaled_matmul(a.values, a.values, a.scales, a.scales)
+        Array([[64.]], dtype=float32)
     """
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     if min(lhs.ndim, rhs.ndim) < 2 or len({(x.shape[:-2], x.shape[-1]) for x in (lhs, rhs)}) > 1:

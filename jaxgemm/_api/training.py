@@ -33,22 +33,51 @@ from jaxgemm._spec.precision import Precision, resolve_precision
 
 
 def quantized_dot_general(recipe: str) -> Callable[..., jax.Array]:
-    """Returns a `lax.dot_general` whose product and gradients run on FP8 tensor cores.
+    """Makes a `lax.dot_general` whose product and gradients run on FP8 tensor cores.
 
-    It takes dense floating-point arrays, with the weight as `rhs`, and saves only their 8-bit
-    forms for the backward pass. It keeps no state, and differentiates once, in reverse mode.
+    That function saves only its operands' 8-bit forms for the backward pass. It keeps no state,
+    and differentiates once, in reverse mode. Flax layers take it as `dot_general=`.
 
     Args:
         recipe: "fp8_block" (1x128 blocks, and 128x128 for weights) or "mxfp8".
+
+    Returns:
+        A function with the signature of `lax.dot_general`. It takes the weight as `rhs`, and
+            raises a TypeError unless both operands are dense floating-point arrays.
+
+    Raises:
+        ValueError: If `recipe` is unknown.
+
+    Examples:
+        >>> dot_general = jaxgemm.quantized_dot_general("fp8_block")
+        >>> x, w = jnp.ones((1, 128), jnp.bfloat16), jnp.ones((128, 2), jnp.bfloat16)
+        >>> dot_general(x, w, (((1,), (0,)), ((), ())))
+        Array([[128, 128]], dtype=bfloat16)
     """
     return _instance(_QuantizedDotGeneral, find_recipe(recipe).name)
 
 
 def quantized_ragged_dot(recipe: str) -> Callable[..., jax.Array]:
-    """Returns a `lax.ragged_dot` that is quantized as `quantized_dot_general(recipe)` is.
+    """Makes a `lax.ragged_dot` that is quantized as `quantized_dot_general(recipe)` is.
 
     The weights' gradient starts from the 8-bit rows that the forward pass keeps. With "mxfp8" or
     `precision="highest"`, its other factor is not quantized.
+
+    Args:
+        recipe: "fp8_block" or "mxfp8".
+
+    Returns:
+        A function with the signature of `lax.ragged_dot`. It raises a TypeError unless both
+            operands are dense floating-point arrays.
+
+    Raises:
+        ValueError: If `recipe` is unknown.
+
+    Examples:
+        >>> ragged_dot = jaxgemm.quantized_ragged_dot("fp8_block")
+        >>> rows, weights = jnp.ones((4, 128)), jnp.ones((2, 128, 128)).at[1].set(2)
+        >>> ragged_dot(rows, weights, jnp.array([1, 3]))[:, 0]
+        Array([128., 256., 256., 256.], dtype=float32)
     """
     return _instance(_QuantizedRaggedDot, find_recipe(recipe).name)
 

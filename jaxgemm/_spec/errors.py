@@ -2,7 +2,7 @@
 
 
 class ShapeError(TypeError, ValueError):
-    """JAX raises both types for shapes that do not fit, so callers may catch either."""
+    """The shapes do not fit. JAX raises both base types for that, so callers may catch either."""
 
 
 class CannotRun(ValueError):

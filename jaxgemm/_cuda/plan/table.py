@@ -47,5 +47,14 @@ def kernel_table() -> dict[str, Kernel]:
 
 
 def kernels() -> tuple[str, ...]:
-    """The names that `kernel=` takes, each `<oldest GPU>_<family>_<tile rows>x<tile columns>`."""
+    """Lists the kernels that `matmul` and `gemm` take as `kernel=`.
+
+    Returns:
+        Their names, each `<oldest GPU>_<family>_<tile rows>x<tile columns>`. They are the same on
+            every device.
+
+    Examples:
+        >>> jaxgemm.kernels()
+        (...'sm90_half_128x256', ...)
+    """
     return tuple(name for name, kernel in _rows().items() if not kernel.is_for_layers)
