@@ -24,24 +24,33 @@ Leaf = np.ndarray | jax.Array | jax.ShapeDtypeStruct | Quantized
 def load_safetensors(
     path: str | os.PathLike[str], *, swizzled_scales: bool | None = None
 ) -> dict[str, Any]:
-    """Reads a safetensors file, an index, or a model folder with its shards and config.
+    """Reads a checkpoint onto the host, with each quantized weight as a ScaledArray.
 
-    Each quantized weight becomes one ScaledArray `[..., out, in]`, keyed `<prefix>.weight` (for
-    gpt-oss, the name before `_blocks` or `.blocks`). Fused experts keep the name and shape of
-    their unquantized tensor. Every other tensor is a NumPy array. A weight that `quantize_weights`
-    wrapped comes back in its wrapper.
-
-    The leaves stay on the host, read-only and mapped from the file, until `jax.device_put` places
-    them. 4-bit and packed values are unpacked into memory: `load_weights` avoids that.
+    The leaves are read-only and mapped from the file, until `jax.device_put` places them. 4-bit
+    and packed values are unpacked into memory: `load_weights` avoids that.
 
     Args:
+        path: A safetensors file, an index, or a model's folder with its shards and config.
         swizzled_scales: Whether another library stored its NVFP4 scales in 128x4 tiles, which a
             file does not record. None reads them as plain, and raises where they may not be.
 
+    Returns:
+        The tensors by name. Each quantized weight is one ScaledArray `[..., out, in]`, keyed
+            `<prefix>.weight` (for gpt-oss, the name before `_blocks` or `.blocks`). Fused experts
+            keep the name and shape of their unquantized tensor. Every other tensor is a NumPy
+            array. What `save_safetensors` wrote comes back under its name, a `Packed` as one.
+
     Raises:
-        FileNotFoundError: The path or a shard is missing.
-        ValueError: A file is damaged, a scale tensor is missing, or the scheme is unknown
+        FileNotFoundError: If the path or a shard is missing.
+        ValueError: If a file is damaged, a scale tensor is missing, or the scheme is unknown
             or ambiguous.
+
+    Examples:
+        >>> w = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+        >>> jaxgemm.save_safetensors("example.safetensors", {"w": w, "b": jnp.zeros(2)})
+        >>> tensors = jaxgemm.load_safetensors("example.safetensors")
+        >>> tensors["w"], tensors["b"]
+        (ScaledArray('mxfp4', shape=(2, 64)), array([0., 0.], dtype=float32))
     """
     path = Path(path).expanduser()
     entries = open_checkpoint(path, swizzled_scales)
@@ -52,8 +61,21 @@ def load_safetensors(
 def save_safetensors(path: str | os.PathLike[str], tensors: object) -> None:
     """Writes a pytree of arrays and ScaledArrays to one file, which loads again bit for bit.
 
-    Each is named by its key path, joined with dots; an NNX variable's `value` is left out. The file
-    appears whole or not at all. Prepared arrays are written in their plain form.
+    Args:
+        path: The file, which appears whole or not at all. It replaces any that is there.
+        tensors: A pytree of arrays, numbers and quantized weights. Each is named by its key path,
+            joined with dots; an NNX variable's `value` is left out. Prepared arrays are written
+            in their plain form, and random keys as their `key_data`.
+
+    Raises:
+        TypeError: If a leaf is abstract or none of those, or `tensors` is a lone array.
+        ValueError: If two paths give the same name.
+
+    Examples:
+        >>> w = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+        >>> jaxgemm.save_safetensors("example.safetensors", {"up": {"w": w, "b": jnp.zeros(2)}})
+        >>> sorted(jaxgemm.load_safetensors("example.safetensors"))
+        ['up.b', 'up.w']
     """
     if isinstance(tensors, Mapping):  # JAX would sort a dict, and knows few other mappings.
         branches = (leaves_with_paths({key: x}) for key, x in tensors.items())

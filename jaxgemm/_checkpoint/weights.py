@@ -35,6 +35,7 @@ def load_weights(
     numbers 32 bits hold exactly, is placed.
 
     Args:
+        path: A safetensors file, an index, or a model's folder with its shards and config.
         like: A pytree, which may be abstract. The result is that tree, with each leaf read from the
             name that `save_safetensors` gives it. A dense leaf takes a quantized weight of its
             shape, or a tensor that its dtype can hold. Other tensors are left unread.
@@ -45,9 +46,22 @@ def load_weights(
             placed as its leaf of `like` is, or else on the default device.
         swizzled_scales: As in `load_safetensors`.
 
+    Returns:
+        The tensors by name, or else a tree with the structure of `like` or of `convert`'s result.
+
     Raises:
-        ValueError: As `load_safetensors` does, or naming all of `like` that is missing or differs.
-            Or naming a quantized weight, and the operation of `convert` that it cannot take.
+        FileNotFoundError: If the path or a shard is missing.
+        TypeError: If `convert` is no function.
+        ValueError: Where `load_safetensors` raises it, if leaves of `like` are missing or differ,
+            or if `convert` does to a quantized weight what it cannot take. It names them.
+
+    Examples:
+        >>> w = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+        >>> jaxgemm.save_safetensors("example.safetensors", {"up.weight": w})
+        >>> jaxgemm.load_weights("example.safetensors")
+        {'up.weight': ScaledArray('mxfp4', shape=(2, 64), prepared)}
+        >>> jaxgemm.load_weights("example.safetensors", convert=lambda t: {"w": t["up.weight"].T})
+        {'w': ScaledArray('mxfp4', shape=(64, 2), prepared).mT}
     """
     path = Path(path).expanduser()
     if convert is not None and not callable(convert):

@@ -33,7 +33,8 @@ class ScaledArray(NoArray):
     """Narrow values, with a scale for each block of them. `quantize` makes one from an array.
 
     The blocked axis is stored last. `.mT` is a view that moves no data, so a weight stored
-    `[N, K]` is used as `matmul(x, w.mT)`. Axes before the last two are batch axes of every leaf.
+    `[N, K]` is used as `x @ w.mT`. It is a pytree, and axes before the last two are batch axes of
+    every leaf. It takes `@`, indexing and iteration. For other arithmetic, `dequantize` it.
 
     Args:
         values: `[..., rows, cols]`, or one row, in the format's element type. Not padded.
@@ -42,6 +43,18 @@ class ScaledArray(NoArray):
         tensor_scale: For "nvfp4": a float32 factor for each matrix, or for each row.
         zero_points: For integer formats: int8, shaped like `scales`. A value is then
             `scale * (code - zero_point)`.
+
+    Raises:
+        TypeError: If a part is no array, or has a dtype that the format does not take.
+        ValueError: If `format` is unknown or has no such part, or the parts' shapes do not fit.
+
+    Examples:
+        >>> values, scales = jnp.ones((2, 128), jnp.float8_e4m3fn), jnp.array([[0.5], [2.0]])
+        >>> w = jaxgemm.ScaledArray(values, scales, "fp8_1x128")
+        >>> w.shape, w.mT.shape, w.nbytes
+        ((2, 128), (128, 2), 264)
+        >>> jnp.ones((1, 128), jnp.bfloat16) @ w.mT
+        Array([[64, 256]], dtype=bfloat16)
     """
 
     __slots__ = ("_blocks", "_dense_dtype", "_transposed")
@@ -112,27 +125,32 @@ class ScaledArray(NoArray):
 
     @property
     def tensor_scale(self) -> Leaf | None:
+        """For NVFP4, a float32 factor for each matrix or each stored row. None counts as 1."""
         return self._blocks.tensor_scale
 
     @property
     def zero_points(self) -> Leaf | None:
-        """They have the shape of the scales. None counts as zeros."""
+        """For integer formats, int8 in the shape of the scales. None counts as zeros."""
         return self._blocks.zero_points
 
     @property
     def format(self) -> str:
+        """The format's name, as `quantize` takes it."""
         return self._blocks.format.name
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the dense array that it stands for."""
         return oriented(self._blocks.shape, self._transposed)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._blocks.ndim
 
     @property
     def size(self) -> int:
+        """The number of values, without their scales."""
         return math.prod(self.shape)
 
     @property
@@ -145,14 +163,14 @@ class ScaledArray(NoArray):
 
     @property
     def mT(self) -> "ScaledArray":
-        """A view with the last two axes swapped."""
+        """A view with the last two axes swapped. With one axis, it raises a ValueError."""
         if self.ndim < 2:
             raise ValueError(f"`.mT` needs at least two axes, but the shape is {self.shape}.")
         return self._with(self._blocks, not self._transposed)
 
     @property
     def T(self) -> "ScaledArray":
-        """`.mT` for two axes. As in NumPy, one axis stays as it is."""
+        """`.mT` for two axes. As in NumPy, one axis stays as it is. More raise a ValueError."""
         if self.ndim > 2:
             raise ValueError(
                 f"`.T` would reverse all the axes of {self.shape}, but the blocked one must stay "
@@ -163,13 +181,45 @@ class ScaledArray(NoArray):
     def partition_specs(self, spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> "ScaledArray":
         """Turns a spec for this shape into a spec for each leaf, for `device_put` and `shard_map`.
 
-        Raises if the split would cut a block.
+        Args:
+            spec: How to split the axes of `.shape`.
+            mesh: The mesh whose axes it names.
+
+        Returns:
+            A ScaledArray whose leaves are PartitionSpecs.
+
+        Raises:
+            TypeError: If `spec` is no PartitionSpec.
+            ValueError: If the split would cut a block, or `spec` has too many entries.
+
+        Examples:
+            >>> w = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+            >>> mesh = jax.make_mesh((1,), ("model",))
+            >>> with jax.set_mesh(mesh):
+            ...     placed = jax.device_put(w, w.partition_specs(jax.P("model", None), mesh))
+            >>> placed.values.sharding.spec == jax.P("model", None)
+            True
         """
         specs = leaf_specs(self._checked_blocks(), self._transposed, spec, mesh)
         return self._with(specs, self._transposed)
 
     def __getitem__(self, index: object) -> "ScaledArray":
-        """Indexes as NumPy does. An index that would cut a block's start off raises."""
+        """Indexes as NumPy does, and keeps every number as it is.
+
+        Args:
+            index: Integers, slices, integer arrays, None or `...`. The blocked axis takes only a
+                slice with step 1 that starts where a block does, or in a "_row" format any slice.
+
+        Returns:
+            A ScaledArray. "fp8_128x128" becomes "fp8_1x128" if its blocks of rows are cut.
+
+        Raises:
+            IndexError: If the blocked axis cannot take its index, or an integer is out of bounds.
+
+        Examples:
+            >>> jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")[0, 32:]
+            ScaledArray('mxfp4', shape=(32,))
+        """
         blocks = not_reduced(self._checked_blocks())
         return self._with(*index_blocks(blocks, self._transposed, index))
 
@@ -200,6 +250,18 @@ class ScaledArray(NoArray):
         return ScaledArray.tree_unflatten, (static, [leaf for _, leaf in keyed_leaves])
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Leaf]], _Static]:
+        """Takes the array apart, for `jax.tree` and `pickle`.
+
+        Returns:
+            The leaves, each with its key, and the static data. The keys tell a transposed or
+                prepared array from a plain one.
+
+        Examples:
+            >>> q = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+            >>> keyed_leaves, static = q.mT.tree_flatten_with_keys()
+            >>> [key.name for key, leaf in keyed_leaves if leaf is not None]
+            ['transposed_values', 'transposed_scales']
+        """
         # Orientation and layout are in the key paths: checkpoints keep those, not the static data.
         prefix = "transposed_" if self._transposed else ""
         blocks = self._blocks
@@ -214,6 +276,25 @@ class ScaledArray(NoArray):
 
     @classmethod
     def tree_unflatten(cls, static: _Static, leaves: Iterable[Leaf]) -> "ScaledArray":
+        """Puts an array together again, for `jax.tree` and `pickle`.
+
+        Args:
+            static: The static data from `tree_flatten_with_keys`.
+            leaves: The leaves, without their keys.
+
+        Returns:
+            The ScaledArray.
+
+        Raises:
+            ValueError: If a later release prepared it in a layout that this one lacks, or
+                `shard_map` has cut its blocks.
+
+        Examples:
+            >>> q = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+            >>> keyed_leaves, static = q.tree_flatten_with_keys()
+            >>> jaxgemm.ScaledArray.tree_unflatten(static, [leaf for key, leaf in keyed_leaves])
+            ScaledArray('mxfp4', shape=(2, 64))
+        """
         format, transposed, *rest = static
         dense_dtype = np.dtype(rest.pop()) if rest and isinstance(rest[-1], str) else None
         if rest and rest[0] > Layout.V2:

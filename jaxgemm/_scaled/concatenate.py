@@ -20,9 +20,24 @@ _REQUANTIZE = "Join the dense arrays and quantize the result instead."
 def concatenate(arrays: Sequence[ScaledArray], axis: int) -> ScaledArray:
     """Joins ScaledArrays along an existing axis, keeping every number as it is.
 
-    The result has the largest blocks that hold all the parts: "fp8_128x128" becomes "fp8_1x128"
-    where a seam would fall inside a block of rows. NVFP4's tensor scale becomes one a row. A seam
-    inside a block of the blocked axis raises. The result is prepared if any part is.
+    Args:
+        arrays: One or more, blocked along the same axis, whose shapes differ only along `axis`.
+        axis: The axis to join them along.
+
+    Returns:
+        A ScaledArray with the largest blocks that hold all the parts: "fp8_128x128" becomes
+            "fp8_1x128" where a seam would fall inside a block of rows. Joined rows of NVFP4 get
+            a tensor scale each. The result is prepared if any part is.
+
+    Raises:
+        TypeError: If `arrays` is empty, or one of them is no ScaledArray.
+        ValueError: If their shapes or blocked axes differ, or no one format holds them exactly,
+            as when a seam falls inside a block of the blocked axis.
+
+    Examples:
+        >>> q = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+        >>> jaxgemm.concatenate([q, q], axis=0)
+        ScaledArray('mxfp4', shape=(4, 64))
     """
     arrays = list(arrays)
     axis = _stored_axis(arrays, as_axis(axis))
@@ -48,9 +63,20 @@ def stack(arrays: Sequence[ScaledArray]) -> ScaledArray:
 
     It makes the layers of a `scan`, or the experts of `moe`, from a checkpoint's matrices.
 
+    Args:
+        arrays: One or more, blocked along the same axis.
+
+    Returns:
+        A ScaledArray with one more axis.
+
     Raises:
-        TypeError: One of `arrays` is no ScaledArray.
-        ValueError: Their shapes or blocked axes differ, or no one format holds them all.
+        TypeError: If `arrays` is empty, or one of them is no ScaledArray.
+        ValueError: If their shapes or blocked axes differ, or no one format holds them all.
+
+    Examples:
+        >>> q = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+        >>> jaxgemm.stack([q, q, q])
+        ScaledArray('mxfp4', shape=(3, 2, 64))
     """
     arrays = list(arrays)
     if not arrays or not all(isinstance(array, ScaledArray) for array in arrays):

@@ -15,6 +15,7 @@ class NoArray:
         )
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raises a TypeError, since a quantized weight does not convert implicitly."""
         raise TypeError(self._explanation())
 
     __array__ = __add__ = __radd__ = __mul__ = __rmul__ = __truediv__ = __neg__ = _refuse
@@ -22,4 +23,5 @@ class NoArray:
 
     @property
     def dtype(self) -> NoReturn:
+        """Raises an AttributeError, since a quantized weight does not convert implicitly."""
         raise AttributeError(self._explanation())

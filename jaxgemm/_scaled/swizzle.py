@@ -23,9 +23,20 @@ def swizzled_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def swizzle_scales(scales: ArrayLike) -> jax.Array:
-    """Rearranges scales `[..., R, C]` as `[..., ceil(R / 128), ceil(C / 4), 32, 16]`.
+    """Rearranges scales into the 32x4x4 layout of Blackwell's libraries.
 
-    Ragged shapes are padded with zero bytes.
+    Args:
+        scales: `[..., R, C]`, with C blocks in each of R rows.
+
+    Returns:
+        `[..., ceil(R / 128), ceil(C / 4), 32, 16]`. Ragged shapes are padded with zero bytes.
+
+    Raises:
+        ValueError: If `scales` has fewer than two axes.
+
+    Examples:
+        >>> jaxgemm.swizzle_scales(jnp.ones((200, 6), jnp.uint8)).shape
+        (2, 2, 32, 16)
     """
     scales = jnp.asarray(scales)
     if scales.ndim < 2:
@@ -42,7 +53,23 @@ def _swizzle(scales: jax.Array) -> jax.Array:
 
 
 def unswizzle_scales(swizzled: ArrayLike, shape: Sequence[int]) -> jax.Array:
-    """Undoes `swizzle_scales`. `shape` is that of the plain scales; its batch axes are optional."""
+    """Undoes `swizzle_scales`.
+
+    Args:
+        swizzled: `[..., ceil(R / 128), ceil(C / 4), 32, 16]`.
+        shape: That of the plain scales, `(..., R, C)`. Its batch axes may be left out.
+
+    Returns:
+        `[..., R, C]`, without the padding.
+
+    Raises:
+        ValueError: If scales of that `shape` do not swizzle to the shape of `swizzled`.
+
+    Examples:
+        >>> swizzled = jaxgemm.swizzle_scales(jnp.array([[1, 2, 3]], jnp.uint8))
+        >>> jaxgemm.unswizzle_scales(swizzled, (1, 3))
+        Array([[1, 2, 3]], dtype=uint8)
+    """
     swizzled = jnp.asarray(swizzled)
     batch = swizzled.shape[:-4]
     plain = (*batch, *shape) if len(shape) == 2 else tuple(shape)
