@@ -75,7 +75,7 @@ def linear_cross_entropy(
         logsumexp(logits) - (1 - label_smoothing) * logits[label]
         - label_smoothing * mean(logits) + z_loss * logsumexp(logits) ** 2
 
-    It differentiates once, in reverse mode. See `matmul` for `precision`.
+    It differentiates once, in reverse mode.
 
     Args:
         x: `[..., d]`. It and a dense `w` are promoted as in `x @ w`, so cast both to bfloat16.
@@ -86,11 +86,28 @@ def linear_cross_entropy(
         reduction: "none" gives each token's loss, and "sum" their sum. "mean" divides that by the
             sum of the weights, and gives 0 if that is 0. Those two need at most 2 GiB of temporary
             memory, and "none" needs 2 bytes a logit on all but small heads.
-        softcap: First maps the logits to `softcap * tanh(logits / softcap)`.
+        softcap: Above 0. First maps the logits to `softcap * tanh(logits / softcap)`.
+        z_loss: The factor above, 0 or more.
+        label_smoothing: The share above, from 0 to 1.
         recipe: Quantizes the operands, as `quantized_dot_general` does.
+        precision: As in `matmul`.
 
-    Example:
-        loss = jaxgemm.linear_cross_entropy(hidden, table.T, targets, reduction="mean")
+    Returns:
+        A float32 array with the labels' shape, or with "sum" or "mean" a scalar.
+
+    Raises:
+        ShapeError: If the shapes do not fit, or `d` or `V` is 0.
+        TypeError: If `labels` does not hold integers, `x`, `bias` or a dense `w` does not hold
+            floats of 16 bits or more, or `softcap`, `z_loss` or `label_smoothing` is traced.
+        ValueError: If one of those three is out of range, or `reduction`, `recipe` or `precision`
+            is unknown.
+
+    Examples:
+        >>> hidden, table = jnp.ones((3, 64), jnp.bfloat16), jnp.zeros((100, 64), jnp.bfloat16)
+        >>> labels = jnp.array([7, 42, -1])  # The last token is padding.
+        >>> loss = jaxgemm.linear_cross_entropy(hidden, table.T, labels, reduction="mean")
+        >>> print(f"{loss:.2f}")  # All 100 words are equally likely, and this is log(100).
+        4.61
     """
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ValueError(f"Unknown reduction {reduction!r}. Use 'none', 'sum' or 'mean'.")

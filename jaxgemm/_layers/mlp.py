@@ -47,20 +47,41 @@ def mlp(
 ) -> jax.Array:
     """`(activation(x @ gate) * (x @ up)) @ down + residual`.
 
-    The hidden rows and the result have `x`'s dtype, to which dense weights are cast. A ScaledArray
-    is used as it is, and has no gradient. See `matmul` for `precision` and `out_sharding`.
+    The hidden rows have `x`'s dtype, to which dense weights are cast. A ScaledArray is used as it
+    is, and has no gradient. All else differentiates once, in reverse mode.
 
     Args:
-        x: `[..., d]`.
+        x: `[..., d]`. The layer is fused only in bfloat16.
         gate: `[d, n]`. With None, the layer is `activation(x @ up) @ down + residual`.
         up: `[d, n]`.
         down: `[n, d_out]`.
-        activation: "silu", "gelu" (the tanh form), "gelu_exact" (the erf form), "relu", "gpt_oss",
-            which is `g * sigmoid(1.702 * g) * (u + 1)`, or a function `(g, u) -> hidden`.
-        limit: First caps `g` from above, and `u` on both sides.
+        activation: "silu", "gelu" (the tanh form), "gelu_exact" (the erf form) or "relu". With a
+            gate, also "gpt_oss", which is `g * sigmoid(1.702 * g) * (u + 1)`, or a function
+            `(g, u) -> hidden`.
+        limit: A positive number, which needs a gate. First caps `g` from above, and `u` on both
+            sides.
         biases: The gate's, up's and down's, any of them None.
         residual: Broadcasts to the result, and promotes it as `c` does in `gemm`.
         recipe: Quantizes the activations and the dense weights, as `quantized_dot_general` does.
+        precision: As in `matmul`.
+        out_sharding: As in `matmul`.
+
+    Returns:
+        `[..., d_out]`, in `x`'s dtype unless `residual` promotes it.
+
+    Raises:
+        ShapeError: If the shapes do not fit.
+        TypeError: If `x`, a bias or a dense weight does not hold floats of 16 bits or more,
+            `biases` is no triple, or `limit` is traced.
+        ValueError: If `activation`, `recipe` or `precision` is unknown, `limit` is not positive,
+            or an option needs a gate and there is none.
+
+    Examples:
+        >>> x = jnp.ones((8, 64), jnp.bfloat16)
+        >>> gate, up, down = jnp.ones((64, 128)), jnp.ones((64, 128)), jnp.ones((128, 64))
+        >>> y = jaxgemm.mlp(x, gate, up, down, residual=x)
+        >>> y.shape, y.dtype.name
+        ((8, 64), 'bfloat16')
     """
     function = Activation.checked(activation, limit, gate is not None)
     options = Options.checked(function, recipe, precision, out_sharding)

@@ -53,13 +53,36 @@ def moe(
 ) -> jax.Array:
     """Sends each row of `x` to its experts, and sums their `mlp` results times its scores.
 
-    No token is dropped. Weights and biases have a leading axis of E experts. See `mlp` for those
-    and for the options.
+    No token is dropped, and the routing stays on the device. The weights are used as in `mlp`.
 
     Args:
-        x: `[..., d]`.
+        x: `[..., d]`. The layer is fused only in bfloat16.
         experts: `[..., k]` integers, which may repeat. One outside `[0, E)` adds nothing.
-        scores: `[..., k]`.
+        scores: `[..., k]`, the factor of each chosen expert's result.
+        gate: `[E, d, n]`, or None for experts without a gate.
+        up: `[E, d, n]`.
+        down: `[E, n, d_out]`.
+        activation: As in `mlp`.
+        limit: As in `mlp`.
+        biases: As in `mlp`, each with a leading axis of E.
+        recipe: As in `mlp`.
+        precision: As in `matmul`.
+        out_sharding: As in `matmul`.
+
+    Returns:
+        `[..., d_out]`, in `x`'s dtype.
+
+    Raises:
+        ShapeError: If the shapes do not fit, or E is 0.
+        TypeError: If `experts` does not hold integers or `scores` floats, or where `mlp` raises it.
+        ValueError: Where `mlp` raises it.
+
+    Examples:
+        >>> x, router = jnp.ones((8, 64), jnp.bfloat16), jnp.ones((64, 4), jnp.bfloat16)
+        >>> gate = up = down = jnp.ones((4, 64, 64), jnp.bfloat16)
+        >>> logits, experts = jax.lax.top_k(x @ router, 2)
+        >>> jaxgemm.moe(x, experts, jax.nn.softmax(logits), gate, up, down).shape
+        (8, 64)
     """
     function = Activation.checked(activation, limit, gate is not None)
     options = Options.checked(function, recipe, precision, out_sharding)

@@ -23,21 +23,38 @@ def accelerate(
     weights: int | Sequence[int] = 0,
     where: Where | None = None,
 ) -> Model:
-    """`fn`, with its products of data and a weight on jaxgemm. `explain` lists them.
+    """`fn`, with its products on jaxgemm where that gains. `explain` lists them.
 
-    Any parameter may be a ScaledArray, which `fn` sees as a dense array. `fn` is traced as by
+    It converts products of data and a weight, and large ones of float32 or complex64. Any
+    parameter may be a ScaledArray, which `fn` sees as a dense array. `fn` is traced as by
     `jax.jit`, once for each value of the arguments that are not arrays. Updates to NNX objects are
-    kept, and any other update in place raises. Take gradients outside.
+    kept. Take gradients outside.
 
     Args:
-        fn: A function, or an NNX, Linen or Equinox module. For a module the result is a copy of
-            it, whose own parameters are the weights.
-        recipe: "fp8_block" or "mxfp8" runs those products and their gradients in FP8. By default
-            it spares vocabularies, routers, thin weights, adapters, products at "highest", and
-            narrow products of many tokens.
+        fn: A function, or an NNX, Linen or Equinox module, whose own parameters are the weights.
+        recipe: "fp8_block" or "mxfp8" runs the weights' products and their gradients in FP8. By
+            default it spares vocabularies, routers, thin weights, adapters, products at "highest",
+            and narrow products of many tokens.
         weights: The positional arguments of a function that hold parameters.
         where: `where(path, weight)` picks weights by their keys, shape and dtype, in place of the
             defaults. It returns whether to convert one, a recipe for it, or "dense" for none.
+
+    Returns:
+        A function with the signature of `fn`. For a module, a copy of it, with the same parameters.
+
+    Raises:
+        TypeError: If `fn` or `where` is no function, or a module is given `weights`. At a call, if
+            `weights` names no argument, or one that is no array cannot be compared by value.
+        ValueError: If `recipe` is unknown. At a call, if `fn` updates an argument in place, other
+            than an NNX object or a `jax.Ref`.
+
+    Examples:
+        >>> def model(params, x):
+        ...     return jax.nn.relu(x @ params["w"])
+        >>> params, x = {"w": jnp.ones((128, 128), jnp.bfloat16)}, jnp.ones((8, 128), jnp.bfloat16)
+        >>> fp8_model = jaxgemm.accelerate(model, "fp8_block")
+        >>> fp8_model(params, x)[0, :2]
+        Array([128, 128], dtype=bfloat16)
     """
     if recipe is not None:
         find_recipe(recipe)

@@ -78,8 +78,25 @@ class Packing:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Packed(NoArray):
-    """A quantized parameter whose axes are merged. Files name this class and its fields."""
+    """A quantized parameter whose axes are merged, such as one of `[d, heads, size]`.
 
+    `quantize_weights` and `load_weights` make it, and `accelerate` shows it to a function as a
+    dense array of its `shape`. It takes part in no product of its own. It is a pytree, and may be
+    saved, pickled and exported.
+
+    Args:
+        weight: The quantized matrices, `[..., out, in]`.
+        packing: Which of the parameter's axes merge into `out` and into `in`.
+
+    Examples:
+        >>> def queries(w, x):
+        ...     return jnp.einsum("td,dhs->ths", x, w)
+        >>> w, x = jnp.ones((64, 4, 32), jnp.bfloat16), jnp.ones((8, 64), jnp.bfloat16)
+        >>> jaxgemm.quantize_weights(queries, w, x, format="mxfp4")
+        Packed(ScaledArray('mxfp4', shape=(128, 64), prepared), as (64, 4, 32))
+    """
+
+    # Files name this class and its fields.
     weight: ScaledArray
     packing: Packing = dataclasses.field(metadata={"static": True})
 
@@ -89,14 +106,17 @@ class Packed(NoArray):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the dense parameter that it stands for."""
         return self.packing.kernel_shape(self.weight)
 
     @property
     def ndim(self) -> int:
+        """The number of that parameter's axes."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size on a device, where two 4-bit values share a byte."""
         return self.weight.nbytes
 
     def __repr__(self) -> str:

@@ -33,16 +33,40 @@ def quantize_weights(
 ) -> Any:
     """The parameters among `args`, with the weights of `fn`'s products quantized and prepared.
 
-    It traces `fn(*args)` to learn the axes that each weight is summed over, so the arguments may be
-    `jax.ShapeDtypeStruct`s. Pass the result to `accelerate(fn)`. If `weights` is a tuple, so is the
-    result. For an NNX or Equinox module the result is a copy of it, to be accelerated.
+    It traces `fn(*args)` to learn the axes that each weight is summed over. It warns of a picked
+    weight that must stay dense, and if it finds none to quantize.
 
     Args:
+        fn: A function, or an NNX, Linen or Equinox module. A Linen module is called by `apply`.
+        *args: Its arguments, where a `jax.ShapeDtypeStruct` may stand for an array.
+        format: One of those that `quantize` takes.
+        weights: The positional arguments of a function that hold parameters.
         where: `where(path, weight)` returns whether to quantize a weight, or a format for it. By
             default vocabularies, routers, thin weights and adapters stay dense.
         calibration: Batches to fit the weights to, in place of rounding them. Each is a tuple of
             `fn`'s arguments other than the weights. The result has the same structure.
-        quantize_options: `scale_rounding` and `zero_points`, as in `quantize`.
+        **quantize_options: `scale_rounding` and `zero_points`, as in `quantize`.
+
+    Returns:
+        The parameters, to pass to `accelerate(fn)`. If `weights` is a tuple, so is the result. For
+            an NNX or Equinox module it is a copy of that, to be accelerated. Each quantized weight
+            is a ScaledArray, or a `Packed` if its axes had to be rearranged.
+
+    Raises:
+        TypeError: If `weights` names no argument, an option is unknown, a batch is no tuple, or
+            calibration meets abstract weights.
+        ValueError: If `format` is unknown or does not take the options, or calibration has no
+            batch or meets inputs that are not finite.
+
+    Examples:
+        >>> def model(params, x):
+        ...     return jax.nn.relu(x @ params["w"])
+        >>> params, x = {"w": jnp.ones((128, 128), jnp.bfloat16)}, jnp.ones((8, 128), jnp.bfloat16)
+        >>> small = jaxgemm.quantize_weights(model, params, x, format="mxfp4")
+        >>> params["w"].nbytes, small["w"].nbytes
+        (32768, 8704)
+        >>> jaxgemm.accelerate(model)(small, x)[0, :2]
+        Array([128, 128], dtype=bfloat16)
     """
     rename = None
     if own := modules.own_function(fn):

@@ -21,18 +21,35 @@ _by_layer = functools.lru_cache(maxsize=128)(ByLayer)  # So equal conversions gi
 
 
 def accelerate(model: Model, recipe: str | None = None, *, where: Where | None = None) -> Model:
-    """A copy of a model whose products with its parameters run on jaxgemm.
+    """A copy of a model whose products with its parameters run on jaxgemm where that gains.
 
-    It is `jaxgemm.accelerate(model, recipe)`, except that `where` is asked about layers. Parameters
-    and checkpoints stay as they were.
+    It is `jaxgemm.accelerate(model, recipe)`, except that `where` is asked about layers.
 
     Args:
         model: An NNX or a Linen module. It is left as it is.
         recipe: "fp8_block" or "mxfp8" runs each product and its gradients in FP8. By default it
-            spares vocabularies, routers, thin weights, adapters and products at "highest".
+            spares the same weights as `jaxgemm.accelerate`.
         where: `where(path, layer)` picks among the modules that hold a weight, other than
             embeddings, in place of the defaults. `path` is a tuple of keys. It returns whether to
             convert one, a recipe for it, or "dense" for none.
+
+    Returns:
+        The copy. Its parameters and checkpoints are as they were.
+
+    Raises:
+        TypeError: If `model` is no Flax module or is a quantized Linen one, or `where` is no
+            function.
+        ValueError: If `recipe` is unknown.
+
+    Examples:
+        >>> from flax import nnx
+        >>> rngs = nnx.Rngs(0)
+        >>> model = nnx.Sequential(nnx.Linear(64, 64, rngs=rngs), nnx.Linear(64, 2, rngs=rngs))
+        >>> fast = jaxgemm.flax.accelerate(
+        ...     model, "fp8_block", where=lambda path, layer: layer.out_features > 2
+        ... )
+        >>> fast(jnp.ones((8, 64))).shape
+        (8, 2)
     """
     if recipe is not None:
         find_recipe(recipe)
@@ -74,7 +91,7 @@ def quantize_weights(
 
     Args:
         model: An NNX or a Linen module. It is left as it is.
-        format: The weights' format.
+        format: The weights' format, one of those that `jaxgemm.quantize` takes.
         activations: A format to quantize each converted layer's inputs to, so that large products
             run on FP8 tensor cores. Gradients pass straight through that.
         where: `where(path, layer)` returns whether to convert a layer, or a format for it. `path`
@@ -85,7 +102,22 @@ def quantize_weights(
             the arguments that the model is called with.
 
     Returns:
-        The NNX model, or for Linen `(module, variables)`.
+        The NNX model, or for Linen `(module, variables)`, for `module.apply(variables, x)`.
+
+    Raises:
+        TypeError: If `model` is no Flax module or is a quantized Linen one, a Linen model lacks
+            `variables` or an NNX one has them, or a batch is no tuple.
+        ValueError: If a format is unknown or has no such `layout`, or calibration has no batch or
+            meets inputs that are not finite.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model = nnx.Linear(64, 128, rngs=nnx.Rngs(0))
+        >>> small = jaxgemm.flax.quantize_weights(model, "mxfp4")
+        >>> small.weight.get_value()
+        ScaledArray('mxfp4', shape=(128, 64), prepared)
+        >>> small(jnp.ones((8, 64), jnp.bfloat16)).shape
+        (8, 128)
     """
     find_layout(find_format(format), layout)
     if activations is not None:

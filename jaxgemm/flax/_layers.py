@@ -25,7 +25,7 @@ class QuantizedWeight(nnx.Variable):
 
 
 class QuantizedLinear(nnx.Module):
-    """`x @ weight.mT + bias`, with a frozen quantized weight.
+    """An NNX layer for `x @ weight.mT + bias`, with a frozen quantized weight.
 
     Args:
         weight: `[out, in]`, as `load_safetensors` returns it. The layer holds it prepared, and
@@ -34,6 +34,17 @@ class QuantizedLinear(nnx.Module):
         bias: `[out]`, after the weight's leading axes. It becomes an `nnx.Param`.
         activations: A format to quantize each input to. Gradients pass straight through that.
         layout: As in `jaxgemm.prepare`.
+
+    Raises:
+        TypeError: If `weight` is no ScaledArray.
+        ValueError: If it has one axis, `bias` does not fit it, or `activations` or `layout` is
+            unknown.
+
+    Examples:
+        >>> weight = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+        >>> layer = jaxgemm.flax.QuantizedLinear(weight, jnp.array([1, -1], jnp.bfloat16))
+        >>> layer.in_features, layer.out_features
+        (64, 2)
     """
 
     def __init__(
@@ -54,11 +65,31 @@ class QuantizedLinear(nnx.Module):
         self._hold(held, bias, packing, Numerics(activations))
 
     def __call__(self, inputs: ArrayLike, out_sharding: OutSharding = None) -> jax.Array:
+        """Applies the layer.
+
+        Args:
+            inputs: `[..., in]`. 16-bit floats take the quickest kernels.
+            out_sharding: As in `jaxgemm.matmul`.
+
+        Returns:
+            `[..., out]`, with the dtype of `inputs + bias`. A layer that `quantize_weights` made
+                keeps the dense layer's result dtype.
+
+        Raises:
+            ValueError: If the last axis of `inputs` is not `in`.
+
+        Examples:
+            >>> weight = jaxgemm.quantize(jnp.ones((2, 64)), "mxfp4")
+            >>> layer = jaxgemm.flax.QuantizedLinear(weight, jnp.array([1, -1], jnp.bfloat16))
+            >>> layer(jnp.ones((1, 64), jnp.bfloat16))
+            Array([[65, 63]], dtype=bfloat16)
+        """
         x = jnp.asarray(inputs)
         return self._project(x, self._axes(x), out_sharding)
 
     @property
     def activations(self) -> str | None:
+        """The format to which each input is quantized, or None."""
         return self._numerics.activations
 
     def _hold(
