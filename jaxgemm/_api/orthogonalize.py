@@ -3,7 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxgemm._spec.errors import ShapeError
 from jaxgemm._spec.formats import BF16, F16, F32
 
 Triple = tuple[float, float, float]
+Pair = tuple[jax.Array, jax.Array]
 
 # The iterate is held in f16 at about this norm, which keeps its elements out of the subnormals.
 _STORED_NORM = 256.0
@@ -64,6 +66,10 @@ def orthogonalize(
         >>> bool(0.6 < values.min() and values.max() < 1.3)
         True
     """
+    if isinstance(x, Mapping):
+        raise TypeError(
+            f"`orthogonalize` takes one array, not a {type(x).__name__}. Use `jax.tree.map`."
+        )
     x = jnp.asarray(x)
     if x.ndim < 2:
         raise ShapeError(
@@ -72,9 +78,10 @@ def orthogonalize(
         )
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"`orthogonalize` takes real floats, not {x.dtype}. Cast it to float32.")
-    if not isinstance(eps, jax.core.Tracer) and not eps >= 0:
-        raise ValueError(f"`eps` must be 0 or more, not {eps}.")
-    return _orthogonalize(x, eps, _triples(coefficients, steps))
+    is_number = isinstance(eps, Real | np.ndarray | jax.Array) and not np.ndim(eps)
+    if not is_number or not (isinstance(eps, jax.core.Tracer) or eps >= 0):
+        raise ValueError(f"`eps` must be one number, 0 or more, not {eps!r}.")
+    return _orthogonalize(_triples(coefficients, steps), x, eps)
 
 
 def _triples(coefficients: object, steps: int) -> tuple[Triple, ...]:
@@ -93,15 +100,26 @@ def _triples(coefficients: object, steps: int) -> tuple[Triple, ...]:
     return tuple(map(tuple, np.broadcast_to(table, (steps, 3)).tolist()))
 
 
-@functools.partial(inlined_jit, static_argnums=2)
-def _orthogonalize(x: jax.Array, eps: float, triples: tuple[Triple, ...]) -> jax.Array:
-    if 0 in x.shape:
-        return x
+@functools.partial(inlined_jit, static_argnums=0)
+def _orthogonalize(triples: tuple[Triple, ...], x: jax.Array, eps: float) -> jax.Array:
+    function = jax.custom_jvp(functools.partial(_iterate, triples, F16))
+
+    @function.defjvp
+    def _(primals: Pair, tangents: Pair) -> Pair:
+        # A tangent or a cotangent may have any magnitude, so f16 would flush it or overflow.
+        wide = functools.partial(_iterate, triples, F32)
+        return function(*primals), jax.jvp(wide, primals, tangents)[1]
+
+    return x if 0 in x.shape else function(x, jnp.asarray(eps, accumulator_dtype(x.dtype)))
+
+
+def _iterate(triples: Sequence[Triple], held: np.dtype, x: jax.Array, eps: jax.Array) -> jax.Array:
+    """The products' operands are `held` in that dtype."""
     # The iterate is `scale * stored`. A norm far below `eps` would underflow f16 on its own.
     unit, scale = _normalized(x, eps)
     if not triples:
         return (unit * scale).astype(x.dtype)
-    stored, scale = (unit * _STORED_NORM).astype(F16), scale / _STORED_NORM
+    stored, scale = (unit * _STORED_NORM).astype(held), scale / _STORED_NORM
     m, n = (_nominal(size) for size in x.shape[-2:])
     is_tall = m > n
     *earlier, last = _runs(triples) if max(m, n) >= _WIDE * min(m, n) else [[x] for x in triples]
@@ -110,7 +128,7 @@ def _orthogonalize(x: jax.Array, eps: float, triples: tuple[Triple, ...]) -> jax
         """The stored matrix after these steps, times `factor`."""
         product = functools.partial(gemm, transpose_a=is_tall, transpose_b=not is_tall)
         polynomial = _polynomial(
-            product(stored, stored, alpha=scale**2, preferred_element_type=F16), run
+            product(stored, stored, alpha=scale**2, preferred_element_type=held), run
         )
         pair = (stored, polynomial) if is_tall else (polynomial, stored)
         return gemm(*pair, alpha=factor, transpose_b=is_tall, preferred_element_type=dtype)
@@ -122,7 +140,7 @@ def _orthogonalize(x: jax.Array, eps: float, triples: tuple[Triple, ...]) -> jax
         growth: jax.Array | float = 1
         if (gain := gain * max(_gain(run), 1)) > _HEADROOM:
             growth, gain = jnp.clip(1 / lax.stop_gradient(scale * _STORED_NORM), 1, gain), 1
-        stored, scale = after(run, 1 / growth, F16), scale * growth
+        stored, scale = after(run, 1 / growth, held), scale * growth
     if x.dtype in (BF16, F16, F32):
         return after(last, scale, x.dtype)
     return (after(last, jnp.ones_like(scale), F32).astype(scale.dtype) * scale).astype(x.dtype)
@@ -133,7 +151,7 @@ def _nominal(size: int) -> int:
     return 2**31 if jax.export.is_symbolic_dim(size) else size
 
 
-def _normalized(x: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+def _normalized(x: jax.Array, eps: jax.Array) -> Pair:
     """Returns `x / norm` and `norm / (norm + eps)`. No square overflows or underflows."""
     x = x.astype(accumulator_dtype(x.dtype))
     limits = jnp.finfo(x.dtype)
@@ -142,7 +160,9 @@ def _normalized(x: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
     size = jnp.where(largest > 0, jnp.clip(largest, limits.tiny, 1 / limits.tiny), 1)
     x *= 1 / size
     norm = jnp.sqrt(jnp.where(largest > 0, jnp.square(x).sum((-2, -1), keepdims=True), 1))
-    return x * (1 / norm), jnp.where(largest > 0, norm / (norm + eps / size), 0)
+    # Past a selection, `accelerate` sees no weight, so no recipe reaches the iteration's products.
+    unit = jnp.where(largest == 0, 0, x * (1 / norm))
+    return unit, jnp.where(largest > 0, norm / (norm + eps / size), 0)
 
 
 def _runs(triples: Sequence[Triple]) -> list[Sequence[Triple]]:

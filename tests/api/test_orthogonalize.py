@@ -121,6 +121,25 @@ def test_its_gradient_is_the_iterations(rng):
     assert np.vdot(gradient, direction) == pytest.approx((next(ends) - next(ends)) / 2e-6, rel=2e-2)
 
 
+def test_derivatives_may_have_any_magnitude(rng):
+    x, direction = (normal(rng, (8, 24), F32) for _ in range(2))
+    function = functools.partial(jaxgemm.orthogonalize, steps=3)
+
+    @jax.jit
+    def derivatives(size):
+        tangent = jax.jvp(function, (x,), (size * direction,))[1]
+        return jnp.stack([tangent, *jax.vjp(function, x)[1](size * direction)]) / size
+
+    for size in (1e-9, 1e9):
+        assert relative_error(derivatives(size), to_float64(derivatives(1.0))) < 1e-2
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_recipe_reaches_it():
+    fast = jaxgemm.accelerate(jaxgemm.orthogonalize, "fp8_block")
+    assert "f8_e4m3" not in str(jax.make_jaxpr(fast)(jax.ShapeDtypeStruct((128, 256), F32)))
+
+
 def test_an_empty_array_stays_empty():
     same_bits(jaxgemm.orthogonalize(jnp.ones((2, 0, 4))), np.ones((2, 0, 4), F32))
 
@@ -136,6 +155,9 @@ def test_an_empty_array_stays_empty():
         (np.ones((2, 2)), {"steps": 2.5}, TypeError, "2.5"),
         (np.ones((2, 2)), {"coefficients": MUON[:4]}, ValueError, r"\(4, 3\).* is 5"),
         (np.ones((2, 2)), {"eps": -1.0}, ValueError, "-1.0"),
+        (np.ones((2, 2)), {"eps": None}, ValueError, "`eps`.*None"),
+        (np.ones((2, 2)), {"eps": np.ones(2)}, ValueError, "one number"),
+        ({"w": np.ones((2, 2))}, {}, TypeError, "jax.tree.map"),
     ],
 )
 def test_bad_arguments_are_named(x, options, error, message):
