@@ -77,7 +77,8 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
         if yields and found and not pick and not gemm.formats:
             best = min(found, key=lambda offer: offer.microseconds)
             if (reason := why_xla_is_quicker(best, gpu)) and not op.steps:
-                yield Plan(op, (Work(f"{_BY_XLA} {reason}", best.microseconds),))
+                whole = op.replace(symmetry=None)  # JAX's own Gram matrix was not mirrored either.
+                yield Plan(whole, (Work(f"{_BY_XLA} {reason}", best.microseconds),))
                 return
             found = [] if reason else found
         yield from (Plan(op, offer.work, offers=(offer,)) for offer in found)

@@ -63,7 +63,6 @@ def lower_without(
     # Tracing cannot see every product of an array with itself, such as one that two `vmap`s make.
     is_plain = type(op) is Product and not op.steps and op.group_sizes is None
     is_gram = is_plain and op.lhs is markers[0] and op.rhs is markers[1] and values[0] == values[1]  # type: ignore[attr-defined]
-    is_gram &= len(conjugated) != 1  # A Hermitian result is not symmetric.
     if isinstance(op, Product) and conjugated:
         op = op.replace(conjugates=(op.lhs in conjugated, op.rhs in conjugated))
 

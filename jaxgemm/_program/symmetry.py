@@ -24,11 +24,14 @@ class Symmetry(NamedTuple):
     def of_gram(
         cls, axes: Axes, dtype: np.dtype, terms: Epilogue | None = None
     ) -> "Symmetry | None":
-        """The symmetry of a product of an array with itself, if it has any that is worth using."""
+        """The symmetry of a product of an array with itself, if it has any that is worth using.
+
+        A complex product runs as a real one that is not symmetric, so mirroring would only cost.
+        """
         pairs = [(x, y) for x, y in zip(axes.lhs, axes.rhs, strict=True) if x != y]
         free = [label for pair in pairs for label in pair]
         is_free = all((axes.lhs + axes.rhs).count(x) == 1 and x in axes.out for x in free)
-        if not (pairs and is_free and jnp.issubdtype(dtype, jnp.inexact)):
+        if not (pairs and is_free and jnp.issubdtype(dtype, jnp.floating)):
             return None
         pairs.sort(key=lambda pair: axes.out.index(pair[0]))
         sides = sorted(zip(*pairs, strict=True), key=lambda side: axes.out.index(side[-1]))

@@ -52,10 +52,7 @@ def as_gram(product: PlainProduct) -> Gram | None:
 
 
 def _source_of(x: Value, labels: Labels) -> tuple[Hashable, Labels]:
-    """What `x` is made from by rearranging and casting, with those casts, and that source's labels.
-
-    A conjugate is another array, so `x @ x.conj().T` is not taken for symmetric.
-    """
+    """The array of which `x` is a rearranged cast, with those casts, and that array's labels."""
     casts: list[np.dtype] = []
     while (op := x.producer) and op.name in ("transpose", "squeeze", "convert_element_type"):
         if op.name == "transpose":

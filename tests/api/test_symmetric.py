@@ -234,9 +234,16 @@ def test_accelerate_finds_a_gram_matrix_of_a_weight_or_of_data(function, weights
     assert len(products(jax.grad(lambda x: fast(x).sum()), x)) == 2
 
 
-def test_accelerate_leaves_a_small_gram_matrix_to_xla():
-    text = cuda_text(accelerated(lambda x: x @ x.T), jax.ShapeDtypeStruct((256, 64), BF16))
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_accelerate_leaves_a_small_gram_matrix_to_xla(dtype):
+    text = cuda_text(accelerated(lambda x: x @ x.T), jax.ShapeDtypeStruct((256, 64), dtype))
     assert "jaxgemm_gemm" not in text and "select" not in text
+
+
+def test_a_complex_gram_matrix_pays_for_no_mirroring():
+    z = jax.ShapeDtypeStruct((4096, 512), np.complex64)
+    for function in (lambda z: jaxgemm.matmul(z, z.T), accelerated(lambda z: z @ z.T)):
+        assert "select" not in cuda_text(function, z)
 
 
 def test_accelerate_keeps_a_promise(backend, rng):
