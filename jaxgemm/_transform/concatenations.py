@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._api.signatures import dot_general_axes
+from jaxgemm._arrays.meshes import shard_count
 from jaxgemm._arrays.node import Node, static
 from jaxgemm._transform.graph import Graph, Op, Operand, Value
 from jaxgemm._transform.moves import MOVES
@@ -112,7 +113,11 @@ def _rule(op: Op, is_first: bool, *operands: Operand) -> list[_Joined]:
         if (label := axes[side][axis]) in axes[1 - side]:
             raise Unsupported("the other operand has that axis too")
         axis = axes.out.index(label)
-    elif op.name == "add" and rest[0].ndim and rest[0].shape[axis] != 1:
+    sharding = op.outputs[0].aval.sharding
+    shards = shard_count(sharding.spec.partitions[axis : axis + 1], sharding.mesh)
+    if any((end - start) % shards for start, end in joined.bounds):
+        raise Unsupported("the mesh does not split each part evenly")
+    if op.name == "add" and rest[0].ndim and rest[0].shape[axis] != 1:
         rests = [
             (lax.slice_in_dim(rest[0], start, end, axis=axis),) for start, end in joined.bounds
         ]

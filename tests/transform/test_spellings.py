@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 import jaxgemm
 from tests.jaxprs import primitives
+from tests.meshes import Explicit, cpu_mesh, on_host
 from tests.reference import BF16, F32, assert_close, cuda_text, custom_calls, normal, to_float64
 from tests.transform.helpers import (
     assert_alike,
@@ -208,6 +209,18 @@ def test_weights_stay_joined_unless_the_result_is_cut_where_they_meet(p, x, read
     fast = jaxgemm.accelerate(function)
     assert len(outcomes(fast, p, x)) == 2
     assert_alike(fast(p, x), function(p, x), 1e-2)
+
+
+@pytest.mark.parametrize("split", [None, "y"])
+@pytest.mark.filterwarnings("ignore:accelerate found no product")
+def test_weights_stay_joined_where_the_mesh_cannot_split_each(rng, split):
+    def function(p, x):
+        y = jnp.matmul(x, jnp.hstack([p["a"], p["b"]]), out_sharding=jax.P(None, split))
+        return y + jax.reshard(x[0], jax.P("y"))
+
+    p, x = on_host((weights(rng, a=(8, 3), b=(8, 5)), normal(rng, (4, 8), F32)))
+    with jax.set_mesh(cpu_mesh(Explicit)):
+        assert_alike(jaxgemm.accelerate(function, weights=0)(p, x), jax.jit(function)(p, x), 1e-5)
 
 
 def test_weights_that_the_function_joins_can_be_quantized(p, x):
