@@ -263,7 +263,7 @@ class _Losses:
         losses *= -form.terms[LABEL]
         for x, (_, column) in zip(weights, form.weights, strict=True):
             x = jnp.broadcast_to(evaluator.dense(x, "it weighs a loss"), column)
-            losses *= x.reshape(losses.shape)
+            losses *= x.reshape(losses.shape).astype(losses.dtype)
         if form.axis is not None:
             shape = (*self.shape[: form.axis], 1, *self.shape[form.axis + 1 :])
             losses = lax.reduce_sum(losses.reshape(shape), op.params["axes"])

@@ -154,6 +154,15 @@ def test_labels_out_of_range_on_the_kernels(backend, given, name):
     check(lambda p, x, y: LOSSES[name]((x @ p["w"]).astype(F32), y), p, x, OUT_OF_RANGE, 2e-2)
 
 
+def test_a_mask_in_bf16_needs_no_implicit_promotion(given):
+    def loss(w, x, mask):
+        return (jax.nn.log_softmax(x @ w) * jax.nn.one_hot(LABELS, V, dtype=BF16) * mask).sum()
+
+    arrays = [x.astype(BF16) for x in (given[0]["w"], given[1], given[1][..., :1])]
+    with jax.numpy_dtype_promotion("strict"):
+        assert outcomes(jaxgemm.accelerate(loss), *arrays) == [f"{FUSED}: the weight"]
+
+
 def test_a_mapped_loss_has_one_gradient_of_the_head(given):
     def loss(w, x, label):
         return LOSSES["optax, integers"](x @ w, label)
