@@ -21,7 +21,7 @@ from jaxgemm._spec.precision import Precision, resolve_precision
 from jaxgemm._transform.defaults import JAX_PRODUCTS
 from jaxgemm._transform.grams import as_gram
 from jaxgemm._transform.graph import LINEAR_SOLVE, Evaluator, Graph, Op, Operand, Value
-from jaxgemm._transform.plain import PlainProduct
+from jaxgemm._transform.plain import PlainGroups, PlainProduct, reader_of
 from jaxgemm._transform.products import Product, Term, placed_as
 from jaxgemm._transform.quantized import Quantized
 from jaxgemm._transform.stored import as_stored
@@ -48,7 +48,7 @@ def find_products(graph: Graph, barrier: Op | None = None) -> Iterator[tuple[Op,
     for op in graph.ops:
         has_weight = any(value.weight for value in op.inputs)
         if op.name in JAX_PRODUCTS or (has_weight and op.equation.primitive in _OURS):
-            reader = readers.get(op.outputs[0])
+            reader = reader_of(op.outputs[0], readers)
             try:
                 yield op, (is_closed and inside) or _described(op, reader, inside)
             except Unsupported as reason:
@@ -73,14 +73,16 @@ def _described(op: Op, reader: Op | None, kind: str | None) -> Product | PlainPr
         kind = kind or "it is not of real floats"
     elif len(sides) != 1:
         kind = kind or ("both operands are weights" if sides else "neither operand is a weight")
-    if kind and op.name == "dot_general" and not quantized:
+    elif sizes and sides == [0]:
+        kind = kind or "its weight is the rows, and not the groups' matrices"
+    if kind and (quantized or op.name not in JAX_PRODUCTS):
+        raise Unsupported(kind)
+    if kind and sizes:
+        return PlainGroups(op, reader, axes, precision, kind)
+    if kind:
         plain = PlainProduct(op, reader, axes, precision, kind)
         return as_gram(plain) or plain
-    if kind:
-        raise Unsupported(kind)
     (side,) = sides
-    if sizes and not side:
-        raise Unsupported("its groups are not those of `ragged_dot`")
     data, axes = operands[1 - side], axes if side else axes.swapped()
     terms = {name: Term(cast(Value, x), axes.out) for name, x in epilogue.terms.items()}
     x, result = jax.tree.leaves(data)[0], op.outputs[0].aval

@@ -5,7 +5,7 @@ No recipe reaches them, and nothing fuses into them. Each moves alone, where its
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +13,29 @@ from jax import lax
 
 from jaxgemm._api.multiply import multiply
 from jaxgemm._api.promotion import ResultType, lax_rule
+from jaxgemm._api.ragged_dot import ragged_product
 from jaxgemm._arrays.limits import MAX_AXIS
 from jaxgemm._arrays.meshes import sharding_like
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families.xla import PRICED
 from jaxgemm._cuda.plan.costs import streaming_time
-from jaxgemm._spec.axes import Axes, Labels
+from jaxgemm._spec.axes import Axes, K, Labels
 from jaxgemm._spec.formats import F32
 from jaxgemm._spec.precision import Precision
-from jaxgemm._transform.graph import Evaluator, Op, Operand, Value
+from jaxgemm._transform.graph import LINEAR_SOLVE, Evaluator, Op, Operand, Value
 from jaxgemm._transform.sizes import Size
 
 # XLA's product fuses none of these, so the arrays around them are in memory whoever multiplies.
 _APART = (
     *("cond", "scan", "while"),
-    *("dot_general", "conv_general_dilated", "ffi_call", "fft", "gather", "sort"),
+    *("dot_general", "ragged_dot_general", "pallas_call", "optimization_barrier"),
+    *("conv_general_dilated", "ffi_call", "fft", "gather", "sort"),
     *("reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin", "top_k"),
-    *("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"),
+    *("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve", LINEAR_SOLVE),
+    *("all_gather", "all_to_all", "ppermute", "psum", "psum_invariant", "reduce_scatter"),
 )
+# These move no data, so XLA has nothing to gain by fusing them.
+_VIEWS = "name", "reshape", "squeeze", "stop_gradient"
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,7 +43,7 @@ class PlainProduct:
     """One of JAX's `dot_general`s, of dense operands."""
 
     op: Op
-    reader: Op | None  # It reads the result, as others may too.
+    reader: Op | None  # It alone reads the result.
     axes: Axes
     precision: Precision
     kind: str  # Why it is no layer's.
@@ -47,7 +52,7 @@ class PlainProduct:
     @property
     def is_priced(self) -> bool:
         """Whether it has the types in which a product gains on its own."""
-        *operands, result = (x.aval.dtype for x in (*self.op.inputs, *self.op.outputs))
+        *operands, result = (x.aval.dtype for x in (*self.op.inputs[:2], *self.op.outputs))
         return {*operands} <= {*PRICED} and result == max(operands, key=PRICED.index)
 
     def why_it_stays(self, gpu: Gpu, examples: int) -> str | None:
@@ -91,6 +96,26 @@ class PlainProduct:
         return [ResultType(out.dtype, result.weak_type).mark(out)]
 
 
+class PlainGroups(PlainProduct):
+    """One of JAX's `ragged_dot`s. It always gains, since XLA multiplies each row by all groups."""
+
+    def why_it_stays(self, gpu: Gpu, examples: int) -> str | None:
+        return None if self.is_priced else self.kind
+
+    def __call__(self, evaluator: Evaluator, op: Op, operands: list[Operand]) -> list[Operand]:
+        (x, matrices, sizes), result = map(jnp.asarray, operands), op.outputs[0].aval
+        matrices = matrices if self.axes.rhs[1] == K else matrices.mT
+        options = self.precision, result.dtype, sharding_like(result), None
+        out = ragged_product(x, matrices, sizes, *options)
+        return [ResultType(out.dtype, result.weak_type).mark(out)]
+
+
+def reader_of(value: Value, readers: Mapping[Value, Op]) -> Op | None:
+    """The operation that alone reads `value`, past any views of it."""
+    reader = readers.get(value) if value.uses == 1 else None
+    return reader_of(reader.outputs[0], readers) if reader and reader.name in _VIEWS else reader
+
+
 def _fused_values(op: Op, reader: Op | None) -> Iterator[Value]:
     """The operands and the result, if XLA's own product might never write them to memory.
 
@@ -98,11 +123,11 @@ def _fused_values(op: Op, reader: Op | None) -> Iterator[Value]:
     """
     (result,) = op.outputs
     for value in op.inputs if result.aval.dtype == F32 else ():
-        while value.uses == 1 and value.producer and value.producer.name == "transpose":
+        while value.uses == 1 and value.producer and value.producer.name in (*_VIEWS, "transpose"):
             value = value.producer.inputs[0]  # The kernels read it in place, too.
         if value.uses == 1 and _may_fuse(value.producer):
             yield value
-    if result.uses == 1 and _may_fuse(reader):
+    if _may_fuse(reader):
         yield result
 
 

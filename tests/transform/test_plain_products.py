@@ -98,6 +98,26 @@ def test_results_and_derivatives_are_jaxs(all_gain, rng, program, dtype):
         assert np.linalg.norm(actual - expected) <= 1e-5 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize(("dtype", "weights"), [(F32, ()), (F32, 0), (C64, 1)])
+def test_a_ragged_dot_moves_whatever_its_operands_are(rng, dtype, weights):
+    def ours(x, w):
+        return lax.ragged_dot(x, w, np.array([5, 11]), "highest")
+
+    def theirs(x, w):
+        return jnp.concatenate([highest(x[:5], w[0]), highest(x[5:], w[1])])
+
+    def with_gradients(function):
+        out, pullback = jax.vjp(function, x, w)
+        return out, *pullback(x)
+
+    x, w = draw(rng, dtype, 16, 8), draw(rng, dtype, 2, 8, 8)
+    fast = jaxgemm.accelerate(ours, weights=weights)
+    assert outcomes(fast, x, w) == ["converted"]
+    found = (jax.jit(with_gradients, static_argnums=0)(f) for f in (fast, theirs))
+    for actual, expected in zip(*found, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
 def test_no_recipe_reaches_them(all_gain, rng):
     w, x = normal(rng, (128, 128), F32), normal(rng, (128, 128), F32)
     fast = jaxgemm.accelerate(lambda w, x: (highest(x, x), highest(w, w)), "fp8_block")
@@ -127,6 +147,10 @@ def shifted(a, b):
     return jnp.matmul(a, b) + 1
 
 
+def reshaped(a, b):
+    return (a.reshape(-1, 1024) @ b.reshape(1024, -1)).ravel()
+
+
 SQUARES, AS_QUICK = [(4096, 4096)] * 2, "left, since XLA is as quick at this size"
 
 
@@ -143,6 +167,7 @@ SQUARES, AS_QUICK = [(4096, 4096)] * 2, "left, since XLA is as quick at this siz
             types(F32, (16384, 1024), (1024, 16384)),
             "left, since XLA gains more",
         ),
+        (reshaped, "default", types(F32, (2**24,), (2**24,)), "converted"),
         (jnp.matmul, "highest", types(F32, (256, 256), (256, 256)), AS_QUICK),
         (jnp.matmul, "highest", types(C64, (16384, 16384), (16384,)), AS_QUICK),
         (attention, "default", types(F32, *[(4, 2048, 8, 128)] * 3), AS_QUICK),
