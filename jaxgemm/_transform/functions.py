@@ -226,7 +226,7 @@ def _report(name: str, trace: Trace, selection: Selection, expects_products: boo
         if not selection.converts(product):
             return f"left, since {selection.refusal(product.parameter)}"
         if product in selection.small and product.outcome != FUSED_WITH_LOSS:
-            return f"left, since XLA is as quick at this size: {product.parameter}"
+            return f"left, since {selection.small[product]}: {product.parameter}"
         is_spared = is_quantizing and not product.parameter.is_quantized
         reason = selection.exemption(product) if is_spared else None
         remarks = (

@@ -10,6 +10,7 @@ from jaxgemm._cuda import device
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._spec.axes import Axes, Labels, M, N, positions
+from jaxgemm._spec.precision import Precision
 from jaxgemm._transform.graph import Operand, Value
 from jaxgemm._transform.plain import PlainProduct
 from jaxgemm._transform.products import origin_of
@@ -33,8 +34,11 @@ class Gram(PlainProduct):
 
     def _saving(self, gpu: Gpu, examples: int) -> float:
         size = self._size._replace(batch=self._size.batch * examples)
-        symmetry = Symmetry((M,), (N,), is_gram=True)
-        return size.saving(gpu, self.op.inputs[0].aval.dtype, self.precision, symmetry)
+        return size.saving(gpu, *self._arithmetic)
+
+    @property
+    def _arithmetic(self) -> tuple[np.dtype, Precision, Symmetry | None]:
+        return self.op.inputs[0].aval.dtype, self.precision, Symmetry((M,), (N,), is_gram=True)
 
     def _factors(self, operands: list[Operand]) -> tuple[jax.Array, jax.Array | None]:
         return super()._factors(operands)[0], None

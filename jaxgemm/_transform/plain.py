@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgemm._api.multiply import multiply
@@ -19,11 +20,12 @@ from jaxgemm._arrays.meshes import sharding_like
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.families.xla import PRICED
 from jaxgemm._cuda.plan.costs import streaming_time
+from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._spec.axes import Axes, K, Labels
 from jaxgemm._spec.formats import F32
 from jaxgemm._spec.precision import Precision
 from jaxgemm._transform.graph import LINEAR_SOLVE, Evaluator, Op, Operand, Value
-from jaxgemm._transform.sizes import Size
+from jaxgemm._transform.sizes import Size, why_no_gain
 
 # XLA's product fuses none of these, so the arrays around them are in memory whoever multiplies.
 _APART = (
@@ -64,7 +66,7 @@ class PlainProduct:
         if not size.is_known or max(size) * examples > MAX_AXIS:
             return "its size is symbolic or past the kernels' limits"
         if (saved := self._saving(gpu, examples)) <= 0:
-            return "XLA is as quick at this size"
+            return why_no_gain(gpu, *self._arithmetic)
         written = sum(x.aval.size for x in _fused_values(self.op, self.reader)) * dtype.itemsize
         if written and saved <= streaming_time(gpu, 2 * written * examples):
             return "XLA gains more by fusing it with its neighbours"
@@ -74,10 +76,15 @@ class PlainProduct:
         # A `vmap` around the function may map either operand, or both.
         size, fields = self._size, ("batch", "tokens", "outputs")
         sizes = {size._replace(**{x: getattr(size, x) * examples}) for x in fields}
-        return max(x.saving(gpu, self.op.outputs[0].aval.dtype, self.precision) for x in sizes)
+        return max(x.saving(gpu, *self._arithmetic) for x in sizes)
 
     def _factors(self, operands: list[Operand]) -> tuple[jax.Array, jax.Array | None]:
         return jnp.asarray(operands[0]), jnp.asarray(operands[1])
+
+    @property
+    def _arithmetic(self) -> tuple[np.dtype, Precision, Symmetry | None]:
+        """What its price depends on, besides its size."""
+        return self.op.outputs[0].aval.dtype, self.precision, None
 
     @property
     def _size(self) -> Size:

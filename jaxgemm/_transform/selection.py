@@ -13,7 +13,7 @@ from jaxgemm._transform.defaults import ROUTER
 from jaxgemm._transform.graph import Op, Parameter, Path
 from jaxgemm._transform.plain import PlainProduct
 from jaxgemm._transform.products import FUSED_WITH_LOSS, Product
-from jaxgemm._transform.sizes import sizes_of
+from jaxgemm._transform.sizes import sizes_of, why_no_gain
 
 Where = Callable[[Path, jax.ShapeDtypeStruct], bool | str | None]
 DENSE = "dense"
@@ -27,7 +27,7 @@ class Selection:
     where: Where | None
     spared: dict[Parameter, str]
     examples: int = 1  # A `vmap` around the call maps over so many.
-    small: set[Product] = dataclasses.field(default_factory=set)  # These stay in JAX.
+    small: dict[Product, str] = dataclasses.field(default_factory=dict)  # Why each stays in JAX.
     _narrow: set[Product] = dataclasses.field(default_factory=set)
     _answers: dict[Parameter, bool | str] = dataclasses.field(default_factory=dict)
     _reasons: dict[PlainProduct, str | None] = dataclasses.field(default_factory=dict)
@@ -56,7 +56,7 @@ class Selection:
             kinds = product.result.dtype, product.precision
             if gpu and size and may_stay and not size.may_gain(gpu, *kinds):
                 product.op.candidate = product
-                self.small.add(product)
+                self.small[product] = why_no_gain(gpu, *kinds)
             else:
                 product.op.rewrite = product.op.rewrite or product  # A layer has its own.
 

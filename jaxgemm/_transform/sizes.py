@@ -46,12 +46,28 @@ class Size(NamedTuple):
         self, gpu: Gpu, dtype: np.dtype, precision: Precision, symmetry: Symmetry | None = None
     ) -> float:
         """The microseconds that the kernels save on the product alone, in the best of layouts."""
-        a, b = (typed((self.batch, rows, self.inputs), dtype) for rows in self[1::2])
-        types = program.Product.of(a, b, Axes((B, M, K), (B, N, K), (B, M, N)), dtype, precision)
-        types = types.replace(symmetry=symmetry)
+        types = self.types(dtype, precision, symmetry)
         bar = time_to_beat(Gemm.of(types), gpu)
         plan = planner.plan(types, gpu) if bar else None
         return bar - plan.microseconds if plan and plan.offers else 0
+
+    def types(
+        self, dtype: np.dtype, precision: Precision, symmetry: Symmetry | None
+    ) -> program.Product:
+        a, b = (typed((self.batch, rows, self.inputs), dtype) for rows in self[1::2])
+        axes = Axes((B, M, K), (B, N, K), (B, M, N))
+        return program.Product.of(a, b, axes, dtype, precision, symmetry=symmetry)
+
+
+def why_no_gain(
+    gpu: Gpu, dtype: np.dtype, precision: Precision, symmetry: Symmetry | None = None
+) -> str:
+    """The size is the reason only if a large product of that kind could gain."""
+    large = Size(1, 8192, 8192, 8192)
+    has_price = time_to_beat(Gemm.of(large.types(dtype, precision, symmetry)), gpu)
+    if has_price or (not symmetry and may_gain(gpu, *large)):
+        return "XLA is as quick at this size"
+    return f"no kernel is known to be quicker in {dtype} on an {gpu.name}"
 
 
 def sizes_of(products: Sequence[Product]) -> dict[Product, Size]:

@@ -198,6 +198,10 @@ def test_a_weights_product_moves_at_a_size_where_only_full_precision_gains(monke
     assert count("dot_general", jaxgemm.accelerate(jnp.matmul), *arrays) == 1
 
 
+@pytest.mark.sized
 def test_a_gpu_without_prices_keeps_jaxs_equations(monkeypatch):
     pretend(monkeypatch, L40S)
-    assert count("dot_general", accelerated(highest), *types(F32, *SQUARES)) == 1
+    arrays = types(F32, *SQUARES)
+    for fast in (accelerated(highest), jaxgemm.accelerate(highest)):
+        assert count("dot_general", fast, *arrays) == 1
+        assert "quicker in float32 on an NVIDIA L40S" in outcomes(fast, *arrays)[0]
