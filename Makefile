@@ -1,8 +1,10 @@
-# `make demo` and `make test` set up all that they need, inside this folder.
+# Each target sets up all that it needs, inside this folder. `make docs` writes the manual as a site
+# to build/site/html, and `make wheel` writes a manylinux wheel and an sdist to dist.
 #
 #   KERNELS=1 or 0   compile the CUDA kernels, or not (default: if there is an NVIDIA driver)
 #   FAMILIES=half    compile only these GEMM families, separated by ';'
 #   ARGS=...         more arguments for pytest or the benchmarks
+#   GLIBC=2.17       build the wheel for this glibc, not this machine's. That needs micromamba.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -25,7 +27,7 @@ TOOLCHAIN_PACKAGES := import tomllib; \
 SANITIZER_FLAGS := --check-api-memory-access no --force-blocking-launches --report-api-errors no
 OUR_KERNELS := --kernel-name kns=jaxgemm
 
-.PHONY: demo test benchmark sanitize lint kernels clean
+.PHONY: demo test benchmark sanitize lint docs wheel kernels clean
 
 demo: $(ENVIRONMENT) kernels
 	$(VENV)/bin/python examples/quickstart.py
@@ -55,6 +57,43 @@ lint: $(ENVIRONMENT)
 	find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu' \
 		| xargs $(VENV)/bin/clang-format --dry-run --Werror
 
+# The site is built from a copy of what the pages link to, in the same places, so no link changes.
+docs: build/tools/docs/installed
+	rm -rf build/site
+	mkdir -p build/site/pages
+	cp -R *.md LICENSE benchmarks docs examples site/reference.md build/site/pages
+	cp site/zensical.toml build/site
+	build/tools/docs/bin/zensical build --strict --config-file build/site/zensical.toml
+	build/tools/docs/bin/linkchecker --no-status --no-warnings build/site/html/index.html
+	@echo "== The site starts at build/site/html/index.html"
+
+# `build` makes the wheel from the sdist, which shows that the sdist is complete.
+wheel: export PATH := $(CURDIR)/build/tools/wheel/bin:$(PATH)
+wheel: build/tools/wheel/installed
+	rm -rf build/dist
+	JAXGEMM_KERNELS=1 python -m build --outdir build/dist \
+		-C cmake.define.JAXGEMM_FAMILIES="$(FAMILIES)"
+	auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
+# conda-forge's compiler links against the glibc that we name. Its libstdc++ is newer than those
+# systems have, so that goes into the library, where the linker's --exclude-libs keeps it private.
+ifdef GLIBC
+MACHINE := $(shell uname -m)
+COMPILER := build/tools/glibc-$(GLIBC)
+wheel: export CXX := $(CURDIR)/$(COMPILER)/bin/$(MACHINE)-conda-linux-gnu-g++
+wheel: export CUDAHOSTCXX = $(CXX)
+wheel: export LDFLAGS += -static-libstdc++
+wheel: export AUDITWHEEL_PLAT := manylinux_$(subst .,_,$(GLIBC))_$(MACHINE)
+wheel: $(COMPILER)/installed
+
+$(COMPILER)/installed: PLATFORM := linux-$(subst x86_64,64,$(MACHINE))
+$(COMPILER)/installed:
+	micromamba create --yes --prefix "$(CURDIR)/$(COMPILER)" --channel conda-forge \
+		gxx_impl_$(PLATFORM)=12 sysroot_$(PLATFORM)=$(GLIBC)
+	@touch $@
+endif
+
 ifeq ($(KERNELS),1)
 kernels: export PATH := $(CURDIR)/$(TOOLCHAIN)/bin:$(PATH)
 kernels: $(TOOLCHAIN)/installed
@@ -83,5 +122,10 @@ $(TOOLCHAIN)/installed: pyproject.toml
 		$$($(TOOLCHAIN)/bin/python -c '$(TOOLCHAIN_PACKAGES)')
 	@touch $@
 
+build/tools/%/installed: .ci/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	@touch $@
+
 clean:
-	rm -rf build $(VENV) jaxgemm/libjaxgemm.so
+	rm -rf build dist $(VENV) jaxgemm/libjaxgemm.so
