@@ -1,13 +1,15 @@
-"""A Llama or Qwen model's perplexity in each format, rounded and calibrated.
+"""A Llama, Qwen or GPT-2 model's perplexity in each format, rounded and calibrated.
 
 Beside it stands the KL divergence from the bf16 model, in nats a token, which varies far less with
-the text. Integer formats get zero points. Needs `pip install huggingface_hub tokenizers`.
+the text. Integer formats get zero points. Needs `pip install huggingface_hub tokenizers`, and for
+GPT-2 the `flax` extra.
 """
 
 import argparse
 import functools
+import json
 import runpy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -17,7 +19,24 @@ import numpy as np
 import jaxgemm
 from jaxgemm._spec.formats import FORMATS
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "llama.py"
+WINDOW, MOST_CALIBRATED, MOST_SCORED = 512, 16384, 2048  # Tokens.
+
+
+@functools.cache
+def example(name: str) -> dict:
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
+
+
+def model_in(folder: Path) -> tuple[Callable[..., jax.Array], object]:
+    """A function from the parameters and one window's tokens to its logits, and the parameters."""
+    config = json.loads((folder / "config.json").read_bytes())
+    if config.get("model_type") == "gpt2":
+        gpt2, tensors = example("gpt2"), jaxgemm.load_safetensors(folder)
+        return gpt2["logits_of"], gpt2["load"](config, tensors, jnp.bfloat16)
+    llama = example("llama")
+    config = llama["read_config"](folder)
+    forward = functools.partial(llama["forward"], config)
+    return functools.partial(llama["logits_of"], config, forward), llama["load"](folder, config)
 
 
 def decoded(params: object) -> object:
@@ -44,36 +63,43 @@ def losses(logits: jax.Array, reference: jax.Array, tokens: jax.Array) -> tuple[
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", type=Path, help="a text to calibrate on")
-    parser.add_argument("text", type=Path, help="another one to score")
+    parser.add_argument("texts", type=Path, nargs="+", help="others to score")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     options = parser.parse_args(arguments)
+    folder, tokenizer = example("llama")["fetch"](options.model)
 
-    llama = runpy.run_path(str(EXAMPLE))
-    folder, tokenizer = llama["fetch"](options.model)
-    config = llama["read_config"](folder)
-    params, model = llama["load"](folder, config), functools.partial(llama["forward"], config)
-    batches, scored = (
-        llama["windows"](config, llama["read_tokens"](tokenizer, path, llama[most]))
-        for path, most in ((options.calibration, "MOST_CALIBRATED"), (options.text, "MOST_SCORED"))
-    )
-    logits = jax.jit(lambda *args: model(*args)[0])
-    references = [logits(params, *window) for window in scored]
+    def windows(path: Path, most: int) -> list[np.ndarray]:
+        tokens = example("llama")["read_tokens"](tokenizer, path, most)
+        if len(tokens) < WINDOW:
+            parser.error(f"{path} holds {len(tokens)} tokens, but a window takes {WINDOW}")
+        return [tokens[end - WINDOW : end] for end in range(WINDOW, len(tokens) + 1, WINDOW)]
 
-    def score(weights: object) -> str:
-        each = zip(scored, references, strict=True)
-        found = [losses(logits(weights, *x), reference, x[0]) for x, reference in each]
-        entropy, divergence = np.mean(found, 0)
-        return f"{np.exp(entropy):.2f} ({divergence:.3f})"
+    batches = [(tokens,) for tokens in windows(options.calibration, MOST_CALIBRATED)]
+    texts = [windows(path, MOST_SCORED) for path in options.texts]
+    model, params = model_in(folder)
+    logits = jax.jit(model)
+    references = [[(tokens, logits(params, tokens)) for tokens in text] for text in texts]
 
-    print(f"In bf16: {score(params)}\n\n| format | rounded | calibrated |\n|---|---:|---:|")
+    def report(name: str, weights: object) -> None:
+        found = [
+            [losses(logits(weights, tokens), reference, tokens) for tokens, reference in text]
+            for text in references
+        ]
+        means = (np.mean(x, 0) for x in (np.concatenate(found), *found))
+        cells = (f"{np.exp(entropy):.2f} ({divergence:.4f})" for entropy, divergence in means)
+        print("|", " | ".join((name, *cells)), "|", flush=True)
+
+    print("| weights | all |", " | ".join(path.name for path in options.texts), "|")
+    print("|---|" + "---:|" * (1 + len(texts)))
+    report("bf16", params)
     quantize = functools.partial(jaxgemm.quantize_weights, model, params, *batches[0])
     for name in options.formats:
-        rounded, calibrated = (
-            score(decoded(quantize(format=name, zero_points=name.startswith("int"), calibration=x)))
-            for x in (None, batches)
-        )
-        print(f'| `"{name}"` | {rounded} | {calibrated} |', flush=True)
+        for how, calibration in (("rounded", None), ("calibrated", batches)):
+            small = quantize(
+                format=name, zero_points=name.startswith("int"), calibration=calibration
+            )
+            report(f"{name}, {how}", decoded(small))
 
 
 if __name__ == "__main__":
