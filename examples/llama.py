@@ -126,7 +126,10 @@ def empty_cache(config, length):
 
 
 def read_config(folder):
-    config = json.loads((folder / "config.json").read_bytes())
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except ValueError as error:
+        raise SystemExit(f"{folder / 'config.json'} is not valid JSON: {error}.") from None
     defaults = {"head_dim": 128} if config.get("model_type") == "qwen3" else {}
     config, rope = {"rms_norm_eps": 1e-6} | defaults | config, rope_of(config)
     # Each of these changes the numbers, so a value that the model above lacks must stop it.
@@ -256,7 +259,10 @@ def fetch(name):
 
 
 def read_tokens(tokenizer, path, most):
-    tokens = tokenizer.encode(path.read_text("utf-8-sig").strip()).ids[:most]
+    try:
+        tokens = tokenizer.encode(path.read_text("utf-8-sig").strip()).ids[:most]
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"Save {path} as UTF-8: {error}.") from None
     if len(tokens) < 2:
         raise SystemExit(f"{path} must hold two tokens or more.")
     return np.array(tokens, np.int32)

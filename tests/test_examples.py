@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -240,6 +241,16 @@ def test_llama_prefers_rope_scaling(tmp_path):
 def test_llama_stops_at_settings_that_it_lacks(tmp_path, changes, message):
     with pytest.raises(SystemExit, match=message):
         llama_config(tmp_path, **changes)
+
+
+def test_llama_names_a_file_that_it_cannot_read(tmp_path):
+    example, config = load("llama"), tmp_path / "config.json"
+    config.write_text('{"model_type": "llama",}')
+    with pytest.raises(SystemExit, match=r"config\.json is not valid JSON.*line 1"):
+        example["read_config"](tmp_path)
+    (text := tmp_path / "text.txt").write_text("A café.", "cp1252")
+    with pytest.raises(SystemExit, match=r"text\.txt as UTF-8"):
+        example["read_tokens"](SimpleNamespace(encode=None), text, 8)
 
 
 def test_llama_reads_every_stored_weight(tmp_path):
