@@ -78,12 +78,13 @@ wheel: build/tools/wheel/installed
 
 # conda-forge's compiler links against the glibc that we name. Its libstdc++ is newer than those
 # systems have, so that goes into the library, where the linker's --exclude-libs keeps it private.
+# Its own specs would make the library search this folder at run time.
 ifdef GLIBC
 MACHINE := $(shell uname -m)
 COMPILER := build/tools/glibc-$(GLIBC)
 wheel: export CXX := $(CURDIR)/$(COMPILER)/bin/$(MACHINE)-conda-linux-gnu-g++
 wheel: export CUDAHOSTCXX = $(CXX)
-wheel: export LDFLAGS += -static-libstdc++
+wheel: export LDFLAGS += -static-libstdc++ -specs=builtin.specs
 wheel: export AUDITWHEEL_PLAT := manylinux_$(subst .,_,$(GLIBC))_$(MACHINE)
 wheel: $(COMPILER)/installed
 
