@@ -10,7 +10,6 @@ import jaxgemm
 from jaxgemm._cuda.families import all_families, family_of
 from jaxgemm._cuda.plan import mirroring
 from jaxgemm._cuda.plan.forms import Arithmetic
-from jaxgemm._cuda.plan.mirroring import COMMUTING
 from jaxgemm._cuda.plan.problem import Choice, Problem
 from jaxgemm._cuda.plan.table import all_kernels
 from tests.families import FAMILIES, PORTABLE, force, host_operand
@@ -82,7 +81,7 @@ _COMMUTING = [
     (kernel.name, *_DTYPES[arithmetic])
     for family in all_families()
     for kernel in {family.kernels[0], family.kernels[-1]}
-    for arithmetic in COMMUTING.get((family.folder, family.name), ())
+    for arithmetic in family.commutes_in
 ]
 
 

@@ -23,6 +23,7 @@ class Half(Persistent):
     name = "half"
     bits, tile_k, rate = (16, 16), 64, 2048
     skips_idle_rows = True
+    commutes_in = (Arithmetic.HALF,)
 
     def tile(self, kernel: Kernel) -> Tile:
         tile = super().tile(kernel)
@@ -105,6 +106,7 @@ class PingPong(Half):
     """Hides the end of each tile, however heavy, under the next one's mainloop."""
 
     name, skips_idle_rows = "pingpong", False
+    commutes_in = (Arithmetic.HALF,)
 
     def suits(self, gemm: Gemm) -> bool:
         """With a tile or less for each SM, one consumer would idle."""

@@ -19,6 +19,7 @@ SHALLOW = 512  # It waits for the loads of each tile of K, so with a longer K it
 
 class Light(Family):
     folder, name = "direct/light", "light"
+    commutes_in = (Arithmetic.HALF,)
 
     def suits(self, gemm: Gemm) -> bool:
         return min(gemm.rows, gemm.cols) > 1 and gemm.depth <= SHALLOW

@@ -62,6 +62,7 @@ class _Dense(_Portable):
 
 class Half(_Dense):
     name, arithmetic, tile_k = "half", Arithmetic.HALF, 32
+    commutes_in = (Arithmetic.HALF,)
 
     def padding_of(self, gemm: Gemm) -> Padding:
         """The call itself can decode and pad the operands, unless their K would then differ."""

@@ -143,7 +143,7 @@ class _OnTensorCores(_Windowed):
 
 class Small(_OnTensorCores):
     name, longest_side = "small", 128
-    arithmetics = Arithmetic.HALF, Arithmetic.TF32
+    arithmetics = commutes_in = Arithmetic.HALF, Arithmetic.TF32
     rounds_to_bf16 = False
 
     def read(self, problem: Problem, side: int) -> str:
@@ -182,12 +182,12 @@ class SmallFloat32(_OnTensorCores):
 
 class SmallFloat64(_OnTensorCores):
     name, longest_side = "small_f64", 64
-    arithmetics = (Arithmetic.FLOAT64,)
+    arithmetics = commutes_in = (Arithmetic.FLOAT64,)
 
 
 class Tiny(_Windowed):
     name, longest_side = "tiny", 32
-    arithmetics = tuple(Arithmetic)
+    arithmetics = commutes_in = tuple(Arithmetic)
     splits, granule_of_k = _LANES_PER_TILE, 4
 
     def warps_per_sm(self, kernel: Kernel) -> int:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.costs import Costs, fitted_costs
+from jaxgemm._cuda.plan.forms import Arithmetic
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Launch
 from jaxgemm._cuda.plan.problem import Choice, Problem
@@ -29,6 +30,13 @@ class Family(abc.ABC):
     rounds_to_bf16: ClassVar[bool] = True  # Whether it rounds a scaled operand to bf16.
     mirrors: ClassVar[bool] = False  # Whether it computes only half of a symmetric result.
     needs_symmetry: ClassVar[bool] = False  # Whether it can compute no other result.
+    # In these it rounds both operands alike, and sums every element in one order unless K is split.
+    # So a Gram matrix that it computes in full is exactly symmetric as it is.
+    commutes_in: ClassVar[tuple[Arithmetic, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        """A derived family may sum in another order, so it must state `commutes_in` for itself."""
+        cls.commutes_in = vars(cls).get("commutes_in", ())
 
     @functools.cached_property
     def kernels(self) -> list[Kernel]:

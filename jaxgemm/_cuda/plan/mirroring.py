@@ -8,24 +8,13 @@ from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.plan.costs import streaming_time
 from jaxgemm._cuda.plan.family import Family
-from jaxgemm._cuda.plan.forms import Arithmetic, arithmetic
+from jaxgemm._cuda.plan.forms import arithmetic
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Launch, Work
 from jaxgemm._program.symmetry import Symmetry
 
 _BY_KERNEL = Work("symmetric: only the lower triangle is computed, and it is stored twice")
 _PASS_COST = 3  # The pass takes as long as streaming the result this many times over.
-# In these arithmetics, these families round both operands alike, and sum every element in one order
-# unless K is split. So a Gram matrix that they compute in full is exactly symmetric as it is.
-_HALF = (Arithmetic.HALF,)
-COMMUTING = {
-    ("sm90", "half"): _HALF,
-    ("sm90", "pingpong"): _HALF,
-    ("sm80", "half"): _HALF,
-    ("direct/light", "light"): _HALF,
-    ("direct/small", "small"): (Arithmetic.HALF, Arithmetic.TF32, Arithmetic.FLOAT64),
-    ("direct/small", "tiny"): tuple(Arithmetic),
-}
 
 
 def with_mirroring(family: Family, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
@@ -47,7 +36,7 @@ def _commutes(family: Family, gemm: Gemm) -> bool:
     if not (gemm.symmetry and gemm.symmetry.is_gram):
         return False
     is_kept = gemm.symmetry.survives(gemm.epilogue or Epilogue(), gemm.out.labels)
-    return is_kept and arithmetic(gemm) in COMMUTING.get((family.folder, family.name), ())
+    return is_kept and arithmetic(gemm) in family.commutes_in
 
 
 def _mirrored_by(launch: Launch, mirror: str, work: Work) -> Launch:
