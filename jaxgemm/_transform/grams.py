@@ -1,7 +1,7 @@
 """The products of an array with its own transpose, of which the kernels compute only half."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import jax
 import numpy as np
@@ -39,6 +39,10 @@ class Gram(PlainProduct):
     @property
     def _arithmetic(self) -> tuple[np.dtype, Precision, Symmetry | None]:
         return self.op.inputs[0].aval.dtype, self.precision, Symmetry((M,), (N,), is_gram=True)
+
+    @property
+    def _operands(self) -> Sequence[Value]:
+        return [self.op.inputs[0]] * 2
 
     def _factors(self, operands: list[Operand]) -> tuple[jax.Array, jax.Array | None]:
         return super()._factors(operands)[0], None

@@ -5,7 +5,7 @@ No recipe reaches them, and nothing fuses into them. Each moves alone, where its
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -87,9 +87,14 @@ class PlainProduct:
         return self.op.outputs[0].aval.dtype, self.precision, None
 
     @property
+    def _operands(self) -> Sequence[Value]:
+        """The arrays that `axes` labels."""
+        return self.op.inputs
+
+    @property
     def _size(self) -> Size:
         lhs, rhs, out = axes = self.axes
-        sizes = axes.sizes(*(x.aval.shape for x in self.op.inputs))
+        sizes = axes.sizes(*(x.aval.shape for x in self._operands))
 
         def extent(labels: Labels, without: Labels = ()) -> int:
             return math.prod(sizes[label] for label in labels if label not in without)

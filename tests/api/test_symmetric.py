@@ -9,6 +9,8 @@ import pytest
 from jax import lax
 
 import jaxgemm
+from jaxgemm._cuda.device import H100
+from tests import gpus
 from tests.jaxprs import equations
 from tests.reference import (
     BF16,
@@ -232,6 +234,13 @@ def test_accelerate_finds_a_gram_matrix_of_a_weight_or_of_data(function, weights
     )
     assert "mirroring" in cuda_text(fast, x)
     assert len(products(jax.grad(lambda x: fast(x).sum()), x)) == 2
+
+
+@pytest.mark.parametrize("shape", [(4096, 14336), (14336, 4096), (1, 4096, 14336)])
+def test_accelerate_prices_an_oblong_gram_matrix_at_its_own_size(monkeypatch, shape):
+    gpus.pretend(monkeypatch, H100)
+    fast = jaxgemm.accelerate(lambda x: x @ x.mT)
+    assert "mirroring" in cuda_text(fast, jax.ShapeDtypeStruct(shape, BF16))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32])
