@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxgemm
+from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._cuda.plan.table import current_name, kernel_table
 from tests.api.test_properties import as_a_slice
@@ -116,6 +117,9 @@ def test_batch_axes_are_read_where_they_are(backend, rng, monkeypatch, name, ter
     shapes = ([sizes[x] for x in term] for term in terms.split("->")[0].split(","))
     a, b = (host_operand(rng, shape, BF16) for shape in shapes)
     force(monkeypatch, Choice(name))
+    # The family's second launch transposes, and can be the cheaper one.
+    launches = (family := family_of(name)).launches
+    monkeypatch.setattr(family, "launches", lambda *x: itertools.islice(launches(*x), 1))
     product = jax.jit(lambda a, b: jaxgemm.einsum(terms, a, b, preferred_element_type=F32))
     report = str(jaxgemm.explain(product, a, b))
     assert f"kernel: {name}" in report and "copy" not in report
@@ -201,7 +205,7 @@ def batch_of(dtype, batch, m, n, k):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32, F64])
-@pytest.mark.parametrize("sizes", [(10**6, 3, 3, 3), (10**6, 2, 4, 2)])
+@pytest.mark.parametrize("sizes", [(10**6, 5, 3, 3), (10**6, 6, 6, 3)])
 def test_tiny_matrices_share_a_warp(dtype, sizes):
     assert default_family(*batch_of(dtype, *sizes)) == "tiny"
 
