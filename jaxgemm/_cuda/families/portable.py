@@ -18,6 +18,7 @@ from jaxgemm._cuda.plan.table import Kernel, kernel_table
 from jaxgemm._spec.formats import BF16, ceil_div
 
 _LATENCY = 400  # A tile of K takes at least this many cycles.
+_ENDS, _HIDDEN_ENDS = 8, 3
 # With more rows for each matrix of weights, a newer GPU's own instructions should beat mma.sync.
 _MOST_ROWS_ON_NEWER_GPUS = 64
 
@@ -52,10 +53,12 @@ class _Dense(_Portable):
         _, _, _, rows, cols = kernel_table()[choice.kernel]
         rate = self.own(costs)("mma_rate")  # It counts multiply-adds in one cycle of a Hopper SM.
         # Small tiles load more for each multiplication, and a lone block cannot hide its waits.
-        per_k_tile = rows * cols * self.tile_k / rate * (1 + 16 / rows + 16 / cols)
+        alone = rows * cols * self.tile_k / rate * (1 + 16 / rows + 16 / cols)
         blocks = ceil_div(choice.blocks(problem), gpu.sm_count)
-        per_k_tile = slowest(8, blocks * per_k_tile + 100, _LATENCY)
-        cycles = (ceil_div(problem.k, self.tile_k) + 8) * per_k_tile
+        # A block's start and end take as long as some tiles of K. Its neighbours hide most of that.
+        ends = _HIDDEN_ENDS + (_ENDS - _HIDDEN_ENDS) / blocks
+        per_k_tile = slowest(8, blocks * alone + 100, _LATENCY)
+        cycles = (ceil_div(problem.k, self.tile_k) + ends) * per_k_tile
         memory = (problem.operands_size + problem.result_size) / gpu.memory_bandwidth * 1e6
         return costs["portable_launch"] + slowest(3, cycles / CYCLES_PER_MICROSECOND, memory)
 

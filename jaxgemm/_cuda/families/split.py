@@ -114,6 +114,7 @@ class OnePart(_Split, dense.Half):
 
 class TwoParts(_Split, dense.Half):
     name, parts, arithmetic = "two_parts", 2, Arithmetic.FLOAT32
+    priced_as = name  # Its consumers also promote the sums, which those of `half` do not.
     rate = dense.Half.rate * 2 // 3  # Two parts of each operand make three products.
     skips_idle_rows = False
 
