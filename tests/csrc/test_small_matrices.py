@@ -210,6 +210,11 @@ def test_tiny_matrices_share_a_warp(dtype, sizes):
     assert default_family(*batch_of(dtype, *sizes)) == "tiny"
 
 
+def test_tiny_float64_matrices_stay_on_a_kernel():
+    """XLA's dot is a plain loop only in float32."""
+    assert default_family(*batch_of(F64, 10**5, 8, 3, 4)) in ("tiny", "small_f64")
+
+
 @pytest.mark.parametrize(
     ("dtype", "precision", "family"),
     [(BF16, None, "small"), (F32, None, "small"), (F32, "highest", "small_f32")],

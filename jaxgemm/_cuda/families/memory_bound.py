@@ -19,6 +19,7 @@ from jaxgemm._cuda.plan.forms import Arithmetic
 from jaxgemm._cuda.plan.gemm import Gemm, Tensor
 from jaxgemm._cuda.plan.launch import is_aligned
 from jaxgemm._cuda.plan.layout import copied_for_a_dot
+from jaxgemm._spec.formats import F32
 
 _LEAST_BYTES = 16e6  # With fewer, a launch takes much of the time, and these prices say little.
 _MOST_ELEMENTS = 2**30  # With more, XLA may need 64-bit indices, which were not measured.
@@ -28,8 +29,8 @@ _LEAST_MATRIX_BYTES = 2**16  # XLA's dot gives each matrix a block, and is slow 
 _LINE_BYTES = 128
 _READ_EFFICIENCY = 0.95
 _DOT_MARGIN, _TRANSPOSE_MARGIN = 1.1, 1.3  # Neither is often as quick as a plain pass.
-# Where a matrix's operands have fewer elements than the first, XLA's dot is a plain loop. Below the
-# second, XLA itself turns a product with a vector into a multiply-and-sum.
+# Where a matrix's operands have fewer elements than the first, XLA's float32 dot is a plain loop.
+# Below the second, XLA itself turns a product with a vector into a multiply-and-sum.
 _LOOPS_BELOW, _SUMS_BELOW = 100, 1e7
 # In a microsecond an SM makes so many elements of such a loop's result, and of an outer product.
 _LOOP_RATE, _OUTER_RATES = 1550, {2: 6200, 4: 6200, 8: 2200}
@@ -71,7 +72,7 @@ def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
     if gemm.epilogue:  # Ours is fused, and XLA's might not be.
         return None
     copies = sum(streaming_time(gpu, 2 * x.bytes) for x in copied_for_a_dot(gemm))
-    if _operand_elements(gemm) < _LOOPS_BELOW and dtype.itemsize >= 4:
+    if _operand_elements(gemm) < _LOOPS_BELOW and dtype == F32:
         return XlaOffer(Spelling.DOT, max(reading, each / _LOOP_RATE) + copies)
     is_thin = min(gemm.rows, gemm.cols, gemm.depth) < _SHORT_SIDE
     if not is_thin or gemm.bytes / gemm.batch_size < _LEAST_MATRIX_BYTES:
