@@ -116,7 +116,9 @@ def test_the_winner_is_used_also_by_a_function_jitted_before(stopwatch):
     assert UNLIKELY in text()
     assert "why: tuned" in str(jaxgemm.explain(jitted, X, W))
     timed = {pick.kernel for pick in stopwatch[1] if isinstance(pick, Choice)}
-    assert timed == {name for name in jaxgemm.kernels() if re.search("_(half|light)_", name)}
+    # Paced stores and stream-K suit only larger products.
+    suited = re.compile("_(half|light)_(?!paced|streamk)")
+    assert timed == set(filter(suited.search, jaxgemm.kernels()))
 
 
 def test_the_einsum_kernel_competes_and_is_remembered(stopwatch):

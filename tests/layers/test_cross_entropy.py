@@ -1,6 +1,7 @@
 """`linear_cross_entropy` against float64, and its checks."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -357,7 +358,7 @@ def test_a_small_head_takes_three_plain_products(sizes, dtype, kernels):
     """A fused one is lowered twice, for when its offsets fail."""
     text = cuda_text(step(), *types(*sizes, dtype))
     assert text.count("_exponentiating_") == kernels
-    assert kernels or text.count("custom_call @jaxgemm_gemm") == 3
+    assert kernels or len(re.findall(r"custom_call @jaxgemm_(split_)?gemm", text)) == 3
 
 
 @pytest.mark.gpu
