@@ -2,6 +2,7 @@
 // element at a time from shared memory, at the sum of a row's offset and a step's.
 #pragma once
 
+#include "common/mma.cuh"
 #include "einsum/copies.cuh"
 
 namespace jaxgemm::einsum {
@@ -163,24 +164,10 @@ struct WarpCore {
         a[x] = word(rows, i + x % 2, [](uint32_t x) { return low(x); }, x / 2);
       }
 #pragma unroll
-      for (int j = 0; j < kColCount / 8; ++j) mma(&sums[i][2 * j], &sums[i + 1][2 * j], a, b[j]);
+      for (int j = 0; j < kColCount / 8; ++j) {
+        mma_16x8<E>(&sums[i][2 * j], &sums[i + 1][2 * j], a, b[j]);
+      }
     }
-  }
-
-  static JAXGEMM_DEVICE void mma(float* upper, float* lower, const uint32_t* a, const uint32_t* b) {
-#define JAXGEMM_MMA(shape, type)                                             \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-    if constexpr (std::is_same_v<E, float>) {
-      JAXGEMM_MMA("m16n8k8", "tf32");
-    } else if constexpr (std::is_same_v<E, __half>) {
-      JAXGEMM_MMA("m16n8k16", "f16");
-    } else {
-      JAXGEMM_MMA("m16n8k16", "bf16");
-    }
-#undef JAXGEMM_MMA
   }
 };
 

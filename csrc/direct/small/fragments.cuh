@@ -4,6 +4,7 @@
 // end of K both operands are zero, so that no NaN comes in from a neighbouring matrix.
 #pragma once
 
+#include "common/mma.cuh"
 #include "direct/small/sums.cuh"
 
 namespace jaxgemm::small {
@@ -135,19 +136,8 @@ class Reader<Element, kGroups, kIsA, true> {
 template <class Element>
 JAXGEMM_DEVICE void mma(float* upper, float* lower, const uint32_t (&a_upper)[2],
                         const uint32_t (&a_lower)[2], const uint32_t (&b)[2]) {
-#define JAXGEMM_MMA(shape, type)                                             \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])       \
-      : "r"(a_upper[0]), "r"(a_lower[0]), "r"(a_upper[1]), "r"(a_lower[1]), "r"(b[0]), "r"(b[1]))
-  if constexpr (std::is_same_v<Element, float>) {
-    JAXGEMM_MMA("m16n8k8", "tf32");
-  } else if constexpr (std::is_same_v<Element, __half>) {
-    JAXGEMM_MMA("m16n8k16", "f16");
-  } else {
-    JAXGEMM_MMA("m16n8k16", "bf16");
-  }
-#undef JAXGEMM_MMA
+  const uint32_t a[] = {a_upper[0], a_lower[0], a_upper[1], a_lower[1]};
+  mma_16x8<Element>(upper, lower, a, b);
 }
 
 template <class Element>
