@@ -1,7 +1,6 @@
 """`linear_cross_entropy` against float64, and its checks."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -358,7 +357,7 @@ def test_a_small_head_takes_three_plain_products(sizes, dtype, kernels):
     """A fused one is lowered twice, for when its offsets fail."""
     text = cuda_text(step(), *types(*sizes, dtype))
     assert text.count("_exponentiating_") == kernels
-    assert kernels or len(re.findall(r"custom_call @jaxgemm_(split_)?gemm", text)) == 3
+    assert kernels or sum("gemm" in call for call in custom_calls(text)) == 3
 
 
 @pytest.mark.gpu

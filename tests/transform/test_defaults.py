@@ -133,11 +133,9 @@ def test_what_is_spared(name):
     p = parameters(shape)
     assert quantized_names(model, p) == {"w"}
     found = outcomes(jaxgemm.accelerate(model, "fp8_block"), p, X)
-    assert sorted("in fp8_block" in line for line in found if "neither" not in line) == [
-        False,
-        True,
-    ]
-    assert any("spared" in line and line.endswith(f"is {kind}") for line in found)
+    weighted = [line for line in found if "neither" not in line and "as quick" not in line]
+    assert sorted("in fp8_block" in line for line in weighted) == [False, True]
+    assert any("spared" in line and f"is {kind}" in line for line in found)
 
 
 @pytest.mark.parametrize("name", QUANTIZED)

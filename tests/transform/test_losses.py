@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jaxgemm
 from tests.layers.loss_reference import take_route
 from tests.meshes import Manual, all_modes, cpu_mesh, on_host
-from tests.reference import BF16, F32, assert_close, cuda_text, normal, to_float64
+from tests.reference import BF16, F32, assert_close, cuda_text, custom_calls, normal, to_float64
 from tests.transform.helpers import assert_alike, decoded, outcomes, quantized, weights
 
 V, FUSED = 75, "fused into linear_cross_entropy"
@@ -145,7 +145,7 @@ def test_float32_takes_three_products_of_the_whole_vocabulary():
         for x in (((256, 32768), F32), ((4096, 256), F32), ((4096,), "int32"))
     ]
     text = cuda_text(jax.grad(jaxgemm.accelerate(loss), (0, 1)), *types)
-    assert text.count("custom_call @jaxgemm_gemm") == 3 and "stablehlo.while" not in text
+    assert sum("gemm" in call for call in custom_calls(text)) == 3 and "stablehlo.while" not in text
 
 
 @pytest.mark.parametrize("name", ["optax, integers", "logsumexp, one-hot"])

@@ -12,7 +12,7 @@ from jaxgemm._cuda.device import H100
 from tests.gpu_compiler import compiled_for_gpu, needs_plugin
 from tests.gpus import pretend
 from tests.jaxprs import equations, primitives
-from tests.reference import BF16, F32, cuda_text, normal
+from tests.reference import BF16, F32, cuda_text, custom_calls, normal
 from tests.transform.helpers import assert_alike, outcomes, weights, with_gradients
 
 LAST_BY_FIRST = (((1,), (0,)), ((), ()))
@@ -276,11 +276,12 @@ def test_a_loss_counts_the_tokens_of_an_outer_vmap():
     assert outcome.startswith("fused into linear_cross_entropy")
 
 
-def test_xla_computes_float32_logits_that_no_gradient_needs():
-    w, x = jax.ShapeDtypeStruct((1024, 32768), F32), jax.ShapeDtypeStruct((4096, 1024), F32)
+@pytest.mark.parametrize(("width", "calls"), [(128, []), (1024, ["split_gemm"])])
+def test_float32_logits_that_no_gradient_needs_leave_xla_only_for_f16_parts(width, calls):
+    w, x = jax.ShapeDtypeStruct((width, 32768), F32), jax.ShapeDtypeStruct((4096, width), F32)
 
     def loss(w, x):
         return jaxgemm.linear_cross_entropy(x, w, jnp.zeros(4096, int), reduction="mean")
 
-    assert "custom_call" not in cuda_text(loss, w, x)
+    assert custom_calls(cuda_text(loss, w, x)) == calls
     assert "dot_general" not in cuda_text(jax.grad(loss), w, x)
