@@ -127,6 +127,16 @@ def test_it_rounds_as_gptq_does(rng):
     np.testing.assert_array_equal(np.int8(ours.values)[:, order], np.stack(codes, 1))
 
 
+def test_a_row_is_not_bent_to_suit_one_huge_token(rng):
+    """A language model's first token meets its largest weight so, and both are outliers."""
+    w, (x, others) = np.float32(0.2 * rng.normal(size=(D, 8))), rng.normal(size=(2, 4096, D))
+    w[0, 0], x[0] = 5.78, 100 * rng.normal(size=D)
+    x[0, 0] = 3000
+    others[:, 0] = 0
+    batches, held_out = [(np.float32(x),)], (np.float32(others),)
+    assert gain(product, w, batches, held_out, format="mxfp8") < 1.2
+
+
 def layer(x, w):
     return jnp.tanh(x @ w)
 

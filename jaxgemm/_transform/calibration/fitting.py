@@ -25,6 +25,10 @@ _DAMPING = 0.01  # Of the mean diagonal. It keeps a dead input's weights, and H 
 _DEAD = 1e-12  # Of the largest diagonal entry.
 # Rounding can leave a singular H indefinite in spite of the damping. Its diagonal alone never is.
 _RETREATS = np.array([1, 0.99, 0.9, 0], np.float32)
+# A few huge tokens can rule H. To make up for an outlier's error on those, a row would move all its
+# other weights far, which harms every other token. So a row's own error may grow only this much.
+# That is a sum of magnitudes, since the outlier would rule a sum of squares.
+_MOST_GROWTH = 4
 _PANEL = 64  # Columns. Errors pass from panel to panel in a matrix product.
 _INTEGER_CLIPPINGS = np.linspace(1, 0.55, 16, dtype=np.float32)
 # These are steps through a scale's own codes, of which E4M3 has eight to an octave.
@@ -88,10 +92,12 @@ def fitted(weight: jax.Array, rounded: Blocks, hessian: Hessian) -> Blocks:
     levels, error = _rounded_in_turn(dense, grid, format.element, hessian)
 
     # A row with NaN or Inf, or one that would decode to Inf, also stays as it was.
-    before = (dense - dequantize(plain, F32))[:, hessian.order] @ hessian.upper
+    missed, decoded = dense - dequantize(plain, F32), levels * grid.scales
+    before = jnp.sum((missed[:, hessian.order] @ hessian.upper) ** 2, 1)
     largest = min(float(jnp.finfo(x).max) for x in (weight.dtype, BF16))
-    is_finite = jnp.abs(levels * grid.scales).max(1) <= largest
-    is_better = ((error < jnp.sum(before**2, 1)) & is_finite & hessian.has_inputs)[:, None]
+    is_finite = jnp.abs(decoded).max(1) <= largest
+    is_near = jnp.abs(dense - decoded).sum(1) <= _MOST_GROWTH * jnp.abs(missed).sum(1)
+    is_better = ((error < before) & is_finite & is_near & hessian.has_inputs)[:, None]
     codes = jnp.where(is_better, levels + grid.zero_points, plain.values.astype(F32))
     values = (codes.astype(jnp.int8) if format.is_integer else codes).astype(format.element)
     if format.block_rows == 1:  # Square blocks keep their scales, which suit either kind of row.
