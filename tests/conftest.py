@@ -23,9 +23,9 @@ from jax._src import lru_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxgemm._cuda import device, library, lower, offers
-from jaxgemm._cuda.emit import conversions, einsum, operands, product, routing
+from jaxgemm._cuda.emit import chain, conversions, einsum, operands, product, routing
 from jaxgemm._cuda.families import mx
-from jaxgemm._primitives import define
+from jaxgemm._primitives import define, series
 from jaxgemm._transform import sizes
 from tests import emulator, families, gpus, handlers, reference
 
@@ -169,10 +169,11 @@ def backend(request):
     patches = "monkeypatch" in request.fixturenames
     monkeypatch = request.getfixturevalue("monkeypatch") if patches else pytest.MonkeyPatch()
     request.addfinalizer(monkeypatch.undo)
-    for module in (conversions, einsum, operands, product, routing):
+    for module in (chain, conversions, einsum, operands, product, routing):
         monkeypatch.setattr(module, "call", call)
     run = functools.partial(lower.run, gpu=device.local_gpu() or device.H100)
     monkeypatch.setattr(define, "in_plain_jax", run)
+    monkeypatch.setattr(series, "run_apart", series.run_chained)
     yield request.param
     for described in calls:
         if has_library() and repr(described) not in ACCEPTED_CALLS:

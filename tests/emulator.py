@@ -14,6 +14,7 @@ from jaxgemm._portable.quantize import quantize
 from jaxgemm._program import routing
 from jaxgemm._program.conversions import Affine, Quantize, QuantizeAndSum, Requantize
 from jaxgemm._program.gating import Gating
+from jaxgemm._program.norm import Norm
 from jaxgemm._program.op import in_plain_jax
 from jaxgemm._program.softmax import Objective
 from jaxgemm._program.steps.exponentials import Exponentials
@@ -58,14 +59,25 @@ def call(target, arguments, results, attributes, overwrites=None):
     return arrays
 
 
-def _chain(*parts):
-    first = [{k: v for k, v in x.items() if not k.startswith("second_")} for x in parts]
-    second = [{k[7:]: v for k, v in x.items() if k.startswith("second_")} for x in parts]
-    arrays = call(library.GEMM, *first)
-    for read, written in (("a", "out"), ("a_scales", "out_scales")):
-        if written in arrays:
-            second[0][read] = first[1][written]._replace(array=arrays[written])
-    return arrays | {f"second_{k}": v for k, v in call(library.GEMM, *second).items()}
+def _chain(arguments, results, attributes):
+    arrays = {}
+    for prefix in (f"{link}_" for link in range(attributes["links"])):
+        own = [
+            {k.removeprefix(prefix): v for k, v in x.items() if k.startswith(prefix)}
+            for x in (arguments, results, attributes)
+        ]
+        for name, source in own[2].items():
+            if name.endswith("_from"):
+                own[0][name.removesuffix("_from")] = results[source]._replace(array=arrays[source])
+        made = call(library.GEMM, *own) if "kernel" in own[2] else _norm(*own)
+        arrays |= {prefix + name: x for name, x in made.items()}
+    return arrays
+
+
+def _norm(arguments, results, attributes):
+    x = jnp.einsum(f"{arguments['x'].layout}->ijrc", arguments["x"].array)
+    terms = (arguments[k].array.ravel() if k in arguments else None for k in ("gain", "bias"))
+    return {"out": in_plain_jax(Norm(x, *terms, attributes["epsilon"], attributes["centers"]))[0]}
 
 
 def _with_step(inputs, results, attributes):

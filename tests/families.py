@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxgemm._cuda import device, offers
+from jaxgemm._cuda.emit import chain
 from jaxgemm._cuda.emit import product as emitter
 from jaxgemm._cuda.families import family_of
 from jaxgemm._cuda.plan.launch import Work
@@ -96,14 +97,15 @@ def force(monkeypatch, choice, where=bool):
         discount = Work("forced", -1e7 if gemm.steps else -1e6)
         return [x._replace(work=(*x.work, discount)) for x in found]
 
-    def watched(offer, *arguments, call_of=emitter._call_of):
+    def watched(offer, *arguments, call_of=emitter.call_of):
         if offer.choice == choice:
             used.append(offer)
             NEVER_RAN.discard(choice)
         return call_of(offer, *arguments)
 
     monkeypatch.setattr(offers, "offers", forced)
-    monkeypatch.setattr(emitter, "_call_of", watched)
+    for module in (emitter, chain):
+        monkeypatch.setattr(module, "call_of", watched)
     jax.clear_caches()
 
 

@@ -133,7 +133,10 @@ void Call::mark_read(std::vector<std::string_view>& unread, std::string_view nam
 }
 
 const Call::Buffer* Call::find(std::string_view own_name) const {
-  const std::string name = prefixed(own_name);
+  std::string name = prefixed(own_name);
+  if (!prefix_.empty() && attributes_.contains(name + "_from")) {
+    name = text(std::string(own_name) + "_from");
+  }
   mark_read(unread_buffers_, name);
   for (const Buffer& buffer : buffers_) {
     if (buffer.name == name) return &buffer;

@@ -38,7 +38,8 @@ class Call {
   void write_back() const;
 
   // While a Part exists, every name of a buffer or an attribute gets its prefix. That tells apart
-  // the products of a call that launches several.
+  // the links of a chain. In place of a buffer, a link may have an attribute of that name with
+  // "_from" added, which gives the whole name of another's.
   class Part {
    public:
     Part(const Call& call, std::string_view prefix) : call_(call) { call.prefix_ = prefix; }

@@ -3,11 +3,13 @@
 #include "product/gemm.h"
 
 #include <optional>
+#include <variant>
 
 #include "ffi/call.h"
 #include "ffi/options.h"
 #include "passes/mirror/mirror.h"
 #include "passes/mx/route.h"
+#include "passes/norm/norm.h"
 #include "passes/pieces/pieces.h"
 #include "passes/repack/repack.h"
 #include "passes/split/route.h"
@@ -322,24 +324,82 @@ void run_gemm(const Call& call) {
   if (exact) exact->launch(call.stream());
 }
 
-// A chain is two products in a row. The second sets itself up, and fetches its weights, as the
-// first ends.
-constexpr std::string_view kSecond = "second_";
+// A chain is a few products and norms, any of which may read what those before it wrote. Each sets
+// itself up, and fetches its weights, as the one before it ends. Its wait for that one covers all
+// the earlier ones too, since no kernel ends before it has waited.
+using Link = std::variant<Gemm, Norm>;
+
+void launch_chain(std::vector<Link>& links, const Call& call) {
+  for (size_t i = 0; i < links.size(); ++i) {
+    const bool has_successor = i + 1 < links.size();
+    if (Norm* norm = std::get_if<Norm>(&links[i])) {
+      norm->start = i > 0 ? Start::kEarly : Start::kInOrder;
+      norm->has_successor = has_successor;
+      continue;
+    }
+    GemmProblem& problem = std::get<Gemm>(links[i]).problem;
+    problem.awaits_a |= i > 0;
+    problem.has_successor = has_successor;
+    const Gemm* next = has_successor ? std::get_if<Gemm>(&links[i + 1]) : nullptr;
+    // Repacked weights are not written yet, and of grouped ones only the device knows which count.
+    if (next && !next->b && !next->problem.row_groups()) problem.next_weights = next->problem.b;
+  }
+  const cudaStream_t stream = call.stream();
+  for (const Link& link : links) {
+    if (const Norm* norm = std::get_if<Norm>(&link)) {
+      launch_norm(*norm, stream);
+    } else {
+      std::get<Gemm>(link).launch(stream);
+    }
+  }
+}
+
+Norm read_norm(const Call& call) {
+  Norm norm;
+  norm.x = call.matrix("x");
+  norm.out = call.matrix("out");
+  norm.gain = call.optional_matrix("gain");
+  norm.bias = call.optional_matrix("bias");
+  norm.epsilon = call.attribute_or("epsilon", 0.0f);
+  norm.centers = call.integer("centers");
+  check_norm(norm);
+  return norm;
+}
+
+template <class Body>
+void for_each_link(const Call& call, Body&& body) {
+  for (int i = 0, count = call.integer("links"); i < count; ++i) {
+    const Call::Part part(call, concat(i, "_"));
+    body();
+  }
+}
 
 void load_chain(const Call& call) {
+  for_each_link(call, [&] { has_product(call) ? load_product(call) : load_norm(read_norm(call)); });
+}
+
+void run_chain(const Call& call) {
+  std::vector<Link> links;
+  for_each_link(call,
+                [&] { links.push_back(has_product(call) ? Link(Gemm(call)) : read_norm(call)); });
+  launch_chain(links, call);
+}
+
+// The first version of that target has two products, of which the second multiplies the first's
+// result.
+constexpr std::string_view kSecond = "second_";
+
+void load_two_products(const Call& call) {
   load_product(call);
   const Call::Part part(call, kSecond);
   load_product(call);
 }
 
-void run_chain(const Call& call) {
-  Gemm first(call);
+void run_two_products(const Call& call) {
+  const Gemm first(call);
   const Call::Part part(call, kSecond);
-  const Gemm second(call, &first.problem);
-  if (!second.b && !second.problem.row_groups()) first.problem.next_weights = second.problem.b;
-  first.problem.has_successor = true;
-  first.launch(call.stream());
-  second.launch(call.stream());
+  std::vector<Link> links{first, Gemm(call, &first.problem)};
+  launch_chain(links, call);
 }
 
 mx::Operand read_mx_operand(const Call& call, const std::string& name, const Repack& values) {
@@ -387,5 +447,6 @@ void run_mx_gemm(const Call& call) {
 JAXGEMM_HANDLER(jaxgemm_gemm_v1, load_gemm, run_gemm, "c");
 // The repair reads `c` after the product has written the result, so those may not share memory.
 JAXGEMM_HANDLER(jaxgemm_split_gemm_v1, load_gemm, run_gemm, "");
-JAXGEMM_HANDLER(jaxgemm_chain_v1, load_chain, run_chain, "");
+JAXGEMM_HANDLER(jaxgemm_chain_v1, load_two_products, run_two_products, "");
+JAXGEMM_HANDLER(jaxgemm_chain_v2, load_chain, run_chain, "");
 JAXGEMM_HANDLER(jaxgemm_mx_gemm_v1, load_mx_gemm, run_mx_gemm, "");

@@ -126,7 +126,7 @@ def _lines(plan: Plan, gpu: device.Gpu) -> list[str]:
     ]
     for part in plan.parts:
         lines += [_title(part), *(f"   {line}" for line in _lines(part, gpu))]
-    if is_ours := plan.offers or plan.einsum or plan.parts:
+    if is_ours := plan.offer or plan.einsum or plan.parts:
         lines.append(f"total: predicted {plan.microseconds:.1f} us")
     if type(op := plan.op) is Product:
         if winner := search.known_winner(op, gpu):

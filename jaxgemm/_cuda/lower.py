@@ -30,6 +30,12 @@ def run(op: Op[Result], gpu: device.Gpu) -> Result:
     return emit(plan, op, gpu)
 
 
+def is_one_call(op: Op) -> bool:
+    """Whether the GPU that functions are being lowered for runs all its parts as a chain."""
+    gpu = device.lowering_target()
+    return planner.plan(types_of(op), gpu, functools.partial(_pick, gpu)).is_chained
+
+
 def check_kernel(product: Product) -> None:
     """Raises at trace time, and on every device alike, if its kernel cannot run the product."""
     if product.kernel not in kernels():

@@ -11,15 +11,18 @@ from jaxgemm._cuda.einsum.offer import EinsumOffer, einsum_offer
 from jaxgemm._cuda.families.memory_bound import Spelling, xla_offer
 from jaxgemm._cuda.families.xla import why_xla_is_quicker
 from jaxgemm._cuda.offers import EINSUM, XLA, Pick
+from jaxgemm._cuda.plan.chains import can_chain
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Offer, Work
 from jaxgemm._cuda.plan.passes import has_kernel, pass_time
 from jaxgemm._program.op import Op, Repeated, parts_of
 from jaxgemm._program.product import Chain, Product
+from jaxgemm._program.series import Series
 
 Picks = Callable[[Product], Pick]
 _BY_XLA = "XLA: computes the product, since"
-_CHAIN_MICROSECONDS = 2  # So much is saved as the second product sets up under the first's end.
+# So much is saved as a layer's second product sets up under the first's end, and by any other link.
+_CHAIN_MICROSECONDS, _LINK_MICROSECONDS = 2, 0.6
 # Predictions are off by up to this much, and a pass by XLA is priced at the speed of memory. So
 # a product leaves all its steps unfused only if that is predicted to win by more.
 _UNFUSED_MARGIN = 1.1
@@ -31,7 +34,8 @@ class Plan(NamedTuple):
     op: Op  # It has types in place of its arrays.
     work: tuple[Work, ...]  # The parts have their own.
     parts: tuple["Plan", ...] = ()
-    offers: tuple[Offer, ...] = ()  # The call runs one product, or a chain of its two parts.
+    offer: Offer | None = None  # The call runs this one product.
+    is_chained: bool = False  # The call runs all the parts.
     has_kernel: bool = False  # The call runs a pass.
     einsum: EinsumOffer | None = None  # The call runs the einsum kernel.
     spelling: Spelling | None = None  # XLA gets the product in this form.
@@ -81,7 +85,7 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
                 yield Plan(whole, (Work(f"{_BY_XLA} {reason}", best.microseconds),))
                 return
             found = [] if reason else found
-        yield from (Plan(op, offer.work, offers=(offer,)) for offer in found)
+        yield from (Plan(op, offer.work, offer=offer) for offer in found)
         if found and not pick:
             yield from _rivals(op, gemm, gpu, min(offer.microseconds for offer in found))
         if pick not in (None, XLA) and not found:
@@ -95,7 +99,7 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
             xla = xla_offer(gemm, gpu) if pick else None
             yield Plan(op, (Work(f"{_BY_XLA} {reason}"),), spelling=xla.spelling if xla else None)
             return
-    op = op.on_gpu(lambda product: bool(plan(product, gpu).offers))
+    op = op.on_gpu(lambda product: bool(plan(product, gpu).offer))
     yield from (_in_parts(variant, gpu, as_named) for variant in op.variants)
 
 
@@ -126,9 +130,10 @@ def _has_work(op: Op) -> bool:
 
 def _in_parts(op: Op, gpu: Gpu, picks: Picks) -> Plan:
     parts = tuple(plan(part, gpu, picks) for part in parts_of(op))
-    calls = tuple(offer for part in parts if not part.parts for offer in part.offers)
-    if isinstance(op, Chain) and len(calls) == 2 and _can_chain(*calls):
-        return Plan(op, (Work("chained: one call runs both", -_CHAIN_MICROSECONDS),), parts, calls)
+    if isinstance(op, Chain | Series) and can_chain(op.series, [part.offer for part in parts]):
+        text = f"chained: one call runs {f'all {len(parts)}' if parts[2:] else 'both'}"
+        saved = _CHAIN_MICROSECONDS + _LINK_MICROSECONDS * (len(parts) - 2)
+        return Plan(op, (Work(text, -saved),), parts, is_chained=True)
     if isinstance(op, Product) and op.steps:
         text = f"unfused: the step '{op.steps[-1]}' runs after the product"
         # With only one part, the step has become a term of its Epilogue.
@@ -136,15 +141,3 @@ def _in_parts(op: Op, gpu: Gpu, picks: Picks) -> Plan:
     uses_xla = not parts or (isinstance(op, Product) and (op.epilogue.terms or op.symmetry))
     work = Work("pass: XLA runs it", pass_time(op, gpu))
     return Plan(op, (work,) if uses_xla and _has_work(op) else (), parts)
-
-
-def _can_chain(first: Offer, second: Offer) -> bool:
-    """The second must read the first's result in its stored layout, and need nothing after it."""
-    launch, gemm = second.launch, second.gemm
-    a, written = launch.a, first.launch.out
-    is_whole = launch.gemm.epilogue == gemm.epilogue and launch.out.tensor == gemm.out
-    is_direct = a.tensor == gemm.a and not a.repacked and not a.view.transposes(a.tensor.sizes)
-    is_alike = (a.shape, a.dtype, a.view) == (written.shape, written.dtype, written.view)
-    # With groups it cannot fetch its weights early, and a chain was measured to save nothing.
-    are_plain = first.launch.is_one_product and launch.is_one_product and not gemm.is_grouped
-    return are_plain and is_whole and is_direct and is_alike and launch.out.dtype == gemm.out.dtype

@@ -16,6 +16,7 @@ from jaxgemm._portable import product as dense
 from jaxgemm._program.conversions import Dequantize
 from jaxgemm._program.op import Op, Outputs, Run, type_name
 from jaxgemm._program.routing import Gathered, Spread, groups_of_rows, take
+from jaxgemm._program.series import Earlier, Series
 from jaxgemm._program.steps.step import Step
 from jaxgemm._program.symmetry import Symmetry
 from jaxgemm._spec.axes import Axes, B, G, Labels, M, broadcast_size, swap_last_two
@@ -227,7 +228,7 @@ def _copied(run: Run, x: Operand | Gathered) -> Operand:
 
 
 class Chain(Op[Outputs]):
-    """A product whose input is the result of the Op before it. One call may run both."""
+    """A product whose input is the result of the Op before it: a Series that has derivatives."""
 
     title = "chain"
 
@@ -237,6 +238,11 @@ class Chain(Op[Outputs]):
     @property
     def outputs(self) -> Outputs:
         return self.then.replace(inputs=self.first.outputs).outputs
+
+    @property
+    def series(self) -> Series:
+        then = self.then.replace(inputs=Earlier.results(0, self.first.outputs))
+        return Series((self.first, then), Earlier.results(1, self.outputs))
 
     def expand(self, run: Run) -> Outputs:
         return run(self.then.replace(inputs=run(self.first)))

@@ -49,7 +49,7 @@ class Size(NamedTuple):
         types = self.types(dtype, precision, symmetry)
         bar = time_to_beat(Gemm.of(types), gpu)
         plan = planner.plan(types, gpu) if bar else None
-        return bar - plan.microseconds if plan and plan.offers else 0
+        return bar - plan.microseconds if plan and plan.offer else 0
 
     def types(
         self, dtype: np.dtype, precision: Precision, symmetry: Symmetry | None

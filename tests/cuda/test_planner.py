@@ -79,7 +79,7 @@ def test_every_problem_gets_a_schedule_it_can_run(family):
 
 @pytest.mark.parametrize("formats", [(), ("fp8_1x128", "fp8_128x128")])
 def test_large_products_get_large_tiles_in_pairs(formats):
-    choice = planner.plan(product(10000, 12032, 9088, *formats), H100).offers[0].choice
+    choice = planner.plan(product(10000, 12032, 9088, *formats), H100).offer.choice
     kernel = kernel_table()[choice.kernel]
     assert kernel.tile_m * kernel.tile_n >= 128 * 192
     assert (choice.cluster_m * choice.cluster_n, choice.splits) == (2, 1)
@@ -118,7 +118,7 @@ def test_large_unprepared_nvfp4_is_decoded_once():
 
 def test_a_forced_kernel_still_gets_its_best_schedule():
     thin = product(16, 1024, 16384, "fp8_1x128", "fp8_128x128", "sm90_fp8_block_128x128")
-    choice = planner.plan(thin, H100).offers[0].choice
+    choice = planner.plan(thin, H100).offer.choice
     assert choice.kernel == "sm90_fp8_block_128x128"
     assert choice.splits > 1
 
@@ -143,7 +143,7 @@ def test_the_light_kernel_leaves_large_or_deep_products_alone(sizes):
 def test_the_plan_is_the_least_offer_and_depends_on_nothing_else(sizes, formats):
     plan = planner.plan(product(*sizes, *formats), H100)
     found = list(offers.offers(Gemm.of(product(*sizes, *formats)), H100))
-    assert plan.offers[0] in found
+    assert plan.offer in found
     assert plan.microseconds == min(offer.microseconds for offer in found)
 
 
@@ -167,7 +167,7 @@ def plan_of(function, *shapes):
 
 
 def kernels_of(plan):
-    own = [] if plan.parts else [offer.choice.kernel for offer in plan.offers]
+    own = [plan.offer.choice.kernel] if plan.offer else []
     return own + [name for part in plan.parts for name in kernels_of(part)]
 
 

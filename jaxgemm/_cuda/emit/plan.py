@@ -7,8 +7,9 @@ import jax
 
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit import conversions, routing, xla
+from jaxgemm._cuda.emit.chain import emit_chain
 from jaxgemm._cuda.emit.einsum import emit_einsum
-from jaxgemm._cuda.emit.product import emit_chain, emit_product
+from jaxgemm._cuda.emit.product import emit_product
 from jaxgemm._cuda.emit.spellings import spelled_out
 from jaxgemm._cuda.planner import Plan
 from jaxgemm._program.axpy import Axpy
@@ -34,10 +35,10 @@ _PASSES: dict[type, Callable[..., Any]] = {
 def emit(plan: Plan, given: Op[Result], gpu: Gpu) -> Any:
     # The plan may be that of a variant, which takes the same arrays.
     op = jax.tree.unflatten(jax.tree.structure(plan.op), jax.tree.leaves(given))
-    if plan.offers[1:]:
-        return emit_chain(plan.offers[0], plan.offers[1], op, gpu)
-    if plan.offers:
-        return emit_product(plan.offers[0], op, gpu)
+    if plan.is_chained:
+        return emit_chain([part.offer for part in plan.parts], op.series, gpu)
+    if plan.offer:
+        return emit_product(plan.offer, op, gpu)
     if plan.einsum:
         return emit_einsum(plan.einsum, op)
     if plan.spelling:

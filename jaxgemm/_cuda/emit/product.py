@@ -20,12 +20,12 @@ from jaxgemm._cuda.plan import launch as planned
 from jaxgemm._cuda.plan.layout import View
 from jaxgemm._portable.grouped import group_ends
 from jaxgemm._program.op import Outputs
-from jaxgemm._program.product import Chain, Product
+from jaxgemm._program.product import Product
 from jaxgemm._program.routing import Gathered, take
 from jaxgemm._spec.axes import M, positions
 from jaxgemm._spec.formats import BF16, F16, F32, FP8_ROWS, I4
 
-_EXACT, _SECOND = "exact_", "second_"
+_EXACT = "exact_"
 _CONDITION = f"{_EXACT}condition"
 
 
@@ -35,20 +35,20 @@ class Call(NamedTuple):
     attributes: dict[str, Attribute]
 
     def joined(self, prefix: str, other: "Call") -> "Call":
-        """One call of two products."""
+        """One call that runs both."""
         return Call._make(self[i] | {prefix + k: v for k, v in other[i].items()} for i in range(3))
 
 
 def emit_product(offer: planned.Offer, product: Product, gpu: Gpu) -> Outputs:
     gemm, launch = offer.gemm, offer.launch
     overwrites = "c" if launch.overwrites_c else None
-    named = call(launch.target, *_call_of(offer, product, gpu), overwrites)
+    named = call(launch.target, *call_of(offer, product, gpu), overwrites)
     if os.environ.get("JAXGEMM_LOG_ROUTES", "0") not in ("", "0"):
         _log_route(offer, named.get("redone"))
-    out, more = _restored(named["out"], launch.out), list[Operand]()
+    out, more = restored(named["out"], launch.out), list[Operand]()
     for step in product.steps:
-        more += [_restored(named[name], launch.out) for name in step.arrays]
-        more += jax.tree.map(lambda x: _restored(x, launch.out), step.of_blocks(named))
+        more += [restored(named[name], launch.out) for name in step.arrays]
+        more += jax.tree.map(lambda x: restored(x, launch.out), step.of_blocks(named))
     for name in ("transposed", "hidden") if "hidden_values" in named else ():
         more.append(
             Blocks(named[f"{name}_values"][0, 0], named[f"{name}_scales"][0, 0], None, FP8_ROWS)
@@ -57,7 +57,7 @@ def emit_product(offer: planned.Offer, product: Product, gpu: Gpu) -> Outputs:
         sums = named["column_sums"].sum(launch.out.view.layout.index("r"))
         more.append(sums.reshape(product.outputs[-1].shape))
     if "out_scales" in named:
-        return Blocks(out, _restored(named["out_scales"], launch.out), None, FP8_ROWS), *more
+        return Blocks(out, restored(named["out_scales"], launch.out), None, FP8_ROWS), *more
     for label in set(launch.out.tensor.labels) - set(gemm.out.labels):
         out = out.sum(launch.out.tensor.labels.index(label))
     if gemm.epilogue and not launch.gemm.epilogue:
@@ -72,17 +72,7 @@ def emit_product(offer: planned.Offer, product: Product, gpu: Gpu) -> Outputs:
     return out.astype(product.dtype), *more
 
 
-def emit_chain(first: planned.Offer, second: planned.Offer, chain: Chain, gpu: Gpu) -> Outputs:
-    assert isinstance(chain.first, Product)
-    unread = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), chain.first.outputs)
-    later = _call_of(second, chain.then.replace(inputs=unread), gpu)
-    for name in ("a", "a_scales"):
-        later.arguments.pop(name, None)
-    named = call(library.CHAIN, *_call_of(first, chain.first, gpu).joined(_SECOND, later))
-    return (_restored(named[f"{_SECOND}out"], second.launch.out),)
-
-
-def _call_of(offer: planned.Offer, product: Product, gpu: Gpu) -> Call:
+def call_of(offer: planned.Offer, product: Product, gpu: Gpu) -> Call:
     gemm, launch, out = offer.gemm, offer.launch, offer.launch.out
     results = {"out": (out.shape, out.dtype, out.view.layout), **launch.workspace}
     typed = {name: Buffer(jax.ShapeDtypeStruct(*x[:2]), x[2]) for name, x in results.items()}
@@ -117,7 +107,7 @@ def _call_of(offer: planned.Offer, product: Product, gpu: Gpu) -> Call:
         it.arguments.update({name: _broadcast(x, *views) for name, x in step.inputs.items()})
         it.attributes.update(step.attributes)
     if launch.exact:
-        return it.joined(_EXACT, _call_of(launch.exact, product, gpu)._replace(results={}))
+        return it.joined(_EXACT, call_of(launch.exact, product, gpu)._replace(results={}))
     return it
 
 
@@ -143,7 +133,7 @@ def _term(term: jax.Array, out: planned.Buffer) -> Buffer:
     return Buffer(term) if is_of_groups else _broadcast(term, out.view, out.tensor.sizes)
 
 
-def _restored(result: jax.Array, out: planned.Buffer) -> jax.Array:
+def restored(result: jax.Array, out: planned.Buffer) -> jax.Array:
     """A buffer like `out` as the tensor. Its rows may be shorter, as those of scales are."""
     view, sizes = out.view, out.tensor.sizes
     order = view.order if view.transposes(sizes) else view.labels

@@ -33,6 +33,11 @@ def may_gain(gpu: Gpu, batch: int, *sides: int) -> bool:
     return gpu.is_hopper and min(sides) >= _FUSED[0] and microseconds >= _FUSED[1]
 
 
+def chains_gain(gpu: Gpu) -> bool:
+    """Whether our norms gain on XLA's. They do where they can overlap the products around them."""
+    return gpu.is_hopper
+
+
 def time_to_beat(gemm: Gemm, gpu: Gpu) -> float:
     """A product that is predicted to take fewer microseconds gains. It is 0 if none can.
 

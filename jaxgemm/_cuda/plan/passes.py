@@ -3,6 +3,7 @@
 import jax
 
 from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.plan.chains import fits_norm_kernel
 from jaxgemm._cuda.plan.costs import converting_time, streaming_time
 from jaxgemm._cuda.plan.gemm import size_in_bytes
 from jaxgemm._program.axpy import Axpy
@@ -14,6 +15,7 @@ from jaxgemm._program.conversions import (
     QuantizeAndSum,
     Requantize,
 )
+from jaxgemm._program.norm import Norm
 from jaxgemm._program.op import Op
 from jaxgemm._program.product import Product
 from jaxgemm._program.routing import Combine, Sort, Spread
@@ -41,6 +43,8 @@ def has_kernel(op: Op, gpu: Gpu) -> bool:
             return fits and (op.x is None or op.x.shape[-1] % _VECTOR == 0)
         case Spread():
             return (op.transposed or op.rows is not None) and op.x.shape[-1] % _VECTOR == 0
+        case Norm():  # It is only ever a link of a chain.
+            return fits_norm_kernel(op)
         case Combine():
             return op.y.shape[-1] % _VECTOR == 0
     return isinstance(op, Axpy | QuantizeAndSum | QuantizedGateGradient | Requantize)

@@ -70,7 +70,7 @@ def candidates(product: Product, gpu: Gpu) -> list[Choice | str]:
     For a product with steps, XLA stands for running the last step apart.
     """
     gemm, default = Gemm.of(product), planner.plan(product, gpu)
-    picks: list[Choice | str] = [*(x.choice for x in default.offers[:1]), XLA]
+    picks: list[Choice | str] = [default.offer.choice, XLA] if default.offer else [XLA]
     if einsum_offer(gemm, gpu):
         picks.insert(0 if default.einsum else len(picks), EINSUM)
     for family in (x for x in all_families() if x.is_built_for(gemm) and x.suits(gemm)):

@@ -1,0 +1,165 @@
+"""Runs a part of a function as one Series where a GPU can chain it, and otherwise as it was.
+
+The primitive holds both forms as jaxprs. `vmap` maps both, and a derivative sees only the second.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jaxgemm._cuda import lower
+from jaxgemm._primitives import product
+from jaxgemm._primitives.bilinear import jvp_of
+from jaxgemm._primitives.define import Operation, Sharding, ToFront, is_mapped, op_of
+from jaxgemm._program.norm import Norm
+from jaxgemm._program.op import Op, Outputs, in_plain_jax
+from jaxgemm._program.product import Chain, Product
+from jaxgemm._program.series import MOST_ROWS, Earlier, Series, is_earlier
+from jaxgemm._program.steps.gate import Gate
+from jaxgemm._spec.jax_probes import partitioned_devices
+
+Arrays = list[jax.Array]
+Function = Callable[..., Sequence[jax.Array]]
+primitive = Primitive("jaxgemm_chained")
+# These may leave every element in its place. Each has the parameter that could reorder its axes.
+_ORDERS = {
+    "broadcast_in_dim": "broadcast_dimensions",
+    "convert_element_type": "",
+    "reshape": "dimensions",
+    "squeeze": "",
+    "transpose": "permutation",
+}
+
+
+class _NoSeries(Exception):
+    """Something other than a reshape lies between two links."""
+
+
+def chained(links: Function, apart: Function, *arrays: jax.Array) -> Arrays:
+    """`apart(*arrays)`, which `links` computes too, with only products, norms and reshapes."""
+    jaxprs = {"links": jax.make_jaxpr(links)(*arrays), "apart": jax.make_jaxpr(apart)(*arrays)}
+    return primitive.bind(*arrays, **jaxprs)
+
+
+def norm(op: Norm) -> jax.Array:
+    """This is for the `links` of `chained`."""
+    return _operation(op)[0]
+
+
+def _series_of(links: ClosedJaxpr, arrays: Sequence[jax.Array]) -> Series:
+    """It evaluates all that needs no link's result, such as a change of a weight's shape."""
+    found: list[Op[Outputs]] = []
+
+    def record(op: Op[Outputs]) -> Outputs:
+        if isinstance(op, Chain) or _is_an_epilogue(op):
+            return op.expand(record)  # type: ignore[arg-type]
+        found.append(op)
+        return Earlier.results(len(found) - 1, op.outputs)
+
+    held: dict[Any, Any] = dict(zip(links.jaxpr.constvars, links.consts, strict=True))
+    held |= dict(zip(links.jaxpr.invars, arrays, strict=True))
+
+    def value(x: Any) -> Any:
+        return jnp.asarray(x.val, cast(Any, x.aval).dtype) if isinstance(x, Literal) else held[x]
+
+    for equation in links.jaxpr.eqns:
+        operands, own = list(map(value, equation.invars)), equation.primitive
+        if own in _LINKS:
+            results = jax.tree.leaves(record(op_of(operands, **equation.params)), is_earlier)
+        elif any(map(is_earlier, operands)):
+            results = [_reshaped(equation, operands[0])]
+        else:
+            results = own.bind(*operands, **own.get_bind_params(equation.params))
+            results = results if own.multiple_results else [results]
+        held.update(zip(equation.outvars, results, strict=True))
+    results = list(map(value, links.jaxpr.outvars))
+    if not all(map(is_earlier, results)):
+        raise _NoSeries
+    return Series(tuple(found), tuple(results))
+
+
+def _is_an_epilogue(op: Op) -> bool:
+    """With few rows, that is the form in which kernels run the activation of an ungated layer."""
+    step = op.steps[0] if isinstance(op, Product) and len(op.steps) == 1 else None
+    return isinstance(step, Gate) and not step.gating.has_gate
+
+
+def _reshaped(equation: JaxprEqn, x: Earlier) -> Earlier:
+    if (name := equation.primitive.name) not in _ORDERS:
+        raise _NoSeries
+    out, order = cast(Any, equation.outvars[0].aval), equation.params.get(_ORDERS[name]) or ()
+    if name == "broadcast_in_dim":
+        order = np.argsort(order).tolist()
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved != sorted(moved) or (out.size, out.dtype) != (math.prod(x.shape), x.dtype):
+        raise _NoSeries
+    return x.replace(shape=out.shape)
+
+
+def run_apart(*arrays: jax.Array, links: ClosedJaxpr, apart: ClosedJaxpr) -> Arrays:
+    return jaxpr_as_fun(apart)(*arrays)
+
+
+def run_chained(*arrays: jax.Array, links: ClosedJaxpr, apart: ClosedJaxpr) -> Arrays:
+    try:
+        series = _series_of(links, arrays)
+    except _NoSeries:
+        series = None
+    if series and lower.is_one_call(series):
+        return list(_operation(series))
+    return jaxpr_as_fun(apart)(*arrays)
+
+
+def _lower(for_cuda: bool, context: mlir.LoweringRuleContext, *args: Any, **jaxprs: Any) -> Any:
+    run = run_chained if for_cuda and partitioned_devices(context) == 1 else run_apart
+    return mlir.lower_fun(run)(context, *args, **jaxprs)
+
+
+def _batch(
+    axis: Any, arrays: Arrays, dims: Sequence[int | None], links: ClosedJaxpr, apart: ClosedJaxpr
+) -> tuple[Arrays, list[int | None]]:
+    count = len(apart.out_avals)
+    if all(dim is None for dim in dims):
+        return primitive.bind(*arrays, links=links, apart=apart), [None] * count
+    mapped = [
+        jax.vmap(jaxpr_as_fun(x), tuple(dims), spmd_axis_name=axis.spmd_name)
+        for x in (links, apart)
+    ]
+    is_on_mesh = axis.spmd_name or not all(jax.typeof(x).sharding.mesh.empty for x in arrays)
+    if is_on_mesh or not isinstance(axis.size, int) or not 0 < axis.size <= MOST_ROWS:
+        return mapped[1](*arrays), [0] * count
+    return chained(mapped[0], mapped[1], *arrays), [0] * count
+
+
+def _jvp(
+    arrays: Arrays, tangents: Arrays, apart: ClosedJaxpr, **_: object
+) -> tuple[Arrays, Arrays]:
+    moves = [None if isinstance(x, ad.Zero) else x for x in tangents]
+    return jvp_of(lambda own: jaxpr_as_fun(apart)(*own), list(arrays), cast(Arrays, moves))
+
+
+def _batch_norm(to_front: ToFront, op: Norm | Series, dims: Any, _: Sharding) -> object:
+    """A Series is bound only as it is lowered, after any `vmap`."""
+    assert isinstance(op, Norm)
+    if is_mapped((dims.gain, dims.bias)):
+        return jax.vmap(in_plain_jax)(to_front(op, dims))
+    return norm(op.replace(x=to_front(op.x, dims.x)))
+
+
+_operation = Operation[Norm | Series]("link", _batch_norm, "a link of a chain")
+_LINKS = product.plain.primitive, product.block.primitive, _operation.primitive
+
+primitive.multiple_results = True
+primitive.def_impl(run_apart)
+primitive.def_abstract_eval(lambda *_, links, apart: apart.out_avals)
+mlir.register_lowering(primitive, functools.partial(_lower, False), cacheable=False)
+mlir.register_lowering(primitive, functools.partial(_lower, True), "cuda", cacheable=False)
+batching.fancy_primitive_batchers[primitive] = _batch
+ad.primitive_jvps[primitive] = _jvp
