@@ -23,7 +23,7 @@ from jaxgemm._cuda.plan.table import all_kernels, kernel_table
 from jaxgemm._program.conversions import AS_STORED, BOTH, Affine, QuantizeAndSum
 from jaxgemm._program.gating import Gating
 from tests import gpus
-from tests.csrc import test_einsum
+from tests.csrc import test_einsum, test_norm
 from tests.csrc import test_layer_steps as layer_steps
 from tests.csrc import test_mirroring as mirroring
 from tests.einsums import Case, force_tiling
@@ -40,6 +40,7 @@ from tests.families import (
 )
 from tests.layers.loss_reference import cross_entropy
 from tests.reference import BF16, F32, FORMATS, TF32, assert_close, to_float64
+from tests.transform import test_chains
 
 
 def product(rng, name):
@@ -256,6 +257,21 @@ def permuting(rng, name):
         test_einsum.check(Case("abc,ade->bdce", {"a": 900, "b": 7, "c": 24, "d": 5, "e": 40}), rng)
 
 
+def norms(rng, name):
+    for case in test_norm.CASES:
+        test_norm.check(rng, *case)
+
+
+def chains(rng, name):
+    """Norms between products of dense and of quantized weights."""
+    layers, x = test_chains.layers_of(rng), host_operand(rng, (5, test_chains.WIDTH), BF16)
+    how = {"format": "int4_1x128", "zero_points": True}
+    layers[1:] = jaxgemm.quantize_weights(test_chains.model, layers[1:], x, **how)
+    fast = test_chains.accelerated(test_chains.model)
+    out = jax.jit(fast, compiler_options={"xla_gpu_enable_command_buffer": ""})(layers, x)
+    assert np.isfinite(to_float64(out)).all()
+
+
 def small_matrices(x, w):
     """Each layout has its own loads. An epilogue, sharing and a long K take the longer instance."""
     w = w[:, :20, :36]
@@ -316,14 +332,14 @@ if __name__ == "__main__":
     always_gather(pytest.MonkeyPatch())
     steps = {all_kernels()[name].family: name for name in reversed(STEP_KERNELS)}.values()
     # A layer's passes, and the sum of pieces, read TMA's stores, which initcheck does not see.
-    unseen = ("layers", "experts", "loss") * (os.environ.get("SANITIZER") == "initcheck")
+    unseen = ("layers", "experts", "loss", "chains") * (os.environ.get("SANITIZER") == "initcheck")
     if not unseen:
         pieces._LEAST_WORK = 0
-    others = [name for name in OTHERS if name not in unseen]
+    others = [name for name in (*OTHERS, "norms", "chains") if name not in unseen]
     runs = dict.fromkeys(OTHERS, other) | dict.fromkeys(STEP_KERNELS, with_step)
     runs |= dict.fromkeys(layer_steps.WITHOUT_STEP, without_step)
     runs |= dict.fromkeys(mirroring.MIRRORING, mirrored)
-    runs |= {"einsum": einsum, "permuting": permuting}
+    runs |= {"einsum": einsum, "permuting": permuting, "norms": norms, "chains": chains}
     for name in sys.argv[1:] or [
         *one_kernel_of_each_family(),
         *steps,

@@ -27,6 +27,7 @@ _RULES: dict[str, Callable[..., np.ndarray]] = {
     "neg": lambda op, x: -x,
     "broadcast_in_dim": lambda op, x: _spread(op, x, op.params["broadcast_dimensions"]),
     "convert_element_type": lambda op, x: x.astype(op.outputs[0].aval.dtype),
+    "gt": lambda op, a, b: a > b,
     "iota": _iota,
     "lt": lambda op, a, b: a < b,
     **dict.fromkeys(("pvary", "sharding_constraint"), lambda op, x: x),

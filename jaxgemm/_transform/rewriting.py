@@ -10,6 +10,7 @@ import jax
 from jaxgemm._layers.recording import is_recording
 from jaxgemm._primitives.quantized_product import Recipe
 from jaxgemm._transform.casts import sink_casts
+from jaxgemm._transform.chains import chain_products
 from jaxgemm._transform.concatenations import separate_weights
 from jaxgemm._transform.defaults import spared_weights
 from jaxgemm._transform.evaluation import Evaluation
@@ -70,6 +71,8 @@ class Trace:
         sink_casts(self.graph, self.products)
         fuse(self.graph)
         rewrite_scans(self.graph)
+        if tangents is None:
+            chain_products(self.graph)
         # A gradient sums across a weight's blocks, so it decodes it whatever the user does.
         reported: set[Parameter | None] | None = set() if tangents is None else None
         evaluation = Evaluation(functools.partial(_run_rule, selection), reported)

@@ -57,10 +57,9 @@ class Joined:
     may_join: bool = True
 
     def __call__(self, evaluator: Evaluator, op: Op, arrays: list[Operand]) -> list[Operand]:
-        operands, first = dict(zip(op.inputs, arrays, strict=True)), self.products[0]
         if is_recording.value:  # An outer `accelerate` must see each of them, and will join them.
-            operands |= {product.x: operands[first.x] for product in self.products}
-            return [product.run(evaluator, operands) for product in self.products]
+            return self.one_by_one(evaluator, op, arrays)
+        operands, first = dict(zip(op.inputs, arrays, strict=True)), self.products[0]
         x, each = first.data(evaluator, operands), tuple(x.axes for x in self.products)
         given = [(operands[x.weight], x.bias(evaluator, operands)) for x in self.products]
         options = first.precision, first.result.dtype
@@ -70,6 +69,11 @@ class Joined:
         return deferred(
             recipe_products, x, given, each, first.recipe, *options, None, self.may_join
         )
+
+    def one_by_one(self, evaluator: Evaluator, op: Op, arrays: list[Operand]) -> list[Operand]:
+        operands = dict(zip(op.inputs, arrays, strict=True))
+        operands |= {product.x: operands[self.products[0].x] for product in self.products}
+        return [product.run(evaluator, operands) for product in self.products]
 
 
 def _as_term(bias: jax.Array | None, axes: Axes) -> jax.Array | None:

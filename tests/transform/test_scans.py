@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxgemm
-from jaxgemm._cuda import device
+from jaxgemm._cuda import device, library
 from jaxgemm._cuda.device import H100
 from jaxgemm._transform.graph import Graph
 from tests.gpu_compiler import compiled_for_gpu, needs_plugin
@@ -117,6 +117,25 @@ def test_layers_are_unrolled_on_a_gpu(monkeypatch, rng, length, options, is_unro
 
 def gradient_of(model):
     return jax.grad(lambda stack, x: model(stack, x).astype(F32).sum())
+
+
+@needs_plugin
+@pytest.mark.library
+def test_a_mapped_cache_is_not_copied(monkeypatch):
+    def model(stack, x, caches, at):
+        def layer(x, own):
+            cache = UPDATES["set"](own[1], x @ own[0], at)
+            return x + cache.mean(1), cache
+
+        return lax.scan(layer, x, (stack, caches))
+
+    library.register()
+    pretend(monkeypatch, H100)
+    shapes = (8, 64, 64), (4, 2, 64), (4, 8, 2, 1000, 64)
+    stack, x, caches = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    fast = jax.vmap(jaxgemm.accelerate(model, where=lambda *_: "dense"), (None, 0, 0, 0))
+    compiled = compiled_for_gpu(fast, stack, x, caches, np.zeros(4, np.int32), donate_argnums=2)
+    assert compiled.memory_analysis().temp_size_in_bytes < caches.size
 
 
 DERIVED = {
