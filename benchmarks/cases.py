@@ -298,5 +298,16 @@ MODELS = [
     _QWEN._replace(kind="mxfp8"),
 ]
 
+# Here the second size is the length of the cache.
+WHOLE_DECODING = [
+    Case(kind, (batch, 1024, *widths), label, layers=8, vocabulary=1024)
+    for kind, label, batch, widths in (
+        ("int4_1x128", "llama-8b", 1, (14336, 4096)),
+        ("int4_1x128", "llama-8b", 16, (14336, 4096)),
+        ("int4_1x128", "qwen-0.6b", 1, (3072, 1024)),
+        ("bfloat16", "llama-8b", 1, (14336, 4096)),
+    )
+]
+
 # The sizes are the models, the rows of each, and a layer's width twice.
 ENSEMBLES = [Case("bfloat16", x, layers=3) for x in ((10, 256, 512, 512), (1024, 128, 64, 64))]

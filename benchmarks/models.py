@@ -1,4 +1,4 @@
-"""Whole training steps of models in the spellings that public JAX code uses, for `accelerate`."""
+"""Whole steps of models in the spellings that public JAX code uses, for `accelerate`."""
 
 import functools
 from collections.abc import Callable
@@ -10,12 +10,14 @@ import numpy as np
 import optax
 
 import jaxgemm
-from benchmarks import checks
+from benchmarks import checks, decoding
 from benchmarks.cases import Case
-from benchmarks.contenders import BF16, F32, OURS, Contender, carrying, normal, peak_bytes
+from benchmarks.contenders import BF16, F32, OURS, Contender, carrying, jitted, normal, peak_bytes
+from jaxgemm._transform.packing import Packed
 
 PEER = "JAX"
 _CLASSES = 1000  # A model with no vocabulary sorts images into so many classes.
+DECODED_TOKENS = 32
 _OPTIMIZER = optax.adamw(1e-4)
 _SAVED = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 # These bound the worst gradient's distance from JAX's. Over several layers of random weights, two
@@ -38,6 +40,8 @@ _MODELS = {
     "gemma": _Model(4, 1, 256, tied=True, stacked=True, remat=True),
     "qwen": _Model(16, 8, 128),
     "vit": _Model(16, 16, 64),
+    "llama-8b": _Model(32, 8, 128),
+    "qwen-0.6b": _Model(16, 8, 128),
 }
 
 
@@ -55,14 +59,18 @@ def _shapes(case: Case) -> Tree:
     return {**table, **head, "layers": [layer] * case.layers}
 
 
-def _initial_state(case: Case) -> Tree:
+def _random_weights(case: Case, dtype: Any) -> Tree:
     shapes, tree = jax.tree.flatten_with_path(_shapes(case), lambda x: isinstance(x, tuple))
-    weights = tree.unflatten(
-        jnp.ones(shape)
+    return tree.unflatten(
+        jnp.ones(shape, dtype)
         if path[-1].key.endswith("gain")
-        else normal(shape, F32, seed, case.sizes[2 if path[-1].key == "down" else 3] ** -0.5)
+        else normal(shape, dtype, seed, case.sizes[2 if path[-1].key == "down" else 3] ** -0.5)
         for seed, (path, shape) in enumerate(shapes)
     )
+
+
+def _initial_state(case: Case) -> Tree:
+    weights = _random_weights(case, F32)
     return weights, jax.jit(_OPTIMIZER.init)(weights)
 
 
@@ -81,8 +89,9 @@ def _normalize(case: Case, x: jax.Array) -> jax.Array:
     return (y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
 
 
-def _rotate(x: jax.Array) -> jax.Array:
-    angles = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** -jnp.linspace(0, 1, x.shape[-1] // 2)
+def _rotate(x: jax.Array, start: jax.Array | int = 0) -> jax.Array:
+    positions = start + jnp.arange(x.shape[1])
+    angles = positions[:, None, None] * 1e4 ** -jnp.linspace(0, 1, x.shape[-1] // 2)
     (a, b), cos, sin = jnp.split(x.astype(F32), 2, -1), jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
@@ -96,17 +105,21 @@ def _mlp(w: Weights, x: jax.Array) -> jax.Array:
     return jax.nn.gelu(x @ w["up"] + w["up_bias"]) @ w["down"] + w["down_bias"]
 
 
-def _block(case: Case, w: Weights, x: jax.Array) -> jax.Array:
-    normalized = _normalize(case, x) * w["attention_gain"]
-    q, k, v = (jnp.einsum("btd,dhk->bthk", normalized, w[name]) for name in "qkv")
+def _attend(case: Case, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     q, k = (_rotate(q), _rotate(k)) if case.vocabulary else (q, k)
-    mixed = jax.nn.dot_product_attention(q, k, v, is_causal=bool(case.vocabulary))
+    return jax.nn.dot_product_attention(q, k, v, is_causal=bool(case.vocabulary))
+
+
+def _block(case: Case, attend: Callable[..., jax.Array], w: Weights, x: jax.Array) -> jax.Array:
+    normalized = _normalize(case, x) * w["attention_gain"]
+    mixed = attend(*(jnp.einsum("btd,dhk->bthk", normalized, w[name]) for name in "qkv"))
     x += jnp.einsum("bthk,hkd->btd", mixed, w["out"]) + w.get("out_bias", 0)
     return x + _mlp(w, _normalize(case, x) * w["mlp_gain"])
 
 
 def _loss(case: Case, masters: Tree, x: jax.Array, labels: jax.Array) -> jax.Array:
-    model, block = _MODELS[case.label], functools.partial(_block, case)
+    model = _MODELS[case.label]
+    block = functools.partial(_block, case, functools.partial(_attend, case))
     w = jax.tree.map(lambda master: master.astype(BF16), masters)
     x = w["table"][x] if case.vocabulary else x
     for layer in w["layers"]:
@@ -161,6 +174,60 @@ def training_step(case: Case) -> dict[str, Contender]:
         )
 
     return {OURS: contender(case), PEER: contender(plain)}
+
+
+def _attend_to_cache(
+    cache: list[jax.Array], position: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
+) -> jax.Array:
+    """It replaces the keys and the values in `cache`."""
+    for i, new in enumerate((_rotate(k, position), v)):
+        cache[i] = jax.lax.dynamic_update_slice_in_dim(cache[i], new, position, 1)
+    mask = (jnp.arange(cache[0].shape[1]) <= position)[None, None, None]
+    return jax.nn.dot_product_attention(_rotate(q, position), *cache, mask=mask)
+
+
+def _decode(case: Case, weights: Tree, tokens: jax.Array) -> jax.Array:
+    def step(caches: Tree, each: tuple[jax.Array, jax.Array]) -> Tree:
+        x = weights["table"][each[0]]
+        for w, cache in zip(weights["layers"], caches, strict=True):
+            x = _block(case, functools.partial(_attend_to_cache, cache, each[1]), w, x)
+        return caches, _normalize(case, x) @ weights["head"]
+
+    model = _MODELS[case.label]
+    empty = jnp.zeros((*case.sizes[:2], model.kv_heads, model.head_size), BF16)
+    return jax.lax.scan(step, [[empty] * 2] * case.layers, (tokens, jnp.arange(len(tokens))))[1]
+
+
+def decoded_tokens(case: Case) -> dict[str, Contender]:
+    """A scan over the tokens. The table and the head stay in bf16."""
+    plain, dense = functools.partial(_decode, case), _random_weights(case, BF16)
+    draw = np.random.default_rng(0).integers(
+        case.vocabulary, size=(DECODED_TOKENS, case.sizes[0], 1)
+    )
+    tokens, ours = jnp.asarray(draw, jnp.int32), dense
+    if case.kind != "bfloat16":
+        how: Any = {"format": case.kind, "zero_points": True}
+        ours = jaxgemm.quantize_weights(
+            plain, dense, tokens, where=lambda path, _: "layers" in path, **how
+        )
+        dense = jax.tree.map(_decoded, dense, ours)
+    theirs = jitted(plain, dense, tokens)
+    expected = functools.cache(theirs)
+
+    def contender(run: Callable[[], jax.Array]) -> Contender:
+        return Contender(run, lambda out: checks.distance(out, expected()) / decoding.BOUND)
+
+    return {
+        OURS: contender(jitted(jaxgemm.accelerate(plain), ours, tokens)),
+        PEER: contender(theirs),
+    }
+
+
+def _decoded(like: jax.Array, weight: Any) -> jax.Array:
+    """Both contenders then hold the same numbers."""
+    if isinstance(weight, Packed):
+        return weight.packing.unpack(weight.weight, like.dtype)
+    return weight if isinstance(weight, jax.Array) else jaxgemm.dequantize(weight, like.dtype)
 
 
 def ensemble(case: Case) -> dict[str, Contender]:

@@ -188,6 +188,14 @@ SUITES = {
         (models.PEER,),
         axes=_BLOCK_AXES,
     ),
+    "tokens": Suite(
+        f"accelerate, on decoding {models.DECODED_TOKENS} tokens",
+        cases.WHOLE_DECODING,
+        models.decoded_tokens,
+        (models.PEER,),
+        axes="batch x cache x MLP x width",
+        one_at_a_time=True,
+    ),
     "ensembles": Suite(
         "accelerate, on the gradients of MLPs under vmap",
         cases.ENSEMBLES,

@@ -1,13 +1,12 @@
 """A Llama or Qwen model in plain JAX, which `jaxgemm.accelerate` runs as it is.
 
 It loads a Hugging Face name or folder (bf16, FP8, AWQ or GPTQ), optionally quantizes and
-calibrates it, generates text, and prints memory, speed and perplexity.
+calibrates it, continues a batch of prompts, and prints memory, speed and perplexity.
 Needs `pip install huggingface_hub tokenizers`.
 """
 
 import argparse
 import functools
-import itertools
 import json
 import re
 import time
@@ -79,47 +78,61 @@ def rotate(config, x, positions):
         turns = rope["original_max_position_embeddings"] * rates / (2 * np.pi)
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
         rates *= kept + (1 - kept) / rope["factor"]
-    angles = positions[:, None, None] * rates.astype(np.float32)
+    angles = positions[..., None, None] * rates.astype(np.float32)
     (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
-def block(config, start, state, p):
-    x, cache, layer = state
-    positions, normal = (
-        start + jnp.arange(len(x)),
-        normalize(config, p["input_layernorm.weight"], x),
-    )
+def attend(cache, positions, q, k, v):
+    """Writes K and V at each sequence's own positions. The cache has each head's tokens together,
+    as the two products read them, so that nothing has to transpose it."""
+    batch, length, heads, size = k.shape
+    places = jnp.arange(batch)[:, None, None], jnp.arange(heads), positions[..., None]
+    keys, values = cache = cache[0].at[places].set(k), cache[1].at[places].set(v)
+    q = q.reshape(batch, length, heads, -1, size)
+    scores = jnp.einsum("bthgd,bhsd->bhtgs", q, keys, preferred_element_type=F32) * size**-0.5
+    visible = jnp.arange(keys.shape[2]) <= positions[:, None, :, None, None]
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(values.dtype)
+    return jnp.einsum("bhtgs,bhsd->bthgd", weights, values).reshape(batch, length, -1), cache
+
+
+def block(config, p, x, cache, positions):
+    normal = normalize(config, p["input_layernorm.weight"], x)
     q, k, v = (
-        linear(p, f"self_attn.{name}_proj", normal).reshape(len(x), -1, head_size(config))
+        linear(p, f"self_attn.{name}_proj", normal).reshape(*x.shape[:2], -1, head_size(config))
         for name in "qkv"
     )
     if "self_attn.q_norm.weight" in p:
         q = normalize(config, p["self_attn.q_norm.weight"], q)
         k = normalize(config, p["self_attn.k_norm.weight"], k)
     q, k = rotate(config, q, positions), rotate(config, k, positions)
-    cache = lax.dynamic_update_slice(cache, jnp.stack([k, v])[None], (layer, 0, start, 0, 0))
-    visible = jnp.arange(cache.shape[2]) <= positions[:, None]
-    mixed = jax.nn.dot_product_attention(q, *cache[layer], mask=visible)
-    x += linear(p, "self_attn.o_proj", mixed.reshape(len(x), -1))
+    mixed, cache = attend(cache, positions, q, k, v)
+    x += linear(p, "self_attn.o_proj", mixed)
 
     normal = normalize(config, p["post_attention_layernorm.weight"], x)
     hidden = jax.nn.silu(linear(p, "mlp.gate_proj", normal)) * linear(p, "mlp.up_proj", normal)
-    return (x + linear(p, "mlp.down_proj", hidden), cache, layer + 1), None
+    return x + linear(p, "mlp.down_proj", hidden), cache
 
 
 def forward(config, params, tokens, cache, start):
-    """The logits for `tokens`, which continue `cache` at position `start`, and the new cache."""
-    state = params["embedding"][tokens], cache, 0
-    for stack in params["stacks"]:
-        state, _ = lax.scan(functools.partial(block, config, start), state, stack)
-    x, head = normalize(config, params["norm"], state[0]), params.get("head", params["embedding"])
-    return jnp.dot(x, head.T, preferred_element_type=F32), state[1]
+    """The logits for `tokens[batch, length]`, or for one sequence, and the new cache.
+
+    The tokens continue `cache` at the position `start`, of which each sequence may have its own.
+    """
+    x = params["embedding"][jnp.atleast_2d(tokens)]
+    positions = jnp.broadcast_to(jnp.reshape(start, (-1, 1)) + jnp.arange(x.shape[1]), x.shape[:2])
+    cache = list(cache)
+    for i, p in enumerate(params["layers"]):
+        x, cache[i] = block(config, p, x, cache[i], positions)
+    x, head = normalize(config, params["norm"], x), params.get("head", params["embedding"])
+    return jnp.dot(x, head.T, preferred_element_type=F32).reshape(*tokens.shape, -1), cache
 
 
-def empty_cache(config, length):
+def empty_cache(config, length, batch=1):
+    """Keys and values for each layer. From one stack of them, XLA would copy a layer to read it."""
     heads = config.get("num_key_value_heads") or config["num_attention_heads"]
-    return jnp.zeros((config["num_hidden_layers"], 2, length, heads, head_size(config)), BF16)
+    zeros = functools.partial(jnp.zeros, (batch, heads, length, head_size(config)), BF16)
+    return [(zeros(), zeros()) for _ in range(config["num_hidden_layers"])]
 
 
 # Loading and running it.
@@ -150,7 +163,6 @@ def read_config(folder):
 
 
 def load(folder, config):
-    """Layers in a row that are stored alike become one stack."""
     tensors = jaxgemm.load_weights(folder)
 
     def take(name):
@@ -171,10 +183,8 @@ def load(folder, config):
     def identical(a, b):
         return layout(a) == layout(b) and jax.tree.all(jax.tree.map(jnp.array_equal, a, b))
 
-    layers = (layer(f"model.layers.{i}.") for i in range(config["num_hidden_layers"]))
-    runs = itertools.groupby(layers, layout)
-    stacks = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *run) for _, run in runs]
-    params = {"stacks": stacks, "norm": take("model.norm.weight")}
+    layers = [layer(f"model.layers.{i}.") for i in range(config["num_hidden_layers"])]
+    params = {"layers": layers, "norm": take("model.norm.weight")}
     tables = {"embedding": "model.embed_tokens.weight", "head": "lm_head.weight"}
     if config.get("tie_word_embeddings"):
         # As in transformers, either name may hold the shared table, and two that differ stay apart.
@@ -200,24 +210,33 @@ def perplexity(logits, tokens):
     return float(jnp.exp(-log_probabilities[jnp.arange(len(tokens) - 1), tokens[1:]].mean()))
 
 
-def generate(config, model, params, prompt, count):
-    """Greedy decoding. Returns the new tokens, and how many the decoding steps made a second."""
+def generate(config, model, params, prompts, count):
+    """Greedy decoding. Returns each prompt's new tokens, and the seconds that a step took.
 
-    def decode(params, token, cache):
-        def step(carry, position):
-            logits, cache = model(params, *carry, position)
-            return (logits.argmax(-1), cache), carry[0][0]
+    The host reads a step's tokens only after it has started the next step, as a server would to
+    stream them. So the device never waits for it.
+    """
 
-        return lax.scan(step, (token, cache), len(prompt) + jnp.arange(count))[1]
+    @functools.partial(jax.jit, donate_argnums=1)
+    def step(params, cache, tokens, start, last):
+        logits, cache = model(params, tokens, cache, start)
+        chosen = jnp.take_along_axis(logits.argmax(-1), last[:, None], 1)
+        return cache, chosen, start + last + 1
 
-    logits, cache = jax.jit(model)(params, prompt, empty_cache(config, len(prompt) + count), 0)
-    arguments = jax.block_until_ready((params, logits[-1:].argmax(-1), cache))
-    compiled = jax.jit(decode).lower(*arguments).compile()
-    if jax.default_backend() != "cpu":
-        compiled(*arguments).block_until_ready()  # The first run loads the kernels.
-    started = time.perf_counter()
-    tokens = compiled(*arguments).tolist()
-    return tokens, count / (time.perf_counter() - started)
+    # A short prompt's padding comes after it, where its new tokens overwrite it in the cache.
+    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    padded = np.array([np.pad(x, (0, lengths.max() - len(x))) for x in prompts], np.int32)
+    cache, zeros = empty_cache(config, lengths.max() + count, len(prompts)), jnp.zeros_like(lengths)
+    cache, tokens, start = step(params, cache, padded, zeros, lengths - 1)
+    read, times = [], []
+    for _ in range(count):
+        cache, following, start = step(params, cache, tokens, start, zeros)
+        read.append(np.asarray(tokens))
+        times.append(time.perf_counter())
+        tokens = following
+    # The first step also compiles, and loads the kernels.
+    tokens.block_until_ready()
+    return np.hstack(read).tolist(), float(np.median(np.diff([*times, time.perf_counter()])))
 
 
 def megabytes(params):
@@ -235,11 +254,11 @@ def parse(arguments):
     add("--zero-points", action="store_true", help="for an integer --format")
     add("--calibrate", type=Path, help=f"fit them to a file's first {MOST_CALIBRATED} tokens")
     add("--recipe", choices=("fp8_block", "mxfp8"), help="quantize the activations too")
-    add("--prompt", default="The best way to learn a language is")
+    add("--prompt", nargs="+", default=["The best way to learn a language is"], help="one or more")
     add("--tokens", type=int, default=32, help="to generate (default: 32)")
     add("--text", type=Path, default=TEXT, help=f"a file to score, up to {MOST_SCORED} tokens")
     options = parser.parse_args(arguments)
-    if options.tokens < 1 or not options.prompt or not options.text.is_file():
+    if options.tokens < 1 or not all(options.prompt) or not options.text.is_file():
         parser.error("--tokens must be positive, --prompt not empty, and --text a file")
     if options.calibrate and not (options.format and options.calibrate.is_file()):
         parser.error("--calibrate takes a text file, and needs a --format")
@@ -272,11 +291,11 @@ def main(arguments=None):
     options = parse(arguments)
     folder, tokenizer = fetch(options.model)
     config, text = read_config(folder), read_tokens(tokenizer, options.text, MOST_SCORED)
-    prompt = jnp.array(tokenizer.encode(options.prompt).ids)
+    prompts = [tokenizer.encode(prompt).ids for prompt in options.prompt]
 
     plain, params = functools.partial(forward, config), load(folder, config)
     if options.format:
-        data = prompt, empty_cache(config, len(prompt)), 0
+        data = jnp.array(prompts[0]), empty_cache(config, len(prompts[0])), 0
         how = {"format": options.format, "zero_points": options.zero_points}
         if options.calibrate:
             sample = read_tokens(tokenizer, options.calibrate, MOST_CALIBRATED)
@@ -284,11 +303,12 @@ def main(arguments=None):
         params = jaxgemm.quantize_weights(plain, params, *data, **how)
     model = jaxgemm.accelerate(plain, options.recipe)
 
-    tokens, speed = generate(config, model, params, prompt, options.tokens)
+    answers, seconds = generate(config, model, params, prompts, options.tokens)
     score = perplexity(logits_of(config, model, params, text), text)
-    print(options.prompt + tokenizer.decode(tokens))
+    for prompt, tokens in zip(options.prompt, answers, strict=True):
+        print(prompt + tokenizer.decode(tokens))
     print(f"\nweights     {megabytes(params):.0f} MB")
-    print(f"speed       {speed:.1f} tokens/s on {jax.devices()[0].device_kind}")
+    print(f"speed       {len(prompts) / seconds:.1f} tokens/s on {jax.devices()[0].device_kind}")
     print(f"perplexity  {score:.2f} on {len(text)} tokens of {options.text.name}")
     return score
 

@@ -1,5 +1,6 @@
 """Each example runs from its entry point. `make demo` runs the quickstart."""
 
+import argparse
 import functools
 import json
 import os
@@ -17,6 +18,9 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import jaxgemm
+from benchmarks import generating
+from jaxgemm._cuda import library
+from tests.gpu_compiler import compiled_for_gpu, needs_plugin
 from tests.reference import assert_close, to_float64
 
 pytestmark = pytest.mark.optimized
@@ -198,11 +202,50 @@ def test_llama_on_a_small_random_model_and_through_awq(tmp_path_factory, tmp_pat
         *(tokens, example["empty_cache"](config, 8), 0),
         format="int4_1x64",
         zero_points=True,
-        where=lambda path, _: path[0] == "stacks",
+        where=lambda path, _: path[0] == "layers",
     )
     logits_of = functools.partial(example["logits_of"], config, jaxgemm.accelerate(plain))
     loaded = example["load"](tmp_path, config)
     assert_close(logits_of(loaded, tokens), to_float64(logits_of(direct, tokens)))
+
+
+def test_llama_continues_each_prompt_of_a_batch_as_it_would_alone(tmp_path):
+    write_llama(tmp_path)
+    example = load("llama")
+    config = example["read_config"](tmp_path)
+    params = jax.tree.map(lambda x: x.astype(jnp.float32), example["load"](tmp_path, config))
+    # In float32 no near tie falls another way.
+    example["empty_cache"].__globals__["BF16"] = jnp.float32
+    plain, prompts = functools.partial(example["forward"], config), [[5, 9, 70, 3], [41]]
+    answers, _ = example["generate"](config, plain, params, prompts, 3)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = example["logits_of"](config, plain, params, jnp.array(prompt + answer))
+        assert logits.argmax(-1)[len(prompt) - 1 : -1].tolist() == answer
+
+
+@needs_plugin
+@pytest.mark.library
+@pytest.mark.hopper
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_llama_decodes_in_chains_and_copies_no_cache(is_mapped):
+    library.register()
+    example, sizes = (
+        load("llama"),
+        argparse.Namespace(width=1024, hidden=1024, layers=2, vocabulary=64),
+    )
+    config, batch = generating.config_of(sizes), 16
+    params = jax.eval_shape(lambda: generating.random_parameters(sizes))
+    cache = jax.eval_shape(lambda: example["empty_cache"](config, 1000, batch))
+    step = jaxgemm.accelerate(
+        functools.partial(example["forward"], config), where=lambda *_: "dense"
+    )
+    if is_mapped:
+        step = jax.vmap(step, (None, 0, 0, 0))
+        cache = jax.eval_shape(lambda all: jax.tree.map(lambda x: x[:, None], all), cache)
+    data = jnp.zeros((batch, 1), int), cache, jnp.zeros(batch, int)
+    compiled = compiled_for_gpu(step, params, *data, donate_argnums=2)
+    assert compiled.as_text().count(f'"{library.CHAIN}"') == sizes.layers + 1
+    assert compiled.memory_analysis().temp_size_in_bytes < cache[0][0].size
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
