@@ -32,7 +32,7 @@ class Ring {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       barriers()[stage].init(kProducerThreads);
-      barriers()[kStages + stage].init(consumer_warps);
+      barriers()[kStages + stage].init(consumer_warps * kWarpSize);
     }
   }
 
@@ -53,9 +53,9 @@ class Ring {
     advance();
   }
 
+  // Every lane arrives, since racecheck does not let one lane vouch for the others' reads.
   JAXGEMM_DEVICE void release() {
-    __syncwarp();
-    if (lane_index() == 0) barriers()[kStages + stage_].arrive();
+    barriers()[kStages + stage_].arrive();
     advance();
   }
 
