@@ -42,18 +42,22 @@ from tests.layers.loss_reference import cross_entropy
 from tests.reference import BF16, F32, FORMATS, TF32, assert_close, to_float64
 from tests.transform import test_chains
 
+IS_INITCHECK = os.environ.get("SANITIZER") == "initcheck"
+
 
 def product(rng, name):
     kernel = kernel_table()[name]
     # initcheck does not see TMA's stores. An odd width avoids them where the MX guard reads them.
     m, n = kernel.tile_m + 3, kernel.tile_n + 8 + (kernel.family == "fp8")
+    if IS_INITCHECK and kernel.family == "tiny":  # The bias must not end in a short copy.
+        n += -n % 4
     family, step = FAMILIES[kernel.family], tile_of(name).tile_k if name in PERSISTENT else 64
     k = 13 * step + 32 + ("skewed" in name)  # More steps than stages.
     a, b = host_operand(rng, (m, k), family.a), host_operand(rng, (n, k), family.b)
     bias = host_operand(rng, (n,), family.sums)
     choices = [Choice(name), Choice(name, *[1 + (name in PERSISTENT)] * 2, splits=2)]
     # Stream-K's flags are right whatever their memory held before, but initcheck reports the read.
-    if kernel.family == "half_streamk" and os.environ.get("SANITIZER") != "initcheck":
+    if kernel.family == "half_streamk" and not IS_INITCHECK:
         choices.append(Choice(name, 2, 1, splits=3))
     for choice in (x for x in choices if family_of(name).takes(Problem(1, m, n, k, 1, 1, 4), x)):
         options = {"kernel": name, "precision": family.precision, "transpose_b": True}
@@ -75,7 +79,9 @@ def conversions(x, w):
 
 def quantized_integers(x, w):
     pairs = itertools.product(["int4_1x32", "int8_row"], (-1, -2))
-    quantize = functools.partial(jaxgemm.quantize, w[:, :157, :71], zero_points=True)
+    # XLA cuts the padding off int4 by updating words of its result, which initcheck reports.
+    cut = w[:, :144, :48] if IS_INITCHECK else w[:, :157, :71]
+    quantize = functools.partial(jaxgemm.quantize, cut, zero_points=True)
     return [quantize(format, axis=axis) for format, axis in pairs]
 
 
@@ -141,7 +147,7 @@ def unaligned(x, w):
     names = "sm90_vector_1x8", "sm90_light_64x64", "sm80_small_16x16", "sm90_half_64x64"
     pairs = [(w, name) for name in names]
     # initcheck counts the zeros that fill a short cp.async as bytes read.
-    if os.environ.get("SANITIZER") != "initcheck":
+    if not IS_INITCHECK:
         pairs.append((w, "sm90_half_skewed_16x64"))
     for format in ("mxfp4", "fp8_1x128"):
         pairs += [(jaxgemm.quantize(w.T, format).mT, name) for name in names]
@@ -274,13 +280,15 @@ def chains(rng, name):
 
 def small_matrices(x, w):
     """Each layout has its own loads. An epilogue, sharing and a long K take the longer instance."""
-    w = w[:, :20, :36]
-    pairs = [(x, x.mT) for x in (w, w.astype(F32), w[:, :5, :7])] + [(w.mT, w), (w[..., :20], w)]
+    # initcheck counts the zeros that fill a short cp.async as bytes read.
+    w, tiny = (w[:, :24, :40], w[:, :5, :8]) if IS_INITCHECK else (w[:, :20, :36], w[:, :5, :7])
+    square = w[..., : w.shape[1]]
+    pairs = [(x, x.mT) for x in (w, w.astype(F32), tiny)] + [(w.mT, w), (square, w)]
     pairs += [(w[0], w.mT), (jnp.tile(w, 40), jnp.tile(w, 40).mT)]
     outs = []
     for name in ("sm80_small_16x16", "sm80_small_48x24", "sm80_tiny_3x3"):
         outs += [jaxgemm.matmul(a, b, kernel=name) for a, b in pairs]
-        outs.append(jaxgemm.gemm(w[..., :20], w, w, alpha=2.0, bias=w[0, 0], kernel=name))
+        outs.append(jaxgemm.gemm(square, w, w, alpha=2.0, bias=w[0, 0], kernel=name))
     return outs
 
 
@@ -332,7 +340,7 @@ if __name__ == "__main__":
     always_gather(pytest.MonkeyPatch())
     steps = {all_kernels()[name].family: name for name in reversed(STEP_KERNELS)}.values()
     # A layer's passes, and the sum of pieces, read TMA's stores, which initcheck does not see.
-    unseen = ("layers", "experts", "loss", "chains") * (os.environ.get("SANITIZER") == "initcheck")
+    unseen = ("layers", "experts", "loss", "chains") * IS_INITCHECK
     if not unseen:
         pieces._LEAST_WORK = 0
     others = [name for name in (*OTHERS, "norms", "chains") if name not in unseen]
