@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -93,8 +94,8 @@ def compile_once():
 
 
 def put_atomically(cache, put, key, value):
-    """JAX writes an entry in place, so another worker could read half of it."""
-    draft = f"draft-{os.getpid()}"
+    """JAX writes an entry in place, so another worker or thread could read half of it."""
+    draft = f"draft-{os.getpid()}-{threading.get_ident()}"
     (cache.path / f"{draft}-cache").unlink(missing_ok=True)
     put(cache, draft, value)
     (cache.path / f"{draft}-cache").replace(cache.path / f"{key}-cache")
