@@ -61,6 +61,7 @@ class Product(Op[Outputs]):
         default=False
     )  # It was JAX's, and goes back to XLA where that is quicker.
     spares_c: bool = static(default=False)  # Nothing else needs the Epilogue's `c`.
+    spares_memory: bool = static(default=False)  # Its caller's bound has no room for a workspace.
     symmetry: Symmetry | None = static(default=None)  # It goes with no steps and no groups.
     # Whether it multiplies by the conjugate of each operand. Only a lowering rule sets this.
     conjugates: tuple[bool, bool] = static(default=(False, False))

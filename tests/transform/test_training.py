@@ -12,7 +12,7 @@ from jaxgemm._cuda.device import H100
 from tests.gpu_compiler import compiled_for_gpu, needs_plugin
 from tests.gpus import pretend
 from tests.jaxprs import equations, primitives
-from tests.reference import BF16, F32, cuda_text, custom_calls, normal
+from tests.reference import BF16, F32, cuda_text, normal, relative_error, to_float64
 from tests.transform.helpers import assert_alike, outcomes, weights, with_gradients
 
 LAST_BY_FIRST = (((1,), (0,)), ((), ()))
@@ -136,10 +136,27 @@ def test_vmap_outside_forms_one_gradient_of_a_weight(rng, p, recipe, shape):
     assert_alike(with_gradients(fast, (0, 1))(p, x), with_gradients(inside, (0, 1))(p, x), 1e-2)
 
 
-def test_each_example_can_still_have_its_own_gradient(rng, p):
+def last_gradient(gradient, p, x):
+    return jax.tree.map(lambda w: w[-1], jax.jit(jax.vmap(gradient, (None, 0)))(p, x))
+
+
+@pytest.mark.parametrize(
+    ("function", "recipe"), [(block, None), (lambda p, x: x @ p["q"].T, "fp8_block")]
+)
+def test_each_example_can_still_have_its_own_gradient(rng, p, function, recipe):
+    x, gradient = normal(rng, (3, 8, 128)), gradient_of(accelerated(function, recipe))
+    p = p if function is block else {"q": p["q"]}
+    assert_alike(last_gradient(gradient, p, x), jax.jit(gradient)(p, x[-1]), 1e-2)
+
+
+def test_an_examples_gradient_in_fp8_does_not_depend_on_the_others(rng, p):
+    """A batch and a lone example get different kernels, whose roundings each layer magnifies."""
     x, gradient = normal(rng, (3, 8, 128)), gradient_of(accelerated(block, "fp8_block"))
-    last = jax.tree.map(lambda w: w[2], jax.jit(jax.vmap(gradient, (None, 0)))(p, x))
-    assert_alike(last, jax.jit(gradient)(p, x[2]), 1e-2)
+    last = last_gradient(gradient, p, x)
+    assert_alike(last, last_gradient(gradient, p, jnp.stack([x[-1]] * 3)), 0)
+    alone, dense = (jax.jit(f)(p, x[-1]) for f in (gradient, gradient_of(block)))
+    for name, expected in jax.tree.map(to_float64, alone).items():
+        assert relative_error(last[name], expected) < relative_error(dense[name], expected)
 
 
 @pytest.mark.parametrize("wrapper", [lambda f: f, jax.jit, jax.vmap])
@@ -276,12 +293,11 @@ def test_a_loss_counts_the_tokens_of_an_outer_vmap():
     assert outcome.startswith("fused into linear_cross_entropy")
 
 
-@pytest.mark.parametrize(("width", "calls"), [(128, []), (1024, ["split_gemm"])])
-def test_float32_logits_that_no_gradient_needs_leave_xla_only_for_f16_parts(width, calls):
-    w, x = jax.ShapeDtypeStruct((width, 32768), F32), jax.ShapeDtypeStruct((4096, width), F32)
+def test_xla_computes_float32_logits_that_no_gradient_needs():
+    w, x = jax.ShapeDtypeStruct((1024, 32768), F32), jax.ShapeDtypeStruct((4096, 1024), F32)
 
     def loss(w, x):
         return jaxgemm.linear_cross_entropy(x, w, jnp.zeros(4096, int), reduction="mean")
 
-    assert custom_calls(cuda_text(loss, w, x)) == calls
+    assert "custom_call" not in cuda_text(loss, w, x)
     assert "dot_general" not in cuda_text(jax.grad(loss), w, x)

@@ -47,7 +47,7 @@ class _Split(Family):
     takes_complex = True
 
     def suits(self, gemm: Gemm) -> bool:
-        return min(gemm.rows, gemm.cols, gemm.depth) >= _LEAST_SIDE
+        return min(gemm.rows, gemm.cols, gemm.depth) >= _LEAST_SIDE and not gemm.spares_memory
 
     def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
         if gemm.is_complex and gemm.sums_groups:  # The groups would have to double too.

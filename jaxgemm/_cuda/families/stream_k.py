@@ -24,7 +24,8 @@ class StreamK(Persistent):
     suffix = "streamk"
 
     def suits(self, gemm: Gemm) -> bool:
-        return super().suits(gemm) and gemm.depth >= _LEAST_DEPTH and not gemm.is_grouped
+        may_share = not (gemm.is_grouped or gemm.spares_memory)
+        return super().suits(gemm) and gemm.depth >= _LEAST_DEPTH and may_share
 
     def schedules(self, problem: Problem, gpu: Gpu, kernel: Kernel) -> Iterator[Choice]:
         """Without sharing it is its base's kernel, so it offers that only where it cannot share."""

@@ -105,6 +105,7 @@ class Gemm:
     steps: tuple[Step, ...] = ()  # Any further weight has the type and the layout of b.
     spares_c: bool = False  # Nothing else needs the epilogue's `c`.
     symmetry: Symmetry | None = None
+    spares_memory: bool = False  # No kernel should take a workspace only to be quicker.
 
     @classmethod
     def of(cls, product: Product) -> "Gemm":
@@ -121,6 +122,7 @@ class Gemm:
             product.steps,
             product.spares_c,
             product.symmetry,
+            product.spares_memory,
         )
 
     def replace(self, **changes: Any) -> "Gemm":

@@ -71,6 +71,7 @@ class Method(NamedTuple):
     is_fused: bool | None = None  # This names the route, once `CrossEntropy.routed` has chosen it.
     vocabulary_axes: tuple[str, ...] = ()  # These mesh axes split the vocabulary.
     yields: bool = True  # XLA may compute plain logits, unless a backward pass needs the same ones.
+    spares_memory: bool = False  # `CrossEntropy.expand` passes its own on to the products.
 
     @property
     def dtype(self) -> np.dtype:
@@ -156,7 +157,7 @@ class Slab(NamedTuple):
         head = head or self.head
         terms = jax.tree.map(lambda x: x.reshape(1, -1), Epilogue(head.factor, bias=head.bias))
         axes = Axes((M, K), head.labels, (M, N))
-        return Product.of(rows, head.w, axes, dtype, self.method.precision, epilogue=terms)
+        return self._product(rows, head.w, axes, dtype, epilogue=terms)
 
     def own_labels(self, labels: jax.Array) -> jax.Array:
         """Each label's column in this slab, or -1."""
@@ -179,5 +180,10 @@ class Slab(NamedTuple):
     def multiply(
         self, a: Labelled, b: Labelled, out: Labels, dtype: np.dtype, **more: object
     ) -> jax.Array:
-        axes = Axes(a[1], b[1], out)
-        return self.run(Product.of(a[0], b[0], axes, dtype, self.method.precision, **more))[0]
+        return self.run(self._product(a[0], b[0], Axes(a[1], b[1], out), dtype, **more))[0]
+
+    def _product(
+        self, a: Operand, b: Operand, axes: Axes, dtype: np.dtype, **more: object
+    ) -> Product:
+        product = Product.of(a, b, axes, dtype, self.method.precision, **more)
+        return product.replace(spares_memory=self.method.spares_memory)

@@ -209,8 +209,8 @@ class CrossEntropy(Op[Results]):
             return self._for_each_batch_element(run)
         tokens = self.tokens if self._uses_saved_softmax else self.tokens._replace(softmax=None)
         tokens = jax.tree.map(lambda x: x.reshape(self.token_count, x.shape[-1]), tokens)
-        saves = self._saves_softmax
-        sweep = Sweep(self.head, tokens, self.method, self._pieces, self.wanted, saves)
+        method = self.method._replace(spares_memory=self.spares_memory)
+        sweep = Sweep(self.head, tokens, method, self._pieces, self.wanted, self._saves_softmax)
         totals, softmax, (dx, dw, dbias, dfactor) = sweep.over_slabs(run)
         assert totals
         losses = self.method.objective.losses(totals, tokens.is_bare)
