@@ -1,8 +1,4 @@
-"""The functions that are exported or tuned, each with its float64 reference."""
-
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+"""The cases that each release has exported or tuned, by name."""
 
 import jax
 import jax.numpy as jnp
@@ -10,64 +6,28 @@ import numpy as np
 
 import jaxgemm
 from tests.reference import BF16, EXACT, F16, F32, FP8_SUM, ROUNDED_TO_BF16, TF32, relative_error
-from tests.released import layers, trees
-from tests.released.arrays import E8M0, FORMATS, Scaled, generator, quantized
+from tests.released import trees
+from tests.released.arrays import E8M0, FORMATS, generator, quantized
+from tests.released.builders import (
+    F64,
+    Case,
+    Dense,
+    Parameters,
+    all_terms,
+    axpy,
+    contraction,
+    dequantizing,
+    grouped,
+    grouped_gradient,
+    layer,
+    product,
+    quantizing,
+    scaled,
+    scheduled,
+    training,
+    with_residual,
+)
 from tests.released.layers import ACTIVATIONS
-
-F64 = np.float64
-ROUNDING = 1e-6  # A few roundings to float32.
-
-
-class Dense(NamedTuple):
-    dtype: Any
-    shape: tuple[int, ...]
-    gain: float = 1
-
-    def make(self, rng):
-        array = np.asarray(rng.standard_normal(self.shape) * self.gain).astype(self.dtype)
-        return array, array.astype(F64)
-
-
-class Sizes(NamedTuple):
-    sizes: Any
-
-    def make(self, rng):
-        return (np.array(self.sizes, np.int32),) * 2
-
-
-class Choices(NamedTuple):
-    """Two experts for each token. Some are out of range, and so are none."""
-
-    tokens: int
-    count: int
-
-    def make(self, rng):
-        return (rng.randint(-1, self.count + 1, (self.tokens, 2)).astype(np.int32),) * 2
-
-
-class Parameters(NamedTuple):
-    """A tree like the one that `quantize_weights` returns for `trees.model`."""
-
-    name: str
-
-    def make(self, rng):
-        types = jax.eval_shape(lambda: trees.quantized_tree(self.name))
-        options = {"layout": 2, "exponents": -1} | trees.TREES[self.name][1]
-        stored = {"columns": (5, 64), "heads": (6, 64), "merged": (64, 6), "rows": (5, 64)}
-        made = [Scaled(shape=shape, **options).make(rng) for shape in stored.values()]
-        arrays, (columns, heads, merged, rows) = zip(*made, strict=True)
-        wide = columns.T, heads.T.reshape(64, 2, 3), merged.T.reshape(2, 3, 64), rows
-        tree = jax.tree.unflatten(jax.tree.structure(types), jax.tree.leaves(arrays))
-        return tree, dict(zip(stored, wide, strict=True))
-
-
-class Case(NamedTuple):
-    function: Callable
-    reference: Callable  # Takes the operands in float64.
-    operands: tuple[Dense | Scaled | Sizes | Choices | Parameters, ...]
-    bound: float
-    winner: dict | str | None = None  # The tuning cache's pick for each of its products.
-    forced: tuple[str, ...] = ()  # Kernels of a layer, to use wherever they can run.
 
 
 def operands(name):
@@ -75,121 +35,6 @@ def operands(name):
     rng = generator(name)
     arguments, wide = zip(*(x.make(rng) for x in CASES[name].operands), strict=True)
     return arguments, wide
-
-
-def operand(kind, *shape):
-    """`kind` is a dtype, a format, or a `Scaled` that lacks its shape."""
-    if isinstance(kind, str):
-        return Scaled(kind, shape)
-    return kind._replace(shape=shape) if isinstance(kind, Scaled) else Dense(kind, shape)
-
-
-def scaled(format, **details):
-    return Scaled(format, (), **details)
-
-
-def transpose(x):
-    return x.swapaxes(-1, -2)
-
-
-def product(a, b, bound, sizes=(72, 136, 288), *, terms=None, winner=None, **options):
-    """`a[..., m, k] @ b[..., n, k].mT`. `terms` has the operands of an epilogue."""
-    *batch, m, n, k = sizes
-    terms = terms or {}
-    options = {"preferred_element_type": F64 if a is F64 else F32} | options
-
-    def function(a, b, *rest):
-        rest = dict(zip(terms, rest, strict=True))
-        return jaxgemm.gemm(a, b, transpose_b=True, **rest, **options)
-
-    def reference(a, b, *rest):
-        term = dict(zip(terms, rest, strict=True)).get
-        x = term("alpha", 1) * (a @ transpose(b)) + term("beta", 1) * term("c", 0) + term("bias", 0)
-        return ACTIVATIONS[options.get("activation")](x)
-
-    factors = operand(a, *batch, m, k), operand(b, *batch, n, k)
-    return Case(function, reference, (*factors, *terms.values()), bound, winner)
-
-
-def all_terms(m, n, dtype=F32):
-    weight = Dense(F64 if dtype is F64 else F32, ())
-    return {"alpha": weight, "beta": weight, "c": Dense(dtype, (m, n)), "bias": Dense(dtype, (n,))}
-
-
-def contraction(subscripts, a, b):
-    function = functools.partial(jaxgemm.einsum, subscripts, preferred_element_type=F32)
-    reference = functools.partial(np.einsum, subscripts, optimize=True)
-    return Case(function, reference, (Dense(BF16, a), Dense(BF16, b)), EXACT)
-
-
-def membership(sizes, rows):
-    """[..., group, row, 1]"""
-    ends = sizes.cumsum(-1)[..., None, None]
-    row = np.arange(rows)[:, None]
-    return (ends - sizes[..., None, None] <= row) & (row < ends)
-
-
-def grouped(a, b, bound, k, kernel, sizes=(70, 0, 3, 20), **schedule):
-    """The last rows are in no group. Sizes with two axes are mapped."""
-    *batch, groups = np.shape(sizes)
-
-    def function(x, w, sizes):
-        return jaxgemm.ragged_dot(x, w.mT, sizes, preferred_element_type=F32)
-
-    def reference(x, w, sizes):
-        return (x[..., None, :, :] * membership(sizes, 100) @ transpose(w)).sum(-3)
-
-    specs = operand(a, *batch, 100, k), operand(b, *batch, groups, 72, k), Sizes(sizes)
-    winner = {"kernel": kernel, **schedule}
-    return Case(jax.vmap(function) if batch else function, reference, specs, bound, winner)
-
-
-def grouped_gradient(k, kernel):
-    """That of the weights, which sums over each group's rows."""
-
-    def function(x, dy, w, sizes):
-        return jax.vjp(lambda w: jaxgemm.ragged_dot(x, w, sizes), w)[1](dy)[0]
-
-    def reference(x, dy, w, sizes):
-        return transpose(x * membership(sizes, 100)) @ dy
-
-    specs = [Dense(BF16, shape) for shape in ((100, k), (100, 72), (4, k, 72))]
-    return Case(function, reference, (*specs, Sizes((70, 0, 3, 20))), EXACT, {"kernel": kernel})
-
-
-def quantizing(format, rounding, dtype, shape=(2, 136, 160), axis=-1):
-    def reference(x):
-        members = [quantized(member, format, rounding) for member in x.swapaxes(axis, -1)]
-        return np.stack(members).swapaxes(axis, -1)
-
-    function = functools.partial(
-        jaxgemm.quantize, format=format, axis=axis, scale_rounding=rounding
-    )
-    return Case(function, reference, (Dense(dtype, shape),), ROUNDING)
-
-
-def dequantizing(kind, dtype):
-    function = functools.partial(jaxgemm.dequantize, dtype=dtype)
-    return Case(function, lambda q: q, (operand(kind, 2, 136, 160),), ROUNDING)
-
-
-def axpy(dtype, bound=ROUNDING, batch=()):
-    specs = Dense(F64 if dtype is F64 else F32, batch), *[Dense(dtype, (3, 1000))] * 2
-    function = jax.vmap(jaxgemm.axpy) if batch else jaxgemm.axpy
-    return Case(function, lambda alpha, x, y: alpha[..., None] * x + y, specs, bound)
-
-
-def training(recipe, rows, tiles):
-    def function(x, w, dy):
-        dot = jaxgemm.quantized_dot_general(recipe)
-        out, pullback = jax.vjp(lambda x, w: dot(x, w, (((1,), (0,)), ((), ()))), x, w)
-        return out, *pullback(dy)
-
-    def reference(x, w, dy):
-        products = (x, w.T, tiles), (dy, w, tiles), (x.T, dy.T, rows)
-        return [quantized(a, rows, "up") @ quantized(b, of_b, "up").T for a, b, of_b in products]
-
-    return Case(function, reference, (Dense(F32, (256, 256)),) * 3, FP8_SUM)
 
 
 # For each family: its operands, its bound and its precision.
@@ -230,11 +75,6 @@ def forced(kernel):
     a, b, bound, precision = FAMILIES[family]
     k = 289 if family.endswith(("skewed", "unaligned")) else 288
     return product(a, b, bound, (72, 136, k), kernel=kernel, precision=precision)
-
-
-def scheduled(a, b, bound, sizes, kernel, **schedule):
-    """The cache is keyed on the sizes, so no other case may have these."""
-    return product(a, b, bound, sizes, winner={"kernel": kernel, **schedule})
 
 
 HALF, MX, LIGHT = "sm90_half_64x64", "sm90_fp8_128x128", "sm90_light_64x64"
@@ -436,62 +276,6 @@ SYMBOLIC = {
     "any_rows_integers": product(BF16, INT4, ROUNDED, (131, 24, 160)),
     "any_rows_mx": product("mxfp8", "mxfp8", FP8_SUM, (131, 24, 160), kernel=MX),
 }
-
-
-def layer(kind, forced=(), sizes=(40, 256, 256), experts=0, trains=False, gated=True, **options):
-    """`mlp`, or with `experts` `moe`, with biases. If it `trains`, the gradients follow its result.
-
-    The bounds are those of docs/layers.md. With a recipe the reference quantizes too, so at worst
-    the last operand is rounded independently of its own, which gives 1.4 times FP8's 2.6%.
-    """
-    (tokens, d, n), stack = sizes, (experts,) if experts else ()
-    shapes = [(d, n), (d, n), (n, d)][not gated :]
-    if kind is BF16:
-        weights = [Dense(BF16, (*stack, *shape), shape[0] ** -0.5) for shape in shapes]
-    else:
-        weights = [operand(kind, *stack, *shape[::-1]) for shape in shapes]
-        weights = [w._replace(transposed=True, exponents=-3) for w in weights]
-    biases = [Dense(BF16, (*stack, shape[1])) for shape in shapes]
-    routing = [Choices(tokens, experts), Dense(F32, (tokens, 2))] if experts else []
-    rows, count = Dense(BF16, (tokens, d)), len(shapes)
-
-    def arranged(x, dy, *rest):
-        return x, dy, rest[:count], rest[count : 2 * count], rest[2 * count :]
-
-    def function(*arrays):
-        x, dy, weights, biases, routing = arranged(*arrays)
-
-        def run(x, weights, biases, *scores):
-            weights, biases = ((None, *each)[-3:] for each in (weights, biases))
-            ours = jaxgemm.moe if experts else jaxgemm.mlp
-            return ours(x, *routing[:1], *scores, *weights, biases=biases, **options)
-
-        if not trains:
-            return run(x, weights, biases, *routing[1:])
-        y, pullback = jax.vjp(run, x, weights, biases, *routing[1:])
-        return y, *pullback(dy)
-
-    def reference(*arrays):
-        x, dy, weights, biases, routing = arranged(*arrays)
-        own = dict(options, multiply=layers.exact)
-        if own.pop("recipe", None):
-            own["multiply"] = layers.in_fp8 if kind is BF16 else layers.with_fp8_inputs
-        theirs = layers.moe if experts else layers.mlp
-        out = theirs(x, *routing, weights, biases, dy if trains else None, **own)
-        return out[:-1] if trains and not experts else out
-
-    bound = 4e-2 if "recipe" in options else 2e-2 if trains else 1e-2
-    forced = tuple(f"sm90_{name}" for name in forced)
-    return Case(function, reference, (rows, rows, *weights, *biases, *routing), bound, None, forced)
-
-
-def with_residual(case):
-    """For an `mlp` with default options. Its second operand becomes the residual."""
-
-    def function(x, residual, *rest):
-        return jaxgemm.mlp(x, *rest[:3], biases=rest[3:], residual=residual)
-
-    return case._replace(function=function, reference=lambda *xs: case.reference(*xs) + xs[1])
 
 
 FP8 = {"recipe": "fp8_block"}

@@ -20,8 +20,9 @@ from tests import handlers
 from tests.reference import assert_close, relative_error, same_bits, to_float64
 from tests.released import trees
 from tests.released.arrays import ARRAYS, DENSE, generator
+from tests.released.builders import ROUNDING
 from tests.released.calls import calls_of, kernels_in, reach
-from tests.released.cases import CASES, ROUNDING, errors_and_bounds, is_scaled, operands
+from tests.released.cases import CASES, errors_and_bounds, is_scaled, operands
 
 RELEASES = {
     path.parent: json.loads(path.read_text())
