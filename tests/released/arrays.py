@@ -119,6 +119,21 @@ def quantized(x, format, rounding):
     return np.clip(scaled, -top, top).astype(element).astype(float) * scales
 
 
+def as_integers(x, format, zero_points):
+    """As `quantized`, for an integer format."""
+    element, scale_dtype, (_, cols) = ALL_FORMATS[format]
+    starts, codes = np.arange(0, x.shape[1], cols), 2 ** jnp.iinfo(element).bits - 1
+    low, high = (
+        spread(extreme(extreme.reduceat(x, starts, 1), 0), format, x.shape)
+        for extreme in (np.minimum, np.maximum)
+    )
+    wanted = (high - low if zero_points else 2 * np.maximum(high, -low)) / codes
+    step = 2 ** (np.floor(np.log2(wanted)) - jnp.finfo(scale_dtype).nmant)
+    scales = np.ceil(wanted / step) * step
+    least = np.round(low / scales) if zero_points else jnp.iinfo(element).min
+    return np.clip(np.round((x / scales).astype(F32)), least, least + codes) * scales
+
+
 ARRAYS = {
     f"{format}{'_prepared' * prepared}{'_transposed' * transposed}": Scaled(
         format, (2, 2, 160), int(prepared), transposed

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxgemm
 from tests.reference import BF16, EXACT, F32, FP8_SUM
 from tests.released import layers, trees
-from tests.released.arrays import Scaled, quantized
+from tests.released.arrays import Scaled, as_integers, quantized
 from tests.released.layers import ACTIVATIONS
 
 F64 = np.float64
@@ -20,7 +21,7 @@ ROUNDING = 1e-6  # A few roundings to float32.
 class Dense(NamedTuple):
     dtype: Any
     shape: tuple[int, ...]
-    gain: float = 1
+    gain: Any = 1  # A number, or one for each column.
 
     def make(self, rng):
         array = np.asarray(rng.standard_normal(self.shape) * self.gain).astype(self.dtype)
@@ -44,6 +45,16 @@ class Choices(NamedTuple):
         return (rng.randint(-1, self.count + 1, (self.tokens, 2)).astype(np.int32),) * 2
 
 
+class Labels(NamedTuple):
+    """A class for each token. Some are out of range, and so are ignored."""
+
+    tokens: int
+    count: int
+
+    def make(self, rng):
+        return (rng.randint(-9, self.count + 9, self.tokens).astype(np.int32),) * 2
+
+
 class Parameters(NamedTuple):
     """A tree like the one that `quantize_weights` returns for `trees.model`."""
 
@@ -63,10 +74,10 @@ class Parameters(NamedTuple):
 class Case(NamedTuple):
     function: Callable
     reference: Callable  # Takes the operands in float64.
-    operands: tuple[Dense | Scaled | Sizes | Choices | Parameters, ...]
+    operands: tuple[Dense | Scaled | Sizes | Choices | Labels | Parameters, ...]
     bound: float
     winner: dict | str | None = None  # The tuning cache's pick for each of its products.
-    forced: tuple[str, ...] = ()  # Kernels of a layer, to use wherever they can run.
+    forced: tuple[str, ...] = ()  # Kernels that `kernel=` cannot name, to use wherever they run.
 
 
 def operand(kind, *shape):
@@ -97,10 +108,34 @@ def product(a, b, bound, sizes=(72, 136, 288), *, terms=None, winner=None, **opt
     def reference(a, b, *rest):
         term = dict(zip(terms, rest, strict=True)).get
         x = term("alpha", 1) * (a @ transpose(b)) + term("beta", 1) * term("c", 0) + term("bias", 0)
-        return ACTIVATIONS[options.get("activation")](x)
+        x = ACTIVATIONS[options.get("activation")](x)
+        return np.tril(x) + transpose(np.tril(x, -1)) if options.get("symmetric") else x
 
     factors = operand(a, *batch, m, k), operand(b, *batch, n, k)
     return Case(function, reference, (*factors, *terms.values()), bound, winner)
+
+
+def gram(dtype, bound, shape=(2, 264, 72), **options):
+    def function(x):
+        return jaxgemm.matmul(x, x.mT, **options)
+
+    return Case(function, lambda x: x @ transpose(x), (Dense(dtype, shape),), bound)
+
+
+def complex_product(bound, first=jax.lax.complex, **options):
+    """`first(x, y)` makes the first operand. The second is conjugated."""
+
+    def function(x, y, real, imag):
+        out = jaxgemm.matmul(first(x, y), jax.lax.complex(real, imag).conj().mT, **options)
+        return out.real, out.imag
+
+    def reference(x, y, real, imag):
+        out = np.asarray(first(x.astype(F32), y.astype(F32))) @ (real - 1j * imag).T
+        return out.real, out.imag
+
+    return Case(
+        function, reference, (*[Dense(F32, (72, 96))] * 2, *[Dense(F32, (136, 96))] * 2), bound
+    )
 
 
 def all_terms(m, n, dtype=F32):
@@ -108,10 +143,10 @@ def all_terms(m, n, dtype=F32):
     return {"alpha": weight, "beta": weight, "c": Dense(dtype, (m, n)), "bias": Dense(dtype, (n,))}
 
 
-def contraction(subscripts, a, b):
-    function = functools.partial(jaxgemm.einsum, subscripts, preferred_element_type=F32)
+def contraction(subscripts, a, b, dtype=BF16, result=F32, bound=EXACT, **choice):
+    function = functools.partial(jaxgemm.einsum, subscripts, preferred_element_type=result)
     reference = functools.partial(np.einsum, subscripts, optimize=True)
-    return Case(function, reference, (Dense(BF16, a), Dense(BF16, b)), EXACT)
+    return Case(function, reference, (Dense(dtype, a), Dense(dtype, b)), bound, **choice)
 
 
 def membership(sizes, rows):
@@ -160,6 +195,12 @@ def quantizing(format, rounding, dtype, shape=(2, 136, 160), axis=-1):
     return Case(function, reference, (Dense(dtype, shape),), ROUNDING)
 
 
+def quantizing_integers(format, dtype, zero_points):
+    options = {"format": format, "zero_points": zero_points}
+    functions = (functools.partial(each, **options) for each in (jaxgemm.quantize, as_integers))
+    return Case(*functions, (Dense(dtype, (136, 160)),), ROUNDING)
+
+
 def dequantizing(kind, dtype):
     function = functools.partial(jaxgemm.dequantize, dtype=dtype)
     return Case(function, lambda q: q, (operand(kind, 2, 136, 160),), ROUNDING)
@@ -182,6 +223,49 @@ def training(recipe, rows, tiles):
         return [quantized(a, rows, "up") @ quantized(b, of_b, "up").T for a, b, of_b in products]
 
     return Case(function, reference, (Dense(F32, (256, 256)),) * 3, FP8_SUM)
+
+
+def normed_training(dtype, has_bias):
+    """A norm of the rows and a master's cast, which join the passes that quantize."""
+
+    def function(x, w, dy, *terms):
+        rows = layers.norm(x.astype(F32), *terms, xp=jnp).astype(dtype)
+        return whole.function(rows, w.astype(dtype), dy)
+
+    def reference(x, w, dy, *terms):
+        return whole.reference(layers.norm(x, *terms).astype(dtype), w.astype(dtype), dy)
+
+    whole, square = training("fp8_block", "fp8_1x128", "fp8_128x128"), (256, 256)
+    specs = Dense(dtype, square), Dense(F32, square), Dense(dtype, square)
+    # A few elements may fall on a neighbouring FP8 number.
+    return Case(
+        function,
+        reference,
+        (*specs, *[Dense(F32, (256,))] * (1 + has_bias)),
+        1e-2,
+        None,
+        ("sm90_fp8_block_128x128",),
+    )
+
+
+def joined_training():
+    """Two products of one input, whose biases' gradients the pass that quantizes `dy` sums."""
+
+    def model(params, x):
+        return [x @ w + bias for w, bias in zip(params[:2], params[2:], strict=True)]
+
+    def function(x, dy, *params):
+        out, pullback = jax.vjp(jaxgemm.accelerate(model, "fp8_block"), params, x)
+        return out, pullback([dy, dy])
+
+    def reference(x, dy, *params):
+        of_weight = layers.in_fp8(x.T, dy, "fp8_1x128")
+        out = [layers.in_fp8(x, w) + bias for w, bias in zip(params[:2], params[2:], strict=True)]
+        dx = sum(layers.in_fp8(dy, w.T) for w in params[:2])
+        return out, of_weight, of_weight, dy.sum(0), dy.sum(0), dx
+
+    specs = *[Dense(BF16, (256, 256))] * 4, *[Dense(BF16, (256,))] * 2
+    return Case(function, reference, specs, 1e-2)
 
 
 def scheduled(a, b, bound, sizes, kernel, **schedule):
@@ -243,3 +327,54 @@ def with_residual(case):
         return jaxgemm.mlp(x, *rest[:3], biases=rest[3:], residual=residual)
 
     return case._replace(function=function, reference=lambda *xs: case.reference(*xs) + xs[1])
+
+
+def loss(*forced, trains=True, recipe=None, **options):
+    """The mean of `linear_cross_entropy`. If it `trains`, the gradients follow."""
+
+    def mean(x, w, bias, labels):
+        own = {"bias": bias, "reduction": "mean", "recipe": recipe}
+        return jaxgemm.linear_cross_entropy(x, w, labels, **own, **options)
+
+    def reference(*arrays):
+        return layers.cross_entropy(*arrays, **options)[: 4 if trains else 1]
+
+    function = jax.value_and_grad(mean, (0, 1, 2)) if trains else mean
+    specs = Dense(BF16, (144, 128)), Dense(BF16, (128, 301), 0.15), Dense(F32, (301,))
+    bound = 0.1 if recipe else 1e-2 if trains else 1e-4
+    forced = tuple(f"sm90_{name}" for name in forced)
+    return Case(function, reference, (*specs, Labels(144, 301)), bound, None, forced)
+
+
+def loss_with_accuracy(kernel):
+    """Only `accelerate` has the kernel find each token's largest logit."""
+
+    def plain(w, x, labels):
+        logits = jnp.matmul(x, w, preferred_element_type=F32)
+        return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, 301)).sum(), logits.argmax(-1)
+
+    def reference(w, x, labels):
+        counted = ((labels >= 0) & (labels < 301)).sum()
+        return layers.cross_entropy(x, w, 0, labels)[0] * counted, (x @ w).argmax(-1)
+
+    x, w, _, labels = loss().operands
+    return Case(jaxgemm.accelerate(plain), reference, (w, x, labels), 1e-4, None, (kernel,))
+
+
+def decoding(kind, has_bias):
+    """A projection, its residual, a norm and another projection, which `accelerate` chains."""
+
+    def model(weights, x, *terms, xp=jnp):
+        x = x + x @ weights[0].T
+        wide = x.astype(jnp.promote_types(x.dtype, F32))
+        return x, layers.norm(wide, *terms, xp=xp).astype(x.dtype) @ weights[1].T
+
+    def function(first, second, *rest):
+        return jaxgemm.accelerate(model)((first, second), *rest)
+
+    def reference(first, second, *rest):
+        return model((first, second), *rest, xp=np)
+
+    weights = (operand(kind, rows, 1024)._replace(exponents=-4) for rows in (1024, 136))
+    specs = *weights, Dense(BF16, (3, 1024)), *[Dense(BF16, (1024,))] * (1 + has_bias)
+    return Case(function, reference, specs, 1e-2)

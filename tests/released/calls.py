@@ -20,6 +20,7 @@ DTYPES = {
     "f16": np.float16,
     "f32": np.float32,
     "f64": np.float64,
+    "complex<f32>": np.complex64,
     "i4": jnp.int4,
     "i8": np.int8,
     "i32": np.int32,
@@ -52,7 +53,7 @@ def _parse(line):
     config = re.search(r"backend_config = \{(.*?)\}", line)[1]
     attributes = {
         name: DTYPES[dtype](number) if number else text
-        for name, text, number, dtype in re.findall(r'(\w+) = (?:"(.*?)"|(\S+) : (\w+))', config)
+        for name, text, number, dtype in re.findall(r'(\w+)"? = (?:"(.*?)"|(\S+) : (\w+))', config)
     }
     assert len(attributes) == config.count(" = "), config
     aliases = re.findall(r"output_tuple_indices = \[(\d*)\], operand_index = (\d+)", line)
@@ -61,8 +62,10 @@ def _parse(line):
 
 
 def _types(text):
-    tensors = (tensor.split("x") for tensor in re.findall(r"tensor<(\w+)>", text))
-    return [jax.ShapeDtypeStruct([*map(int, shape)], DTYPES[dtype]) for *shape, dtype in tensors]
+    return [
+        jax.ShapeDtypeStruct([*map(int, sizes.split("x")[:-1])], DTYPES[dtype])
+        for sizes, dtype in re.findall(r"tensor<((?:\d+x)*)(\w+(?:<\w+>)?)>", text)
+    ]
 
 
 def reach(calls):
@@ -83,4 +86,7 @@ def reach(calls):
 def kernels_in(reaches):
     """The names of the kernels that some results of `reach` hold."""
     entries = (entry for reached in reaches for entry in reached.values())
-    return {name for entry in entries for name in entry.get("kernel", "").split()}
+    lists = (
+        x for entry in entries for key, x in entry.items() if re.fullmatch(r"(\d+_)?kernel", key)
+    )
+    return {name for names in lists for name in names.split()}

@@ -15,13 +15,21 @@ from tests.released.builders import (
     Parameters,
     all_terms,
     axpy,
+    complex_product,
     contraction,
+    decoding,
     dequantizing,
+    gram,
     grouped,
     grouped_gradient,
+    joined_training,
     layer,
+    loss,
+    loss_with_accuracy,
+    normed_training,
     product,
     quantizing,
+    quantizing_integers,
     scaled,
     scheduled,
     training,
@@ -63,6 +71,14 @@ FAMILIES = {
     "integers8": (BF16, scaled("int8_1x64", zero_points=True), ROUNDED_TO_BF16, None),
     "fp8_weights4": ("fp8_1x128", scaled("mxfp4", layout=2), FP8_SUM, None),
     "fp8_integers4": ("fp8_1x128", scaled("int4_1x128", zero_points=True), FP8_SUM, None),
+    "half_paced": (BF16, BF16, EXACT, None),
+    "half_streamk": (BF16, BF16, EXACT, None),
+    "one_part": (F32, F32, TF32, None),
+    "two_parts": (F32, F32, 1e-5, "highest"),
+    "small": (BF16, BF16, EXACT, None),
+    "small_f32": (F32, F32, 1e-5, "highest"),
+    "small_f64": (F64, F64, 1e-13, None),
+    "tiny": (BF16, BF16, EXACT, None),
 }
 
 
@@ -230,6 +246,68 @@ GEMM |= {  # Since 0.2.0.
     ),
 }
 
+ONE_PART, TWO_PARTS = "sm90_one_part_128x128", "sm90_two_parts_128x64"
+HIGHEST = {"precision": "highest"}
+
+
+def mirrored(dtype, bound, **options):
+    terms = {"c": Dense(dtype, (264, 264))}
+    options |= {"symmetric": True, "preferred_element_type": dtype}
+    return product(dtype, dtype, bound, (2, 264, 264, 72), terms=terms, **options)
+
+
+def repaired(bound, **options):
+    """Each operand is large where the other is small, so that f16's range is too narrow."""
+    case, gains = product(F32, F32, bound, **options), np.resize([2.0**25, 2.0**-25], 288)
+    a, b = case.operands
+    return case._replace(operands=(a._replace(gain=gains), b._replace(gain=1 / gains)))
+
+
+# For each family that mirrors its result: its dtype, its bound, its options and its tiles.
+MIRRORING = {
+    "half": (BF16, EXACT, {}, "128x256 128x128 192x192"),
+    "tf32": (F32, TF32, {}, "256x128 128x128"),
+    "one_part": (F32, TF32, {}, "128x256"),
+    "two_parts": (F32, 1e-5, HIGHEST, "128x128"),
+}
+GEMM |= {  # Since 0.3.0.
+    **{
+        name: mirrored(dtype, bound, **options)._replace(forced=(name,))
+        for family, (dtype, bound, options, tiles) in MIRRORING.items()
+        for name in (f"sm90_{family}_mirroring_{tile}" for tile in tiles.split())
+    },
+    "mirrored_by_a_pass": mirrored(BF16, EXACT, kernel=HALF),
+    "gram_in_parts": gram(F32, 1e-5, **HIGHEST)._replace(
+        forced=("sm90_two_parts_mirroring_128x128",)
+    ),
+    "parts_epilogue": product(
+        F32, F32, 1e-5, terms=all_terms(72, 136), activation="silu", kernel=TWO_PARTS, **HIGHEST
+    ),
+    "one_part_repaired": repaired(TF32, kernel=ONE_PART),
+    "two_parts_repaired": repaired(1e-5, kernel=TWO_PARTS, **HIGHEST),
+    "groups_in_parts": grouped(F32, F32, TF32, 88, ONE_PART),
+    "complex": complex_product(TF32, kernel=ONE_PART),
+    "complex_conjugates": complex_product(
+        1e-5, lambda x, y: jax.lax.complex(x, y).conj(), kernel=TWO_PARTS, **HIGHEST
+    ),
+    "real_by_complex": complex_product(1e-5, lambda x, _: x, kernel=TWO_PARTS, **HIGHEST),
+    "stream_k": scheduled(
+        BF16, BF16, EXACT, (264, 136, 4096), "sm90_half_streamk_128x128", splits=3
+    ),
+    "small_epilogue": product(
+        BF16, BF16, EXACT, (9, 20, 24, 36), terms=all_terms(20, 24), kernel="sm80_small_16x16"
+    ),
+    "small_scaled": product("mxfp8", "mxfp4", EXACT, (9, 20, 24, 64), kernel="sm80_small_16x16"),
+    "einsum_bf16": contraction("kbm,nkb->mbn", (150, 6, 40), (24, 150, 6), winner="einsum"),
+    "einsum_float32": contraction(
+        "nui,uv->nvi", (50, 21, 3), (21, 2), F32, bound=TF32, winner="einsum"
+    ),
+    **{
+        name: contraction("abc,ade->bdce", (900, 7, 24), (900, 5, 40), result=BF16, forced=(name,))
+        for name in ("sm90_pingpong_permuting_128x128", "sm90_pingpong_permuting_128x192")
+    },
+}
+
 CONVERSIONS = {
     "quantize_mxfp8": quantizing("mxfp8", "up", BF16),
     "quantize_mxfp8_e5m2": quantizing("mxfp8_e5m2", "down", F16),
@@ -259,6 +337,12 @@ CONVERSIONS = {
         (Dense(F32, (128, 256)),) * 2,
         FP8_SUM,
     ),
+    "quantize_int4": quantizing_integers("int4_1x32", BF16, zero_points=False),
+    "quantize_int4_zero_points": quantizing_integers("int4_1x128", F16, zero_points=True),
+    "quantize_int8_row": quantizing_integers("int8_row", BF16, zero_points=True),
+    "training_after_rms_norm": normed_training(BF16, has_bias=False),
+    "training_after_layer_norm": normed_training(F32, has_bias=True),
+    "training_joined": joined_training(),
 }
 
 # A family that is in no release yet needs no case.
@@ -267,6 +351,10 @@ FLOAT64 = {name: KERNELS.pop(name) for name in list(KERNELS) if "_f64_" in name}
     "f64_epilogue": product(F64, F64, 1e-13, terms=all_terms(72, 136, F64), activation="relu"),
     "f64_scalar": product(F64, F64, 1e-13, (9, 4, 5, 6), kernel="sm90_scalar_1x1"),
     "axpy_f64": axpy(F64, 1e-13),
+    "f64_gram": gram(F64, 1e-13)._replace(forced=("sm90_f64_tall_64x64",)),
+    "f64_einsum": contraction(
+        "bix,iox->box", (5, 7, 40), (7, 6, 40), F64, F64, 1e-13, winner="einsum"
+    ),
 }
 
 # The rows of the first operand are symbolic.
@@ -366,6 +454,59 @@ LAYERS = {
     ),
 }
 
+UNGATED = {"trains": True, "gated": False}
+LAYERS |= {  # Since 0.3.0.
+    **{
+        f"mlp_ungated_{tile}": layer(
+            BF16,
+            [f"half_activating_{tile}", f"half_differentiating_{tile}"],
+            **UNGATED,
+            activation=activation,
+        )
+        for tile, activation in (("128x256", "gelu_exact"), ("128x128", "relu"))
+    },
+    **{
+        f"mlp_fp8_ungated_{tile}": layer(
+            BF16,
+            [f"fp8_block_activating_{tile}", *more],
+            (256, 256, 256),
+            **UNGATED,
+            **FP8,
+            activation="gelu",
+        )
+        for tile, more in (
+            ("128x256", ["fp8_block_differentiating_128x256", "fp8_block_transposing_128x256"]),
+            ("128x128", []),
+        )
+    },
+    "mlp_fp8_biases": layer(BF16, ["fp8_block_gated_128x256"], (256, 256, 256), trains=True, **FP8),
+    "moe_fp8_narrow": layer(
+        BF16, ["fp8_block_gated_128x256"], **MANY | {"sizes": (300, 256, 256)}, **FP8
+    ),
+    "mlp_large_residual": with_residual(layer(BF16, ["half_residual_128x256"], (136, 256, 256))),
+    "fp8_residual": product(
+        "fp8_1x128",
+        "fp8_128x128",
+        FP8_SUM,
+        terms={"c": Dense(BF16, (72, 136), 16)},
+        preferred_element_type=BF16,
+    )._replace(forced=("sm90_fp8_block_residual_128x256",)),
+    "moe_fp8_gathering": layer(
+        BF16,
+        ["fp8_block_gathering_128x256", "fp8_block_gated_gathering_128x256"],
+        **MANY | {"sizes": (300, 256, 384)},
+        **FP8,
+    ),
+    "loss": loss("half_exponentiating_128x256", z_loss=0.01, label_smoothing=0.1),
+    "loss_capped": loss("pingpong_exponentiating_128x128", softcap=3.0),
+    "loss_alone": loss("half_exponentiating_128x256", trains=False),
+    "loss_with_accuracy": loss_with_accuracy("sm90_pingpong_exponentiating_128x128"),
+    "loss_fp8": loss("fp8_block_exponentiating_128x256", **FP8),
+    "loss_fp8_capped": loss("fp8_block_exponentiating_128x128", softcap=3.0, **FP8),
+    "decoding_rms_norm": decoding(INT4, has_bias=False),
+    "decoding_layer_norm": decoding(scaled("mxfp4", layout=2), has_bias=True),
+}
+
 EXPORTS = {
     "layers": LAYERS,
     "kernels": KERNELS,
@@ -407,6 +548,7 @@ TUNED = {
     ),
     "tuned_groups": grouped(BF16, "mxfp4", EXACT, 512, "sm90_weights4_256x128"),
     "tuned_groups_along_depth": grouped_gradient(64, "sm90_half_256x128"),
+    "tuned_einsum": contraction("kbm,nkb->mbn", (90, 6, 40), (24, 90, 6), winner="einsum"),
     "tuned_training": training("fp8_block", "fp8_1x128", "fp8_128x128")._replace(
         winner={"kernel": "sm90_fp8_block_256x128"}
     ),

@@ -1,4 +1,6 @@
-"""`mlp` and `moe` with their gradients in float64 NumPy, for the exports that hold them."""
+"""The layers with their gradients in float64 NumPy, for the exports that hold them."""
+
+import math
 
 import numpy as np
 
@@ -9,6 +11,7 @@ ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
+    "gelu_exact": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / np.sqrt(2))),
 }
 _STEP = 1e-7  # Central differences of this width are exact to about 1e-9.
 
@@ -83,3 +86,25 @@ def moe(x, experts, scores, weights, biases, dy=None, **options):
                 stack[expert] = part
         np.add.at(y, tokens, out)
     return y if dy is None else (y, dx, of_weights, of_biases, of_scores)
+
+
+def cross_entropy(x, w, bias, labels, softcap=None, z_loss=0, label_smoothing=0):
+    """The mean loss, and the gradients of x, w and the bias."""
+    logits, derivative = x @ w + bias, 1
+    if softcap:
+        logits = softcap * np.tanh(logits / softcap)
+        derivative = 1 - (logits / softcap) ** 2
+    is_label = np.arange(w.shape[1]) == labels[:, None]
+    weights = is_label.any(-1, keepdims=True) / is_label.sum()
+    targets = (1 - label_smoothing) * is_label + label_smoothing / w.shape[1]
+    total = np.log(np.exp(logits).sum(-1, keepdims=True))
+    losses = total - (targets * logits).sum(-1, keepdims=True) + z_loss * total**2
+    dz = (np.exp(logits - total) * (1 + 2 * z_loss * total) - targets) * weights * derivative
+    return (losses * weights).sum(), dz @ w.T, x.T @ dz, dz.sum(0)
+
+
+def norm(x, gain, bias=None, xp=np):
+    """RMSNorm, or with a bias LayerNorm. With `xp=jnp` it is the spelling that is exported."""
+    x = x if bias is None else x - x.mean(-1, keepdims=True)
+    x = x / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * gain
+    return x if bias is None else x + bias

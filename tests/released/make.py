@@ -1,11 +1,13 @@
 """Stores what a user of this release could store, in a new folder named for its version."""
 
 import contextlib
+import functools
 import io
 import json
 import os
 import pickle
 import tempfile
+import warnings
 from importlib import metadata
 from pathlib import Path
 
@@ -18,13 +20,16 @@ from flax import linen, nnx, serialization
 from jax import export
 
 import jaxgemm
+import jaxgemm.flax
 from jaxgemm._cuda import device, library, offers
 from jaxgemm._cuda.plan import pieces
 from jaxgemm._cuda.plan.launch import Work
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._cuda.plan.table import all_kernels
 from jaxgemm._cuda.tuning import cache
-from jaxgemm.flax import QuantizedLinear, accelerate, quantize_weights
+from jaxgemm._primitives import prologues
+from jaxgemm._program.loss import op as loss_op
+from jaxgemm.flax import QuantizedLinear
 from tests.families import always_gather
 from tests.reference import BF16, relative_error
 from tests.released import cases, trees
@@ -37,6 +42,10 @@ EARLIER = [json.loads(x.read_text()) for x in Path(__file__).parent.glob("*/mani
 STORED = {name for manifest in EARLIER for name in manifest["arrays"]}
 EXPORTED = {name for x in EARLIER for bundle in x["exports"].values() for name in bundle["cases"]}
 ARRAYS = {name: spec for name, spec in ARRAYS.items() if name not in STORED}
+
+# By default, weights as thin as these models' would be spared.
+accelerate = functools.partial(jaxgemm.flax.accelerate, where=trees.everything)
+quantize_weights = functools.partial(jaxgemm.flax.quantize_weights, where=trees.everything)
 
 
 def dump(value, path):
@@ -203,8 +212,10 @@ def tuned(names):
         jax.clear_caches()
         for name in chosen:
             report = explain(cases.CASES[name].function, *cases.operands(name)[0])
-            assert f"measured at {winners[name]['microseconds']}.0 us" in str(report), report
-            winners[name]["products"] = len(report.products)
+            # The report lists passes too, and those have no winner.
+            count = str(report).count(f"measured at {winners[name]['microseconds']}.0 us")
+            assert count, report
+            winners[name]["products"] = count
         yield winners
 
 
@@ -216,7 +227,7 @@ def store_tuning(folder):
 
 @contextlib.contextmanager
 def forcing(kernels):
-    """Makes a small layer take the kernels and the passes that a large one would."""
+    """Makes a small case take the kernels, the passes and the route that a large one would."""
 
     def preferring(gemm, gpu, pick=None, default=offers.offers):
         forced = [offer for name in kernels for offer in default(gemm, gpu, name)]
@@ -228,6 +239,8 @@ def forcing(kernels):
         if any("gathering" in name for name in kernels):
             always_gather(patch)
         patch.setattr(pieces, "_LEAST_WORK", 0)
+        patch.setattr(prologues, "_LEAST_WITH_TERMS", 0)
+        patch.setattr(loss_op, "fusing_pays", lambda *_: True)
         jax.clear_caches()
         yield
 
@@ -281,6 +294,7 @@ def main():
     # Source locations would put this machine's paths into the exports.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_platforms", "cpu")
+    warnings.filterwarnings("error", ".* found no")  # Or an unconverted model would be stored.
     folder = Path(__file__).absolute().parent / jaxgemm.__version__
     folder.mkdir()
     store_objects(folder)

@@ -219,7 +219,8 @@ def test_a_tuned_winner_is_used(release, name, tmp_path, monkeypatch):
         report = str(jaxgemm.explain(CASES[name].function, *operands(name)[0]))
     finally:
         jax.clear_caches()  # Or these winners would reach other tests.
-    used = "XLA: computes" if winner["pick"] == "xla" else f"kernel: {winner['pick']}, on"
+    others = {"xla": "XLA: computes", "einsum": "kernel: einsum, in"}
+    used = others.get(winner["pick"], f"kernel: {winner['pick']}, on")
     for line in (used, f"why: tuned: measured at {winner['microseconds']:.1f} us"):
         assert report.count(line) == winner["products"], report
 
