@@ -9,6 +9,7 @@ from jaxgemm._arrays.epilogue import Epilogue, accumulator_dtype
 from jaxgemm._arrays.nibbles import Layout, relaid
 from jaxgemm._cuda import library
 from jaxgemm._cuda.emit.call import block_cols
+from jaxgemm._cuda.families import family_of
 from jaxgemm._portable.dequantize import dequantize, scales_as_float32
 from jaxgemm._portable.quantize import quantize
 from jaxgemm._program import routing
@@ -248,7 +249,11 @@ def _gemm(inputs, results, attributes, block=128):
         a, b = (jnp.where(_membership(inputs["group_sizes"] * unit, depth), x, 0) for x in (a, b))
     terms = {name: inputs.get(name) for name in ("alpha", "beta", "c", "bias")}
     activation = attributes.get("activation", "none")
-    out = Epilogue(**terms, activation=None if activation == "none" else activation).apply(a @ b.mT)
+    out = a @ b.mT
+    if a.shape == b.shape and family_of(attributes["kernel"]).commutes_in:
+        # These kernels sum both halves of a Gram matrix alike. On some CPUs, XLA does not.
+        out = jnp.where((a == b).all(), jnp.tril(out) + jnp.tril(out, -1).mT, out)
+    out = Epilogue(**terms, activation=None if activation == "none" else activation).apply(out)
     if attributes.get("grouped_axis") == "rows":
         inside = _membership(inputs["group_sizes"], a.shape[-2]).mT
         out = jnp.where(inside, out, 0).sum(1, keepdims=True)
