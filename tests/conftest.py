@@ -20,7 +20,7 @@ os.environ["JAXGEMM_CACHE_DIR"] = (_CACHE := tempfile.TemporaryDirectory()).name
 import jax
 import numpy as np
 import pytest
-from jax._src import lru_cache
+from jax._src import compiler, lru_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxgemm._cuda import device, library, lower, offers
@@ -99,6 +99,26 @@ def put_atomically(cache, put, key, value):
     (cache.path / f"{draft}-cache").unlink(missing_ok=True)
     put(cache, draft, value)
     (cache.path / f"{draft}-cache").replace(cache.path / f"{key}-cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_quickly():
+    """XLA's older CPU emitters compile several times as quickly. Only jax 0.10 still has them.
+
+    They miscompile 4-bit types, so XLA's flag, which holds for every program, will not do.
+    """
+    usual = compiler.backend_compile_and_load
+
+    def compile_and_load(backend, module, devices, options, callbacks):
+        if jax.config.read("jax_disable_most_optimizations"):
+            text = module.operation.get_asm(large_elements_limit=1)
+            if not any(name in text for name in ("i4>", "f4E2M1FN")):
+                older = "xla_cpu_use_fusion_emitters", False
+                options.env_option_overrides = [*options.env_option_overrides, older]
+        return usual(backend, module, devices, options, callbacks)
+
+    if jax.__version_info__ < (0, 11):
+        compiler.backend_compile_and_load = compile_and_load
 
 
 @pytest.fixture(scope="session", autouse=True)

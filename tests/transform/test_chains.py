@@ -179,10 +179,10 @@ def test_mapped_parameters(backend, rng, mapped):
     layers, x = layers_of(rng), normal(rng, (2, WIDTH), BF16)
 
     def results(function):
-        def of(one):
+        def of(one, layers):
             return function([layers[0] | {mapped: one}, layers[1]], x)
 
-        return jax.jit(jax.vmap(of))(stacked(layers)[mapped])
+        return jax.jit(jax.vmap(of, (0, None)))(stacked(layers)[mapped], layers)
 
     assert_alike(results(accelerated(model)), results(model), BOUND)
 
