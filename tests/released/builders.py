@@ -77,7 +77,8 @@ class Case(NamedTuple):
     operands: tuple[Dense | Scaled | Sizes | Choices | Labels | Parameters, ...]
     bound: float
     winner: dict | str | None = None  # The tuning cache's pick for each of its products.
-    forced: tuple[str, ...] = ()  # Kernels that `kernel=` cannot name, to use wherever they run.
+    # These kernels run wherever they can. With any, the case also takes a large one's passes.
+    forced: tuple[str, ...] = ()
 
 
 def operand(kind, *shape):
@@ -115,11 +116,11 @@ def product(a, b, bound, sizes=(72, 136, 288), *, terms=None, winner=None, **opt
     return Case(function, reference, (*factors, *terms.values()), bound, winner)
 
 
-def gram(dtype, bound, shape=(2, 264, 72), **options):
+def gram(dtype, bound, **options):
     def function(x):
         return jaxgemm.matmul(x, x.mT, **options)
 
-    return Case(function, lambda x: x @ transpose(x), (Dense(dtype, shape),), bound)
+    return Case(function, lambda x: x @ transpose(x), (Dense(dtype, (2, 264, 72)),), bound)
 
 
 def complex_product(bound, first=jax.lax.complex, **options):

@@ -251,7 +251,7 @@ def exported_for_cuda(function, *types):
 
 
 def bundled(types):
-    """One export of several cases. Each layer is lowered first, under its own forced kernels."""
+    """One export of several cases. One with forced kernels is lowered first, under those."""
     functions = {name: cases.CASES[name].function for name in types}
     for name in types:
         if kernels := cases.CASES[name].forced:
