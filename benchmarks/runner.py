@@ -143,14 +143,23 @@ class Runner:
         self, suite: Suite, group: list[_Prepared]
     ) -> Iterator[tuple[Case, dict[str, str], dict[str, float]]]:
         """One profile serves all the cases, since starting one takes longer than most of them."""
-        calls = [_mode(case)(x.run) for case, passing in group for x in passing.values()]
-        timings = iter(list[Timing]())
+        # A kernel that has just run starts up to a microsecond sooner, and two contenders may
+        # launch the same one. So each goes through all the cases before the next one starts.
+        calls = {
+            (index, name): _mode(case)(passing[name].run)
+            for name in self._columns(suite)
+            for index, (case, passing) in enumerate(group)
+            if name in passing
+        }
+        timings = dict[tuple[int, str], Timing]()
         with self._surviving(f"{suite.title}, timing {len(group)} cases"):
-            timings = iter(time_in_turns(calls, self.repeats) if calls else [])
-        for case, passing in group:
+            found = time_in_turns(list(calls.values()), self.repeats) if calls else []
+            timings = dict(zip(calls, found, strict=True))
+        for index, (case, passing) in enumerate(group):
             cells, times = dict.fromkeys(self._columns(suite), "failed"), {}
             with self._running(suite, case):
-                for (name, contender), timing in zip(passing.items(), timings, strict=False):
+                for name, contender in passing.items() if timings else ():
+                    timing = timings[index, name]
                     times[name], cells[name] = timing.microseconds, f"{timing.microseconds:.1f}"
                     if contender.peak_bytes:
                         cells[name] += f" (peak {contender.peak_bytes() / 2**30:.2f} GiB)"
