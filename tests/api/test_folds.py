@@ -149,15 +149,18 @@ def test_what_is_left_to_xla_is_rounded_only_once(rng, case, dtype):
     [
         ("bmk,bkn->bmn", {"b": 5000, "m": 3, "k": 4, "n": 2}, Spelling.UNROLLED),
         ("bmk,bk->bm", {"b": 30000, "m": 20, "k": 24}, Spelling.DOT),
-        ("ca,cba->b", {"a": 24, "b": 2000, "c": 1000}, Spelling.SUM),
+        ("cba,ab->c", {"a": 384, "b": 512, "c": 128}, Spelling.DOT),
+        ("abc,ac->b", {"a": 128, "b": 8, "c": 16384}, Spelling.SUM),
+        ("bm,bn->bmn", {"b": 2000, "m": 96, "n": 192}, Spelling.DOT),
+        ("bmk,bkn->bmn", {"b": 7000, "m": 48, "k": 32, "n": 32}, Spelling.DOT),
+        ("tk,tn->kn", {"t": 32, "k": 2048, "n": 7168}, Spelling.DOT),
         ("k,kn->n", {"k": 4096, "n": 14336}, None),
         ("mk,kn->mn", {"m": 16, "k": 4096, "n": 4096}, None),
-        ("tk,tn->kn", {"t": 32, "k": 2048, "n": 7168}, None),
         ("bmk,bkn->bmn", {"b": 30000, "m": 20, "k": 24, "n": 12}, None),
     ],
 )
 def test_explain_says_what_is_left_to_xla(subscripts, sizes, spelling):
-    case = Case(subscripts, sizes)
+    case = Case(subscripts, sizes, F32 if spelling is Spelling.SUM else BF16)
     report = str(jaxgemm.explain(einsum_of(case), *case.types))
     assert (spelling.value if spelling else "kernel: sm") in report
     assert bool(custom_calls(cuda_text(einsum_of(case), *case.types))) == (spelling is None)

@@ -1,12 +1,13 @@
 """The cost model against the stored timings, and the calibration's own logic."""
 
 import contextlib
+import math
 import random
 import statistics
 
 import pytest
 
-from benchmarks import calibrate_einsums, fitting, samples, sampling
+from benchmarks import calibrate_einsums, calibrate_xla, fitting, samples, sampling
 from benchmarks.cases import Case
 from benchmarks.products import BF16, Kind
 from jaxgemm._cuda import device
@@ -42,6 +43,12 @@ def test_every_family_is_priced_as_it_was_measured(stored, monkeypatch, family):
 
 def test_the_choices_are_close_to_the_best_that_was_measured(stored):
     assert statistics.mean(fitting.regrets(stored, fitted_costs())) < 1.04
+
+
+def test_the_price_of_xla_is_near_its_time_and_seldom_above():
+    ratios = [math.exp(x.error(fitted_costs())) for x in calibrate_xla.read()]
+    *_, middle, _, _, _, high = statistics.quantiles(ratios, n=10)
+    assert 0.9 < middle < 1 and high < 1.1
 
 
 def test_the_einsum_kernel_is_priced_as_it_was_measured_and_its_tilings_are_close_to_the_best():

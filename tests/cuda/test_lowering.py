@@ -214,7 +214,7 @@ def test_grouped_products_and_their_gradients_are_one_launch_each():
 
 
 def test_a_long_sum_with_a_small_result_is_cut_into_a_batch():
-    text = cuda_text(jaxgemm.matmul, array(32, 2**20), array(2**20, 32))
+    text = cuda_text(jaxgemm.matmul, array(32, 2**16), array(2**16, 32))
     assert custom_calls(text) == ["gemm"] and "stablehlo.reduce" in text
 
 

@@ -130,7 +130,7 @@ def test_a_swapped_kernel_pays_for_scattering_a_transposed_result():
     assert times[0] < times[1]
 
 
-@pytest.mark.parametrize("sizes", [(64, 1024, 1024, 128), (1, 4096, 4096, 512), (1, 64, 4096, 512)])
+@pytest.mark.parametrize("sizes", [(4, 1024, 1024, 128), (1, 4096, 4096, 512), (1, 64, 4096, 512)])
 @pytest.mark.hopper
 def test_the_light_kernel_leaves_large_or_deep_products_alone(sizes):
     batch, m, n, k = sizes

@@ -2,9 +2,9 @@
 
 XLA fuses a multiply-and-sum into one kernel that runs at the speed of a read, together with any
 elementwise neighbours. That serves a matrix times a vector, and matrices with sides of 4 or less.
-Its dot is near that speed too, on large matrices that have one short side.
+Its dot is near that speed too, on matrices that fill its tiles.
 
-The prices are XLA's best times, so that a kernel is kept only where it is no slower than JAX.
+The prices are on the low side, so that a kernel is kept only where it is no slower than JAX.
 """
 
 import enum
@@ -12,34 +12,31 @@ import itertools
 import math
 from typing import NamedTuple
 
+from jaxgemm._arrays.epilogue import accumulator_dtype
 from jaxgemm._cuda.device import Gpu
-from jaxgemm._cuda.plan import forms
-from jaxgemm._cuda.plan.costs import streaming_time
-from jaxgemm._cuda.plan.forms import Arithmetic
+from jaxgemm._cuda.families.xla_dot import dot_time
+from jaxgemm._cuda.plan.costs import fitted_costs, streaming_time
 from jaxgemm._cuda.plan.gemm import Gemm, Tensor
 from jaxgemm._cuda.plan.launch import is_aligned
 from jaxgemm._cuda.plan.layout import copied_for_a_dot
-from jaxgemm._spec.formats import F32
+from jaxgemm._spec.axes import Labels
+from jaxgemm._spec.formats import F32, F64
 
 _LEAST_BYTES = 16e6  # With fewer, a launch takes much of the time, and these prices say little.
 _MOST_ELEMENTS = 2**30  # With more, XLA may need 64-bit indices, which were not measured.
 _TINY_SIDE, _MANY_MATRICES = 4, 1024
 _SHORT_SIDE, _LAYER_SIDE = 32, 256
-_LEAST_MATRIX_BYTES = 2**16  # XLA's dot gives each matrix a block, and is slow on smaller ones.
-_LINE_BYTES = 128
+_LONG_RUN_BYTES = 64
 _READ_EFFICIENCY = 0.95
-_DOT_MARGIN, _TRANSPOSE_MARGIN = 1.1, 1.3  # Neither is often as quick as a plain pass.
+_NEAR_A_READ = 1.25  # No kernel was measured to be clearly ahead of a dot that is so near.
+# A sum takes about so many times a read. In 16 bits it is slower, above all on separate axes.
+_SUM_FACTOR, _HALF_SUM_FACTORS = 1.1, (1.4, 2)
+# Below this many elements of the result, cuBLAS's product with a vector takes twice a read.
+_FEW_OUTPUTS = 8
 # Where a matrix's operands have fewer elements than the first, XLA's float32 dot is a plain loop.
 # Below the second, XLA itself turns a product with a vector into a multiply-and-sum.
 _LOOPS_BELOW, _SUMS_BELOW = 100, 1e7
-# In a microsecond an SM makes so many elements of such a loop's result, and of an outer product.
-_LOOP_RATE, _OUTER_RATES = 1550, {2: 6200, 4: 6200, 8: 2200}
-_DOT_RATES = {  # These count multiply-adds.
-    Arithmetic.HALF: 2.5e6,
-    Arithmetic.TF32: 1.2e6,
-    Arithmetic.FLOAT32: 1.8e5,
-    Arithmetic.FLOAT64: 2e5,
-}
+_LOOP_RATE = 1550  # In a microsecond an SM makes so many elements of such a loop's result.
 
 
 class Spelling(enum.Enum):
@@ -54,53 +51,80 @@ class XlaOffer(NamedTuple):
 
 
 def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
-    dtype = gemm.a.dtype
+    dtype, sides = gemm.a.dtype, (gemm.rows, gemm.cols, gemm.depth)
     if not (gpu.is_hopper and gemm.is_plain and gemm.has_one_real_type):
         return None
     if math.prod(_largest(gemm).shape) > _MOST_ELEMENTS:
         return None
     reading = 1 + gemm.bytes / (_READ_EFFICIENCY * gpu.memory_bandwidth / 1e6)
-    if max(gemm.rows, gemm.cols, gemm.depth) <= _TINY_SIDE and gemm.batch_size >= _MANY_MATRICES:
-        return XlaOffer(Spelling.UNROLLED, reading) if not _crossing(gemm) else None
-    if gemm.bytes < _LEAST_BYTES or _is_a_layer(gemm):
+    is_tiny = max(sides) <= _TINY_SIDE and gemm.batch_size >= _MANY_MATRICES
+    if not is_tiny and (gemm.bytes < _LEAST_BYTES or _is_a_layer(gemm)):
         return None
-    each = math.prod(gemm.out.shape) / gpu.sm_count
     if gemm.depth == 1:
-        return XlaOffer(Spelling.UNROLLED, max(reading, each / _OUTER_RATES[dtype.itemsize]))
-    if min(gemm.rows, gemm.cols) == 1:
+        # Alone a kernel can be quicker, but in a backward pass XLA makes this and the other
+        # gradient in one pass over the larger array.
+        return XlaOffer(Spelling.DOT, 0)
+    if is_tiny:
+        spelling = Spelling.UNROLLED if min(sides) > 1 else Spelling.SUM
+        return XlaOffer(spelling, reading) if not _crossing(gemm) else None
+    if min(sides) == 1:
         return _times_a_vector(gemm, gpu, reading)
-    if gemm.epilogue:  # Ours is fused, and XLA's might not be.
-        return None
     copies = sum(streaming_time(gpu, 2 * x.bytes) for x in copied_for_a_dot(gemm))
+    if gemm.epilogue:  # Ours is fused, and XLA's may be a pass over the accumulators.
+        each = accumulator_dtype(dtype).itemsize + gemm.c_bytes
+        copies += streaming_time(gpu, gemm.out.bytes + each * math.prod(gemm.out.shape))
     if _operand_elements(gemm) < _LOOPS_BELOW and dtype == F32:
-        return XlaOffer(Spelling.DOT, max(reading, each / _LOOP_RATE) + copies)
-    is_thin = min(gemm.rows, gemm.cols, gemm.depth) < _SHORT_SIDE
-    if not is_thin or gemm.bytes / gemm.batch_size < _LEAST_MATRIX_BYTES:
-        return None
+        looping = math.prod(gemm.out.shape) / gpu.sm_count / _LOOP_RATE
+        return XlaOffer(Spelling.DOT, max(reading, looping) + copies)
+    if min(sides) > _LAYER_SIDE and dtype != F64:
+        return None  # The cores set the pace, and the kernels are level with cuBLAS or ahead.
     if (width := _long_sizes(_largest(gemm))[-1]) >= _LAYER_SIDE and not is_aligned(width, dtype):
         return None  # XLA pads such rows first, or reads them an element at a time.
-    multiplying = each * gemm.depth / _DOT_RATES[forms.arithmetic(gemm)]
-    return XlaOffer(Spelling.DOT, _DOT_MARGIN * (max(reading, multiplying) + copies))
+    time = dot_time(gemm, gpu, fitted_costs())
+    return XlaOffer(Spelling.DOT, (reading if time < _NEAR_A_READ * reading else time) + copies)
 
 
 def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer:
     """The dot is JAX's own program. It is spelled out only where that would be the slower one."""
+    largest, crossing = _largest(gemm), _crossing(gemm)
+    summed = _in_order(largest, gemm.axes.summed)
+    copies = sum(streaming_time(gpu, 2 * x.bytes) for x in crossing if x is not gemm.out)
     sums = _operand_elements(gemm) < _SUMS_BELOW or gemm.rows == gemm.cols
-    copied = copied_for_a_dot(gemm, batch_anywhere=sums)
-    if not any(_is_large(x, gemm) for x in copied) and (sums or gemm.depth > _SHORT_SIDE):
-        spelling = Spelling.DOT
+    copied = [x for x in copied_for_a_dot(gemm, batch_anywhere=sums) if _is_large(x, gemm)]
+    if gemm.rows == gemm.cols:  # Both operands are as large, so it is no matter which is copied.
+        is_direct = True
+    elif sums:  # XLA's own sum may follow a small array's order, and transpose the large one.
+        is_direct = not copied and len(summed) == 1 and gemm.out not in crossing
     else:
-        spelling = Spelling.SUM
-    copies = sum(streaming_time(gpu, 2 * x.bytes) for x in _crossing(gemm) if x is not gemm.out)
-    return XlaOffer(spelling, reading + _TRANSPOSE_MARGIN * copies)
+        is_direct = (gemm.depth > _SHORT_SIDE and not copied) or _has_split_rows(largest, gemm)
+    if is_direct:
+        is_slow = not sums and math.prod(gemm.out.shape) < _FEW_OUTPUTS
+        return XlaOffer(Spelling.DOT, reading * (1 + is_slow) + copies)
+    labels = _in_order(largest, largest.labels)
+    lies_apart = labels.index(summed[-1]) - labels.index(summed[0]) >= len(summed)
+    factor = _HALF_SUM_FACTORS[lies_apart] if largest.dtype.itemsize == 2 else _SUM_FACTOR
+    return XlaOffer(Spelling.SUM, factor * reading + copies)
+
+
+def _has_split_rows(x: Tensor, gemm: Gemm) -> bool:
+    """XLA's dot reads K between two axes of rows in place, if the inner one is a power of two."""
+    labels = _in_order(x, x.labels)
+    if len(labels) != 3 or _in_order(x, gemm.axes.summed) != labels[1:2] or gemm.batch_size > 1:
+        return False
+    return x.sizes[labels[2]].bit_count() == 1
 
 
 def _is_a_layer(gemm: Gemm) -> bool:
     """Few tokens and one large weight. The kernels are tuned to those, and can chain them."""
-    _, middle, _ = sorted((gemm.rows, gemm.cols, gemm.depth))
     width = (1, *_long_sizes(gemm.out))[-1]
-    is_wide = gemm.batch_size == 1 and min(middle, width) >= _LAYER_SIDE
-    return is_wide and len(_long_sizes(_largest(gemm))) == 2 and not copied_for_a_dot(gemm)
+    is_wide = gemm.batch_size == 1 and min(gemm.depth, width) >= _LAYER_SIDE
+    is_weight = _largest(gemm) is not gemm.out and len(_long_sizes(_largest(gemm))) == 2
+    return is_wide and is_weight and gemm.a.dtype.itemsize == 2 and not copied_for_a_dot(gemm)
+
+
+def _in_order(x: Tensor, labels: Labels) -> Labels:
+    """Those of the labels that are longer than 1, in the order of `x`'s axes."""
+    return tuple(label for label, size in x.sizes.items() if label in labels and size > 1)
 
 
 def _largest(gemm: Gemm) -> Tensor:
@@ -128,6 +152,6 @@ def _crossing(gemm: Gemm) -> list[Tensor]:
         own, leading = ([y for y in reversed(z.labels) if y in common] for z in (x, largest))
         alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(own, leading, strict=True))
         run = math.prod(x.sizes[label] for label, _ in alike) * x.dtype.itemsize
-        return own != leading and run < _LINE_BYTES
+        return own != leading and run < _LONG_RUN_BYTES
 
     return [x for x in gemm.tensors if _is_large(x, gemm) and is_across(x)]

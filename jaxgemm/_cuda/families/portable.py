@@ -18,7 +18,7 @@ from jaxgemm._cuda.plan.table import Kernel, kernel_table
 from jaxgemm._spec.formats import BF16, ceil_div
 
 _LATENCY = 400  # A tile of K takes at least this many cycles.
-_ENDS, _HIDDEN_ENDS = 8, 3
+_ENDS = 8
 # With more rows for each matrix of weights, a newer GPU's own instructions should beat mma.sync.
 _MOST_ROWS_ON_NEWER_GPUS = 64
 
@@ -35,6 +35,7 @@ class _Dense(_Portable):
     tile_k: ClassVar[int] = 16  # One stage holds this many elements of K.
     padding: ClassVar[Padding] = Padding.PORTABLE
     yields_on_hopper: ClassVar[bool] = True
+    hidden_ends: ClassVar[float] = 3  # So much of `_ENDS` remains beside many other blocks.
 
     def runs_on(self, gpu: Gpu) -> bool:
         return gpu.has_kernels
@@ -56,7 +57,7 @@ class _Dense(_Portable):
         alone = rows * cols * self.tile_k / rate * (1 + 16 / rows + 16 / cols)
         blocks = ceil_div(choice.blocks(problem), gpu.sm_count)
         # A block's start and end take as long as some tiles of K. Its neighbours hide most of that.
-        ends = _HIDDEN_ENDS + (_ENDS - _HIDDEN_ENDS) / blocks
+        ends = self.hidden_ends + (_ENDS - self.hidden_ends) / blocks
         per_k_tile = slowest(8, blocks * alone + 100, _LATENCY)
         cycles = (ceil_div(problem.k, self.tile_k) + ends) * per_k_tile
         memory = (problem.operands_size + problem.result_size) / gpu.memory_bandwidth * 1e6
@@ -84,7 +85,7 @@ class Tf32Unaligned(_Dense):
 
 class Float32(_Dense):
     name, arithmetic = "f32", Arithmetic.FLOAT32
-    yields_on_hopper = False
+    yields_on_hopper, hidden_ends = False, 5.5
 
 
 class Float64(_Dense):

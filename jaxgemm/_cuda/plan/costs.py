@@ -49,7 +49,6 @@ def work_before(launch: Launch, gpu: Gpu) -> Iterator[Work]:
             continue
         if x.view.transposes(x.tensor.sizes):
             yield Work(f"copy: {x.tensor} is transposed", time)
-            time = 0
         if x.shape != x.unpadded:
             source = f"{x.dtype} {list(x.unpadded)}"
             yield Work(Rewrite.PAD.value.format(source, list(x.shape)), time)
