@@ -125,17 +125,26 @@ def _lower(for_cuda: bool, context: mlir.LoweringRuleContext, *args: Any, **jaxp
 def _batch(
     axis: Any, arrays: Arrays, dims: Sequence[int | None], links: ClosedJaxpr, apart: ClosedJaxpr
 ) -> tuple[Arrays, list[int | None]]:
-    count = len(apart.out_avals)
+    out_dims = _mapped_results(apart, dims)
     if all(dim is None for dim in dims):
-        return primitive.bind(*arrays, links=links, apart=apart), [None] * count
+        return primitive.bind(*arrays, links=links, apart=apart), out_dims
     mapped = [
-        jax.vmap(jaxpr_as_fun(x), tuple(dims), spmd_axis_name=axis.spmd_name)
+        jax.vmap(jaxpr_as_fun(x), tuple(dims), out_dims, spmd_axis_name=axis.spmd_name)
         for x in (links, apart)
     ]
     is_on_mesh = axis.spmd_name or not all(jax.typeof(x).sharding.mesh.empty for x in arrays)
     if is_on_mesh or not isinstance(axis.size, int) or not 0 < axis.size <= MOST_ROWS:
-        return mapped[1](*arrays), [0] * count
-    return chained(mapped[0], mapped[1], *arrays), [0] * count
+        return mapped[1](*arrays), out_dims
+    return chained(mapped[0], mapped[1], *arrays), out_dims
+
+
+def _mapped_results(closed: ClosedJaxpr, dims: Sequence[int | None]) -> list[int | None]:
+    """A result that reads nothing mapped stays unmapped, and so does a cache that it goes into."""
+    mapped = {id(x) for x, dim in zip(closed.jaxpr.invars, dims, strict=True) if dim is not None}
+    for equation in closed.jaxpr.eqns:
+        if not mapped.isdisjoint(map(id, equation.invars)):
+            mapped.update(map(id, equation.outvars))
+    return [0 if id(x) in mapped else None for x in closed.jaxpr.outvars]
 
 
 def _jvp(

@@ -187,6 +187,17 @@ def test_mapped_parameters(backend, rng, mapped):
     assert_alike(results(accelerated(model)), results(model), BOUND)
 
 
+def test_a_result_that_reads_nothing_mapped_is_not_mapped(backend, rng):
+    def function(p, x, steering):
+        h = rms_norm(x @ p["o"].T, p)
+        return h @ p["k"].T, h @ p["q"].T + steering
+
+    args = layers_of(rng)[0], normal(rng, (2, WIDTH), BF16), normal(rng, (3, 2, WIDTH), BF16)
+    functions = accelerated(function), function
+    ours, theirs = (jax.jit(jax.vmap(f, (None, None, 0), (None, 0)))(*args) for f in functions)
+    assert_alike(ours, theirs, BOUND)
+
+
 def test_values_from_inside_a_chain_may_be_read(backend, rng):
     def function(layers, x):
         seen = []
