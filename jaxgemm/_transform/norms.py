@@ -38,7 +38,7 @@ class FoundNorm(NamedTuple):
 
     def __call__(self, evaluator: Evaluator, op: Op, operands: list[Operand]) -> list[Operand]:
         arrays = [jnp.asarray(evaluator.dense(x, "a norm reads it")) for x in operands]
-        x, dtype = arrays[0], jnp.result_type(BF16, *arrays[1:])
+        x, dtype = arrays[0], F32 if any(term.dtype == F32 for term in arrays[1:]) else BF16
         terms = iter(term.astype(dtype).ravel() for term in arrays[1:])
         gain, bias = (next(terms) if term else None for term in (self.gain, self.bias))
         return [norm(Norm(x, gain, bias, self.epsilon, self.centers))]

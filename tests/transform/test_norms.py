@@ -101,6 +101,16 @@ def check_between_products(backend, rng, norm, params, chains=(3,)):
 
 
 @pytest.mark.hopper
+def test_a_float32_gain_under_strict_promotion(rng):
+    def model(p, x):
+        return (rms((x @ p["w"]).astype(F32)) * p["gain"]).astype(BF16) @ p["w"]
+
+    p = {"w": jnp.zeros((WIDTH, WIDTH), BF16), "gain": jnp.ones(WIDTH, F32)}
+    with jax.numpy_dtype_promotion("strict"):
+        assert links(accelerated(model), p, normal(rng, (2, WIDTH), BF16)) == [3]
+
+
+@pytest.mark.hopper
 def test_xla_keeps_a_norm_whose_gain_it_computes(backend, rng):
     def norm(gain, x):
         return rms(x.astype(F32)) * (1 + gain.astype(F32))
