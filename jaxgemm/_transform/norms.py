@@ -1,6 +1,6 @@
 """Recognises RMSNorm and LayerNorm in any spelling, by expanding them as polynomials.
 
-The unknowns are a row `x`, the means of its powers, one reciprocal square root, and vectors.
+The unknowns are a row `x`, the means of its powers, one square root, its reciprocal, and vectors.
 """
 
 import collections
@@ -19,7 +19,7 @@ from jaxgemm._transform.view import Unsupported
 
 # A monomial is a set of unknowns with their powers.
 Polynomial = dict[frozenset[tuple[Hashable, int]], float]
-_X, _MEAN, _MEAN_SQUARE, _FACTOR = _OF_X = "x", "mean", "mean square", "factor"
+_X, _MEAN, _MEAN_SQUARE, _ROOT, _FACTOR = _OF_X = "x", "mean", "mean square", "root", "factor"
 _ONE: Polynomial = {frozenset(): 1.0}
 _KEEPS = ("convert_element_type", "stop_gradient", "name", "copy", "copy_p")
 _DEEPEST, _MOST_TERMS = 32, 16
@@ -155,22 +155,24 @@ class _Expansion:
         match op.name:
             case "add" | "sub":
                 return _sum(of(0), of(1), 1 if op.name == "add" else -1)
+            case "neg":
+                return _sum({}, of(0), -1)
             case "mul":
                 return _product(of(0), of(1))
             case "square" | "integer_pow" if op.params.get("y", 2) == 2:
                 return _product(of(0), of(0))
             case "pow" if uniform(op.inputs[1]) == 2:
                 return _product(of(0), of(0))
-            case "pow" if uniform(op.inputs[1]) == -0.5:
-                return self._factor(of(0))
-            case "rsqrt":
-                return self._factor(of(0))
-            case "integer_pow" if op.params["y"] == -1 and (inner := _under_root(op.inputs[0])):
-                return self._factor(self._of(inner, depth))
-            case "div" if inner := _under_root(op.inputs[1]):
-                return _product(of(0), self._factor(self._of(inner, depth)))
+            case "pow" if (power := uniform(op.inputs[1])) in (0.5, -0.5):
+                return self._of_radicand(_ROOT if power == 0.5 else _FACTOR, of(0))
+            case "sqrt" | "rsqrt":
+                return self._of_radicand(_ROOT if op.name == "sqrt" else _FACTOR, of(0))
+            case "integer_pow" if op.params["y"] == -1 and of(0) == _unknown(_ROOT):
+                return _unknown(_FACTOR)
             case "div" if divisor := uniform(op.inputs[1]):
                 return _sum({}, of(0), 1 / float(divisor))
+            case "div" if of(1) == _unknown(_ROOT):
+                return _product(of(0), _unknown(_FACTOR))
             case "reduce_sum" if shape == self.x.aval.shape and op.params["axes"] == (len(rows),):
                 return self._row_sum(of(0))
             case "max":  # A variance that is a difference may come out just below zero.
@@ -181,6 +183,8 @@ class _Expansion:
             case "reshape" if shape == rows and op.outputs[0].aval.shape == (*rows, 1):
                 if not op.params["dimensions"]:
                     return of(0)
+            case "broadcast_in_dim" if self._repeats_a_vector(op):
+                return _unknown(op.inputs[0])
             case "broadcast_in_dim" if shape in (rows, (*rows, 1)):
                 is_like_x = op.outputs[0].aval.shape in ((*rows, 1), self.x.aval.shape)
                 if is_like_x and op.params["broadcast_dimensions"] == tuple(range(len(shape))):
@@ -189,11 +193,17 @@ class _Expansion:
                 return of(0)
         raise Unsupported("no norm has this operation")
 
-    def _factor(self, radicand: Polynomial) -> Polynomial:
+    def _repeats_a_vector(self, broadcast: Op) -> bool:
+        vector, x = broadcast.inputs[0].aval, self.x.aval
+        is_last = broadcast.params["broadcast_dimensions"][-1:] == (x.ndim - 1,)
+        is_vector = is_last and vector.size == vector.shape[-1] == self.cols
+        return is_vector and broadcast.outputs[0].aval.shape == x.shape
+
+    def _of_radicand(self, name: str, radicand: Polynomial) -> Polynomial:
         if self.radicand not in (None, radicand) or _MEAN_SQUARE not in _unknowns(radicand):
             raise Unsupported("a norm has one square root")
         self.radicand = radicand
-        return _unknown(_FACTOR)
+        return _unknown(name)
 
     def _row_sum(self, polynomial: Polynomial) -> Polynomial:
         total: Polynomial = {}
@@ -205,11 +215,6 @@ class _Expansion:
             mean = (_ONE, _unknown(_MEAN), _unknown(_MEAN_SQUARE))[power]
             total = _sum(total, _product({frozenset(powers.items()): coefficient}, mean), self.cols)
         return total
-
-
-def _under_root(value: Value) -> Value | None:
-    op = value.producer
-    return op.inputs[0] if op and op.name == "sqrt" and not op.rewrite else None
 
 
 def _as_stored(vector: Value) -> Value:

@@ -25,12 +25,27 @@ def rms(x):
     return x * lax.rsqrt(mean(x * x) + EPSILON)
 
 
+def by_rows(x, g, b):
+    if x.ndim > 1:
+        return jax.vmap(by_rows, (0, None, None))(x, g, b)
+    return x / jnp.sqrt((x * x).mean() + EPSILON) * g
+
+
 NORMS = {
     "bare": lambda x, g, b: rms(x),
     "rounded before its gain": lambda x, g, b: rms(x).astype(BF16) * g.astype(BF16),
     "divided": lambda x, g, b: g * x / jnp.sqrt(mean(x**2) + EPSILON),
     "power": lambda x, g, b: x * (mean(x**2.0) + EPSILON) ** -0.5,
     "reciprocal": lambda x, g, b: x * jnp.reciprocal(jnp.sqrt(mean(jnp.square(x)) + EPSILON)),
+    "root as a power": lambda x, g, b: x / (mean(x * x) + EPSILON) ** 0.5,
+    "rounded root": lambda x, g, b: x / jnp.sqrt(mean(x * x) + EPSILON).astype(BF16),
+    "mapped": by_rows,
+    "repeated terms": lambda x, g, b: (
+        rms(x) * jnp.broadcast_to(g, x.shape) + jnp.broadcast_to(b, x.shape)
+    ),
+    "shifted": lambda x, g, b: (lambda scale: x * scale + (-mean(x) * scale + b))(
+        lax.rsqrt(x.var(-1, keepdims=True) + EPSILON) * g
+    ),
     "summed": lambda x, g, b: x * lax.rsqrt((x * x).sum(-1)[..., None] / COLS + EPSILON) * g,
     "variance": lambda x, g, b: (x - mean(x)) * lax.rsqrt(x.var(-1, keepdims=True) + EPSILON) + b,
     "centred": lambda x, g, b: rms(x - mean(x)) * g + b,
@@ -47,6 +62,9 @@ OTHERS = {
     "unbiased": lambda x, g, b: (x - mean(x)) * lax.rsqrt(x.var(-1, ddof=1, keepdims=True)),
     "columns": lambda x, g, b: x * lax.rsqrt((x * x).mean(0, keepdims=True) + EPSILON),
     "transposed factors": lambda x, g, b: x * lax.rsqrt((x * x).mean(-1) + EPSILON),
+    "transposed roots": lambda x, g, b: x / jnp.sqrt((x * x).mean(-1) + EPSILON),
+    "times the root": lambda x, g, b: x * jnp.sqrt(mean(x * x) + EPSILON),
+    "gain for each row": lambda x, g, b: rms(x) * lax.broadcast_in_dim(g, x.shape, (0,)),
     "weighted": lambda x, g, b: x * lax.rsqrt(mean(x * x * g * g) + EPSILON),
     "squared gain": lambda x, g, b: rms(x) * g * b,
     "bias first": lambda x, g, b: (rms(x) + b) * g,
