@@ -11,7 +11,7 @@ from jaxgemm._cuda.emit.plan import emit
 from jaxgemm._cuda.offers import Pick
 from jaxgemm._cuda.plan.table import kernels
 from jaxgemm._cuda.tuning import search, timing
-from jaxgemm._program.op import Op, Result, Run
+from jaxgemm._program.op import Op, Result, Run, parts_of
 from jaxgemm._program.product import Product
 
 # While this holds a list, the plan of each Op that is lowered joins it, and nothing is tuned.
@@ -32,8 +32,15 @@ def run(op: Op[Result], gpu: device.Gpu) -> Result:
 
 def is_one_call(op: Op) -> bool:
     """Whether the GPU that functions are being lowered for runs all its parts as a chain."""
-    gpu = device.lowering_target()
-    return planner.plan(types_of(op), gpu, functools.partial(_pick, gpu)).is_chained
+    gpu, types = device.lowering_target(), types_of(op)
+    products = (part for part in parts_of(types) if type(part) is Product)
+    return _is_chained(types, gpu, tuple((x, _pick(gpu, x)) for x in products))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_chained(op: Op, gpu: device.Gpu, picks: tuple[tuple[Product, Pick], ...]) -> bool:
+    """Each of a model's layers asks the same. Tuning may change the answer, by way of `picks`."""
+    return planner.plan(op, gpu, lambda x: dict(picks).get(x, x.kernel)).is_chained
 
 
 def check_kernel(product: Product) -> None:

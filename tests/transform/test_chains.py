@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxgemm
-from jaxgemm._cuda import device
+from jaxgemm._cuda import device, planner
 from jaxgemm._transform import rewriting
 from tests import gpus
 from tests.reference import BF16, F16, F32, FORMATS, normal
@@ -143,6 +143,17 @@ def test_our_own_layers_are_chained(backend, rng):
     if backend != "emulated":
         assert links(fast, *args) == [4]
     assert_alike(fast(*args), jax.jit(function)(*args), BOUND)
+
+
+def test_equal_layers_are_planned_once(h100, monkeypatch, rng):
+    layer, x = layers_of(rng)[0], normal(rng, (2, WIDTH), BF16)
+    plan, planned, counts = planner.plan, [], []
+    monkeypatch.setattr(planner, "plan", lambda *args: planned.append(args) or plan(*args))
+    for depth in (2, 4):
+        planned.clear()
+        lowered(accelerated(model), [layer] * depth, x)
+        counts.append(len(planned))
+    assert counts[1] <= counts[0]
 
 
 def test_explain_lists_the_links(rng):
