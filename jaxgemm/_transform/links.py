@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxgemm._arrays.epilogue import EXACT_GELU
+from jaxgemm._layers.activation import Activation
 from jaxgemm._program.series import MOST_ROWS
 from jaxgemm._spec.formats import BF16
 from jaxgemm._transform.finding import Layer
@@ -52,13 +54,20 @@ def _short_products(op: Op) -> list[Product]:
             products = [rewrite]
         case Joined():
             products = rewrite.products
-        case Mlp():
+        case Mlp() if _runs_on_kernels(rewrite.activation, len(rewrite.first)):
             products = [branch.product for branch in (*rewrite.first, rewrite.down)]
         case Layer() if rewrite.call.name == "mlp" and rewrite.has_only_weights:
             products = rewrite.products
+            if not _runs_on_kernels(rewrite.call.options.activation, len(products) - 1):
+                return []
         case _:
             return []
     return products if all(map(_is_short, products)) else []
+
+
+def _runs_on_kernels(activation: Activation, branches: int) -> bool:
+    """With few rows XLA applies an ungated erf GELU, and such a link would undo its whole chain."""
+    return branches > 1 or activation.name != EXACT_GELU
 
 
 def _is_short(product: Product) -> bool:

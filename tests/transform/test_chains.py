@@ -244,6 +244,20 @@ def test_another_operation_ends_a_chain(backend, rng, look):
     assert_alike(fast(*args), jax.jit(function)(*args), BOUND)
 
 
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_an_ungated_erf_gelu_leaves_the_rest_chained(rng, is_ours):
+    def function(p, x):
+        if is_ours:
+            x = jaxgemm.mlp(x, None, p["up"], p["down"], activation="gelu_exact")
+        else:
+            x = jax.nn.gelu(x @ p["up"], approximate=False) @ p["down"]
+        h = rms_norm(x, p)
+        return [h @ p[name].T for name in "qkv"]
+
+    args = layers_of(rng)[0], normal(rng, (2, WIDTH), BF16)
+    assert links(accelerated(function), *args) == [4]
+
+
 def test_effects_keep_their_order(rng):
     def function(layers, x):
         total = jax.new_ref(jnp.zeros(x.shape, F32))
