@@ -48,6 +48,12 @@ def chained(links: Function, apart: Function, *arrays: jax.Array) -> Arrays:
     return primitive.bind(*arrays, **jaxprs)
 
 
+def is_on_one_device(aval: jax.core.ShapedArray) -> bool:
+    """A mesh of one device counts if its axes are Auto. Others show in types, which links drop."""
+    mesh = aval.sharding.mesh
+    return mesh.empty or (mesh.size == 1 and mesh.are_all_axes_auto)
+
+
 def norm(op: Norm) -> jax.Array:
     """This is for the `links` of `chained`."""
     return _operation(op)[0]
@@ -132,7 +138,7 @@ def _batch(
         jax.vmap(jaxpr_as_fun(x), tuple(dims), out_dims, spmd_axis_name=axis.spmd_name)
         for x in (links, apart)
     ]
-    is_on_mesh = axis.spmd_name or not all(jax.typeof(x).sharding.mesh.empty for x in arrays)
+    is_on_mesh = axis.spmd_name or not all(is_on_one_device(jax.typeof(x)) for x in arrays)
     if is_on_mesh or not isinstance(axis.size, int) or not 0 < axis.size <= MOST_ROWS:
         return mapped[1](*arrays), out_dims
     return chained(mapped[0], mapped[1], *arrays), out_dims

@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 from jaxgemm._cuda import device
 from jaxgemm._cuda.families.xla import chains_gain
 from jaxgemm._layers.recording import is_recording
-from jaxgemm._primitives.series import chained
+from jaxgemm._primitives.series import chained, is_on_one_device
 from jaxgemm._transform.finding import Layer
 from jaxgemm._transform.graph import Evaluator, Graph, Op, Operand, Value
 from jaxgemm._transform.links import Run, runs_in
@@ -70,7 +70,7 @@ def _chained(graph: Graph, run: Run) -> Chained | None:
         inner.issuperset(run.outputs)
         and _downstream(graph, run.outputs).isdisjoint(apart.inputs)
         and all(_can_move(op) and op.equation.ctx == settings for op in apart.ops)
-        and all(x.aval.sharding.mesh.empty for x in apart.inputs + apart.outputs)
+        and all(is_on_one_device(x.aval) for x in apart.inputs + apart.outputs)
     )
     return Chained(links, apart) if holds else None
 

@@ -326,6 +326,18 @@ def test_what_does_not_match_runs_as_it_did(h100, monkeypatch, rng, case):
     assert_runs_as_without_chains(monkeypatch, build, layers, x)
 
 
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_mesh_of_one_device_is_chained(backend, rng, is_mapped):
+    mesh = jax.make_mesh((1,), ("x",), (AxisType.Auto,), devices=jax.devices()[:1])
+    args = layers_of(rng)[:1], normal(rng, (2, WIDTH), BF16)
+    args = jax.device_put(args, NamedSharding(mesh, PartitionSpec()))
+    fast = jax.vmap(accelerated(model), (None, 0)) if is_mapped else accelerated(model)
+    with jax.set_mesh(mesh):
+        if backend != "emulated":
+            assert links(fast, *args) == [4, 4]
+        assert_alike(jax.jit(fast)(*args), jax.jit(model)(*args), BOUND)
+
+
 def test_an_outer_transformation_sees_each_product(rng):
     layers, x = layers_of(rng), normal(rng, (2, WIDTH), BF16)
     inner = accelerated(model)
