@@ -6,7 +6,7 @@ The primitive holds both forms as jaxprs. `vmap` maps both, and a derivative see
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,13 @@ class _NoSeries(Exception):
     """Something other than a reshape lies between two links."""
 
 
+class _Moved(NamedTuple):
+    """A link's result after equations that XLA must run, and so no other link can read."""
+
+    source: Earlier
+    equations: tuple[JaxprEqn, ...] = ()
+
+
 def chained(links: Function, apart: Function, *arrays: jax.Array) -> Arrays:
     """`apart(*arrays)`, which `links` computes too, with only products, norms and reshapes."""
     jaxprs = {"links": jax.make_jaxpr(links)(*arrays), "apart": jax.make_jaxpr(apart)(*arrays)}
@@ -59,8 +66,11 @@ def norm(op: Norm) -> jax.Array:
     return _operation(op)[0]
 
 
-def _series_of(links: ClosedJaxpr, arrays: Sequence[jax.Array]) -> Series:
-    """It evaluates all that needs no link's result, such as a change of a weight's shape."""
+def _series_of(links: ClosedJaxpr, arrays: Sequence[jax.Array]) -> tuple[Series, list[_Moved]]:
+    """The Series, and what is left to do to each of its results.
+
+    It evaluates all that needs no link's result, such as a change of a weight's shape.
+    """
     found: list[Op[Outputs]] = []
 
     def record(op: Op[Outputs]) -> Outputs:
@@ -77,18 +87,23 @@ def _series_of(links: ClosedJaxpr, arrays: Sequence[jax.Array]) -> Series:
 
     for equation in links.jaxpr.eqns:
         operands, own = list(map(value, equation.invars)), equation.primitive
-        if own in _LINKS:
+        if own in _LINKS and not any(isinstance(x, _Moved) for x in operands):
             results = jax.tree.leaves(record(op_of(operands, **equation.params)), is_earlier)
-        elif any(map(is_earlier, operands)):
-            results = [_reshaped(equation, operands[0])]
+        elif any(isinstance(x, Earlier | _Moved) for x in operands):
+            results = [_after(equation, operands[0])]
         else:
-            results = own.bind(*operands, **own.get_bind_params(equation.params))
-            results = results if own.multiple_results else [results]
+            results = _bind(equation, *operands)
         held.update(zip(equation.outvars, results, strict=True))
-    results = list(map(value, links.jaxpr.outvars))
-    if not all(map(is_earlier, results)):
+    results = [_Moved(x) if is_earlier(x) else x for x in map(value, links.jaxpr.outvars)]
+    if not all(isinstance(x, _Moved) for x in results):
         raise _NoSeries
-    return Series(tuple(found), tuple(results))
+    return Series(tuple(found), tuple(x.source for x in results)), results
+
+
+def _bind(equation: JaxprEqn, *operands: jax.Array) -> Arrays:
+    own = equation.primitive
+    results = own.bind(*operands, **own.get_bind_params(equation.params))
+    return results if own.multiple_results else [results]
 
 
 def _is_an_epilogue(op: Op) -> bool:
@@ -97,15 +112,17 @@ def _is_an_epilogue(op: Op) -> bool:
     return isinstance(step, Gate) and not step.gating.has_gate
 
 
-def _reshaped(equation: JaxprEqn, x: Earlier) -> Earlier:
+def _after(equation: JaxprEqn, x: Earlier | _Moved) -> Earlier | _Moved:
     if (name := equation.primitive.name) not in _ORDERS:
         raise _NoSeries
+    if isinstance(x, _Moved):
+        return _Moved(x.source, (*x.equations, equation))
     out, order = cast(Any, equation.outvars[0].aval), equation.params.get(_ORDERS[name]) or ()
     if name == "broadcast_in_dim":
         order = np.argsort(order).tolist()
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved != sorted(moved) or (out.size, out.dtype) != (math.prod(x.shape), x.dtype):
-        raise _NoSeries
+        return _Moved(x, (equation,))
     return x.replace(shape=out.shape)
 
 
@@ -115,12 +132,15 @@ def run_apart(*arrays: jax.Array, links: ClosedJaxpr, apart: ClosedJaxpr) -> Arr
 
 def run_chained(*arrays: jax.Array, links: ClosedJaxpr, apart: ClosedJaxpr) -> Arrays:
     try:
-        series = _series_of(links, arrays)
+        series, moves = _series_of(links, arrays)
     except _NoSeries:
-        series = None
-    if series and lower.is_one_call(series):
-        return list(_operation(series))
-    return jaxpr_as_fun(apart)(*arrays)
+        return jaxpr_as_fun(apart)(*arrays)
+    if not lower.is_one_call(series):
+        return jaxpr_as_fun(apart)(*arrays)
+    return [
+        functools.reduce(lambda x, equation: _bind(equation, x)[0], moved.equations, result)
+        for moved, result in zip(moves, _operation(series), strict=True)
+    ]
 
 
 def _lower(for_cuda: bool, context: mlir.LoweringRuleContext, *args: Any, **jaxprs: Any) -> Any:

@@ -156,6 +156,20 @@ def test_equal_layers_are_planned_once(h100, monkeypatch, rng):
     assert counts[1] <= counts[0]
 
 
+def test_a_last_result_may_be_transposed(backend, rng):
+    def function(p, x):
+        h = rms_norm(x + x @ p["o"], p)
+        return jnp.einsum("btd,sndh->sbtnh", h, p["qkv"])
+
+    shapes = {"o": (WIDTH, WIDTH), "gain": (WIDTH,), "qkv": (3, 2, WIDTH, 16)}
+    dense = {name: normal(rng, shape, BF16) / 32 for name, shape in shapes.items()}
+    fast, x = jaxgemm.accelerate(function), normal(rng, (2, 1, WIDTH), BF16)
+    small = jaxgemm.quantize_weights(function, dense, x, format="int8_row", where=every)
+    if backend != "emulated":
+        assert links(fast, small, x) == [3]
+    assert_alike(fast(small, x), jax.jit(function)(decoded(small, dense), x), BOUND)
+
+
 def test_explain_lists_the_links(rng):
     args = layers_of(rng), normal(rng, (1, WIDTH), BF16)
     report = str(jaxgemm.explain(accelerated(model), *args))
