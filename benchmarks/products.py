@@ -15,7 +15,6 @@ from jaxgemm._cuda.offers import offers
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._program.op import Op, parts_of
 from jaxgemm._program.product import Product
-from jaxgemm._program.steps.sum_of_squares import SumOfSquares
 from jaxgemm._spec.formats import FORMATS, ceil_div
 
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -240,9 +239,6 @@ class InLayer(NamedTuple):
         ops = _lowered(jax.jit(step if self.trains else layer), *types)
         for op in ops:  # This goes on through the parts that it appends.
             ops += [part for variant in op.on_gpu(bool).variants for part in parts_of(variant)]
-        if self.family == "squaring":  # No layer has this step yet.
-            plain = Kind(BF16, BF16, epilogue="residual").job(sizes).product
-            ops = [plain.replace(steps=(SumOfSquares(),))]
         products = [op for op in dict.fromkeys(ops) if type(op) is Product and self._fits(op, gpu)]
         return Job(products[sum(sizes) // 32 % len(products)], gpu)
 

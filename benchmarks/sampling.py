@@ -86,7 +86,6 @@ _IN_LAYERS = [
     (1.5, InLayer("fp8_block_activating", recipe="fp8_block", trains=True), _LAYERS),
     (1.5, InLayer("fp8_block_differentiating", recipe="fp8_block", trains=True), _LAYERS),
     *((1, InLayer("residual", recipe=x), _LAYERS) for x in (None, "fp8_block")),
-    (1, InLayer("squaring"), _LAYERS),
     (2, _SYMMETRIC(BF16, BF16), _GRAMS),
     (1, _SYMMETRIC(BF16, BF16, epilogue="residual"), _GRAMS),
     *((1, _SYMMETRIC(F32, F32, precision=x), _GRAMS) for x in (None, "highest")),

@@ -99,9 +99,6 @@ def _with_step(inputs, results, attributes):
     u = _gemm(inputs, results, attributes | {"activation": "none"})["out"]
     if step == "keep":
         return {"out": _gemm(inputs, results, attributes)["out"], "u": u}
-    if step == "row_sums":
-        out = _gemm(inputs, results, attributes)["out"].astype(BF16)
-        return {"out": out, "row_sums": jnp.square(out.astype(F32)).sum(-1, keepdims=True)}
     if step == "exponentials":
         return _exponentials(u, inputs, results, attributes)
     if step == "pair":

@@ -45,8 +45,6 @@ struct LayerStep {
     // `g_gradient` gets that of g.
     kGateDerivative,
     kPair,  // Adds the product of `gate_a` and `gate_b` to that of a and b.
-    // Reduces each row of the result to `row_sums`. The kernel brings its own epilogue for that.
-    kRowSums,
     kExponentials,  // See Exponentials, which has all but its `row_sums` and `out_scales`.
     kActivation,    // This and the next are kGate and kGateDerivative for a layer that has no gate.
     kActivationDerivative,

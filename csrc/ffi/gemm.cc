@@ -96,14 +96,14 @@ Repack read_repack(const Call& call, const std::string& name) {
 LayerStep read_step(const Call& call, const GemmProblem& p) {
   using Kind = LayerStep::Kind;
   LayerStep step;
-  step.kind = call.option<Kind>(
-      "step", {"none", "keep", "gate", "slope", "pair", "row_sums", "exponentials", "activation",
-               "activation_derivative", "residual", "permute"});
+  step.kind =
+      call.option<Kind>("step", {"none", "keep", "gate", "slope", "pair", "exponentials",
+                                 "activation", "activation_derivative", "residual", "permute"});
   if (step.kind == Kind::kResidual) step.u = p.fusion.c;
   if (step.kind == Kind::kNone || step.kind == Kind::kResidual || step.kind == Kind::kPermute)
     return step;
-  if (step.kind == Kind::kExponentials) step.out_scales = call.optional_matrix("out_scales");
-  if (step.kind == Kind::kRowSums || step.kind == Kind::kExponentials) {
+  if (step.kind == Kind::kExponentials) {
+    step.out_scales = call.optional_matrix("out_scales");
     step.row_sums = call.matrix("row_sums");
     return step;
   }

@@ -120,8 +120,8 @@ void check_step(const GemmProblem& p) {
               !p.groups.divide_depth() &&
               p.out.dtype == (s.out_scales ? DType::kE4M3 : DType::kBF16),
           "a layer's step needs a result of aligned rows, in bf16 or with scales, not ", p.out);
-  if (s.kind == Kind::kExponentials) check_exponentials(p);
-  if (s.kind == Kind::kRowSums || s.kind == Kind::kExponentials) {
+  if (s.kind == Kind::kExponentials) {
+    check_exponentials(p);
     require(p.groups.axis == Groups::Axis::kNone, "row sums take no groups");
     return check_blocks_of_rows(s.row_sums, p.out);
   }

@@ -20,7 +20,6 @@
 #include "sm90/store/quantized_derivatives.cuh"
 #include "sm90/store/residual.cuh"
 #include "sm90/store/stream_k.cuh"
-#include "sm90/store/sum_of_squares.cuh"
 #include "sm90/store/transposing.cuh"
 
 namespace jaxgemm::sm90::family {
@@ -129,9 +128,6 @@ using fp8_block_residual = WithResidual<fp8_block<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using half_keeping = WithStep<half<kRows, kCols>, LayerStep::Kind::kSavePreActivation>;
-
-template <int kRows, int kCols>
-using half_squaring = WithSumOfSquares<half<kRows, kCols>>;
 
 template <int kRows, int kCols>
 using half_exponentiating = WithExponentials<half<kRows, kCols>>;

@@ -29,7 +29,6 @@ from jaxgemm._program.steps.gate_gradient import (
 )
 from jaxgemm._program.steps.pre_activation import SavePreActivation
 from jaxgemm._program.steps.quantize import QuantizeRows
-from jaxgemm._program.steps.sum_of_squares import SumOfSquares
 from jaxgemm._spec.axes import Axes
 from jaxgemm._spec.formats import FP8_ROWS
 from tests.families import FAMILIES, STEP_KERNELS, force, host_operand
@@ -73,8 +72,6 @@ def case(rng, name, gating, m, n, k, saves=True, rounding=None, format=None):
         steps, inputs, weights = [Add()], [*inputs, rows()], [*weights, weight()]
     elif kind is SavePreActivation:
         steps, weights = [kind("gelu")], [weight("gelu", bias=(1, n), c=(m, n))]
-    elif kind is SumOfSquares:
-        steps, weights = [kind()], [weight("silu", bias=(1, n), c=(m, n))]
     elif kind is Exponentials:
         labels = rng.integers(-1, n - 3, (m, 1), np.int32)
         offsets = host_operand(rng, (m, 1), F32)

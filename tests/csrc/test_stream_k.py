@@ -21,7 +21,7 @@ from tests.csrc.host import compiled
 from tests.families import force, host_operand, names_in
 from tests.reference import BF16, F32, assert_close, to_float64
 
-KERNEL = "sm90_half_streamk_128x128"
+KERNEL = "sm90_half_streamk_128x256"
 # The numbers of tiles, of k-tiles, of clusters, and the most parts.
 LAUNCHES = list(
     itertools.product((1, 7, 22, 33, 34, 50, 65, 66, 70, 190), (1, 9, 64, 999), (1, 66), (2, 3, 8))
@@ -66,7 +66,7 @@ def test_exactly_two_meet_in_each_slot_in_any_order(walks, rng):
 
 def test_the_model_prices_the_division_that_runs(walks):
     for (tiles, k_tiles, clusters, most), (first_shared, parts, segments) in walks.items():
-        problem = Problem(1, 128, 128 * tiles, 64 * k_tiles, 1, 1, 2)
+        problem = Problem(1, 128, 256 * tiles, 64 * k_tiles, 1, 1, 2)
         gpu = dataclasses.replace(device.H100, sm_count=clusters)
         priced = family_of(KERNEL).division(problem, gpu, Choice(KERNEL, splits=most))
         loads = collections.Counter()

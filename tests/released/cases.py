@@ -292,7 +292,7 @@ GEMM |= {  # Since 0.3.0.
     ),
     "real_by_complex": complex_product(1e-5, lambda x, _: x, kernel=TWO_PARTS, **HIGHEST),
     "stream_k": scheduled(
-        BF16, BF16, EXACT, (264, 136, 4096), "sm90_half_streamk_128x128", splits=3
+        BF16, BF16, EXACT, (264, 136, 4096), "sm90_half_streamk_128x256", splits=3
     ),
     "small_epilogue": product(
         BF16, BF16, EXACT, (9, 20, 24, 36), terms=all_terms(20, 24), kernel="sm80_small_16x16"

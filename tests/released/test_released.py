@@ -16,6 +16,7 @@ from flax import nnx, serialization
 from jax import export
 
 import jaxgemm
+from jaxgemm._cuda.plan.table import current_name
 from tests import handlers
 from tests.reference import assert_close, relative_error, same_bits, to_float64
 from tests.released import trees
@@ -220,7 +221,8 @@ def test_a_tuned_winner_is_used(release, name, tmp_path, monkeypatch):
     finally:
         jax.clear_caches()  # Or these winners would reach other tests.
     others = {"xla": "XLA: computes", "einsum": "kernel: einsum, in"}
-    used = others.get(winner["pick"], f"kernel: {winner['pick']}, on")
+    name, comma, schedule = winner["pick"].partition(",")
+    used = others.get(name, f"kernel: {current_name(name)}{comma}{schedule}, on")
     for line in (used, f"why: tuned: measured at {winner['microseconds']:.1f} us"):
         assert report.count(line) == winner["products"], report
 

@@ -23,7 +23,6 @@ from jaxgemm._program.steps.gate import Gate
 from jaxgemm._program.steps.gate_gradient import GateGradient, QuantizingGateGradient
 from jaxgemm._program.steps.pre_activation import SavePreActivation
 from jaxgemm._program.steps.quantize import QuantizeRows
-from jaxgemm._program.steps.sum_of_squares import SumOfSquares
 from jaxgemm._spec.axes import positions
 from jaxgemm._spec.formats import BF16, E4M3, F16, F32, FP8_ROWS, I32, ceil_div
 
@@ -71,13 +70,6 @@ class SavingPreActivation(_WithStep):
 
     def priced(self, problem: Problem) -> Problem:
         return dataclasses.replace(problem, result_bytes=4)
-
-
-class WithSumOfSquares(_WithStep):
-    suffix, step_lists = "squaring", ((SumOfSquares,),)
-
-    def is_built_for(self, gemm: Gemm) -> bool:
-        return super().is_built_for(gemm) and not gemm.is_grouped
 
 
 class WithExponentials(_WithStep):
