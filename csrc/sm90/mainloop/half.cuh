@@ -64,11 +64,11 @@ class HalfMainloop : public TileShape {
   }
 
  protected:
-  // Calls `issued` once the last k-tile is under way.
+  // Calls `issued` once the last k-tile is under way. Only the first `kWidth` columns are summed.
   //
   // The type and the layouts are part of the instruction. Branching on them once for each tile
   // costs nothing, and lets eight loops of a few instructions share one kernel.
-  template <bool kTakesF16 = true, class F, class G = Idle>
+  template <bool kTakesF16 = true, int kWidth = Shape::kAcross, class F, class G = Idle>
   JAXGEMM_DEVICE void sum_k_tiles(typename Shape::Accumulator& accum, int k_tiles, F&& issued,
                                   G&& meanwhile = {}) {
     with_constant(kTakesF16 && params_.a().dtype == DType::kF16, [&](auto f16) {
@@ -77,8 +77,8 @@ class HalfMainloop : public TileShape {
                     [&](auto a_k_major) {
                       using A = OperandTile<Element, !a_k_major>;
                       with_constant(params_.b().k_major, [&](auto b_k_major) {
-                        loop<A, OperandTile<Element, !b_k_major>>(accum, k_tiles, issued,
-                                                                  meanwhile);
+                        loop<A, OperandTile<Element, !b_k_major>, kWidth>(accum, k_tiles, issued,
+                                                                          meanwhile);
                       });
                     });
     });
@@ -94,7 +94,7 @@ class HalfMainloop : public TileShape {
   static constexpr bool kRunsAhead =
       (Shape::kTileWarps / kWarpsPerGroup - 1) * Shape::kPasses * Shape::kAcross <= 128;
 
-  template <class A, class B, class F, class G>
+  template <class A, class B, int kWidth, class F, class G>
   JAXGEMM_DEVICE void loop(typename Shape::Accumulator& accum, int k_tiles, F&& issued,
                            G&& meanwhile) {
     int k_tile = 0, previous = 0;
@@ -108,10 +108,11 @@ class HalfMainloop : public TileShape {
 #pragma unroll
       for (int pass = 0; pass < Shape::kPasses; ++pass) {
         const A a(reader_.a_address(stage), pass * kMmaRows);
+        auto& sums = reinterpret_cast<float (&)[kWidth / 2]>(accum[pass]);
         if constexpr (Shape::kSwapped) {
-          issue_k_tile(b, a, accum[pass], k_tile > 0);
+          issue_k_tile(b, a, sums, k_tile > 0);
         } else {
-          issue_k_tile(a, b, accum[pass], k_tile > 0);
+          issue_k_tile(a, b, sums, k_tile > 0);
         }
       }
       cute::warpgroup_commit_batch();

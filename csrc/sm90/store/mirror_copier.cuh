@@ -205,6 +205,18 @@ struct MirroringByCopiers : Mirroring<Mainloop> {
   static constexpr int kProducerRegisters =
       Mainloop::kConsumers == 3 ? 56 : Mainloop::kProducerRegisters;
   static_assert(std::is_same_v<typename Mainloop::Copier, NoCopier> && Mainloop::kScaleBytes == 0);
+
+  // Power limits the tensor cores' clock, so all SMs gain where one leaves out work. A consumer
+  // does that for the right half of its columns, if they all lie above the diagonal.
+  JAXGEMM_DEVICE void multiply(typename Mainloop::Accumulator& accum, const Tile& tile,
+                               int k_tiles) {
+    constexpr int kHalf = Mainloop::kCols / 2;
+    const int row = tile.row + this->down_;
+    if (uniform(row < tile.row_end && row + kMmaRows <= tile.col + kHalf)) {
+      return this->template sum_k_tiles<true, kHalf>(accum, k_tiles, Idle{});
+    }
+    Mainloop::multiply(accum, tile, k_tiles);
+  }
 };
 
 // What the copiers cannot take, such as float32 or a split K, leaves as in any mirroring kernel.
