@@ -270,7 +270,7 @@ def norms(rng, name):
 
 def chains(rng, name):
     """Norms between products of dense and of quantized weights."""
-    layers, x = test_chains.layers_of(rng), host_operand(rng, (5, test_chains.WIDTH), BF16)
+    layers, x = test_chains.layers_of(rng), host_operand(rng, (13, test_chains.WIDTH), BF16)
     how = {"format": "int4_1x128", "zero_points": True}
     layers[1:] = jaxgemm.quantize_weights(test_chains.model, layers[1:], x, **how)
     fast = test_chains.accelerated(test_chains.model)

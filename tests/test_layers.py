@@ -20,6 +20,7 @@ PYTHON = (
         "_cuda/einsum",
         "_cuda/families",
         "_cuda/offers",
+        "_cuda/side_by_side",
         "_cuda/planner",
     ),
     *("_cuda/emit", "_cuda/tuning", "_cuda"),

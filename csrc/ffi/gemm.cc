@@ -366,6 +366,17 @@ Norm read_norm(const Call& call) {
   return norm;
 }
 
+Gemm read_product_link(const Call& call, const std::vector<Link>& earlier) {
+  Gemm gemm(call);
+  if (call.attribute_or("is_independent", 0)) {
+    require(!earlier.empty() && std::holds_alternative<Gemm>(earlier.back()),
+            "an independent link must follow a product");
+    // It must still wait for any pass of its own.
+    gemm.problem.is_independent = !(gemm.a || gemm.b || gemm.pieces || gemm.split_route);
+  }
+  return gemm;
+}
+
 template <class Body>
 void for_each_link(const Call& call, Body&& body) {
   for (int i = 0, count = call.integer("links"); i < count; ++i) {
@@ -380,8 +391,9 @@ void load_chain(const Call& call) {
 
 void run_chain(const Call& call) {
   std::vector<Link> links;
-  for_each_link(call,
-                [&] { links.push_back(has_product(call) ? Link(Gemm(call)) : read_norm(call)); });
+  for_each_link(call, [&] {
+    links.push_back(has_product(call) ? Link(read_product_link(call, links)) : read_norm(call));
+  });
   launch_chain(links, call);
 }
 

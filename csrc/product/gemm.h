@@ -78,6 +78,9 @@ struct GemmProblem {
   bool awaits_a = false, awaits_b = false;
   // Whether the same call launches another kernel after this one, which may then start early.
   bool has_successor = false;
+  // Whether the kernel launched just before is a product that writes nothing that this one reads.
+  // That one lets this one start only once all else is written, so the two may run side by side.
+  bool is_independent = false;
   Matrix next_weights;        // Optional. The next kernel reads these, so this one prefetches them.
   Exponentials exponentials;  // This is for a step of that kind.
   TransposedForms transposed;

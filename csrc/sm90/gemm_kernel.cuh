@@ -52,7 +52,7 @@ JAXGEMM_DEVICE void prefetch_map(const Params& params, int warp) {
 // Waits for the kernel before this one, which may turn out to have left this one no work.
 template <class Mainloop>
 JAXGEMM_DEVICE bool has_work(const Params& params) {
-  await_earlier_kernels();
+  if (!params.is_independent) await_earlier_kernels();
   if (params.has_successor) let_next_kernel_start();
   if constexpr (Mainloop::kIsConditional) return !params.condition || *params.condition != 0;
   return !(Mainloop::kIsPlain && params.row_mask) || *params.row_mask.any != 0;
@@ -79,6 +79,8 @@ JAXGEMM_DEVICE void produce(const Params& params, const BlockRole& role, int war
     if (warp == 1) static_cast<const StepParams&>(params).hand_over.request();
   }
   copier.finish();
+  // What follows waits only for this kernel, which must therefore end after the one before it.
+  if (params.is_independent && blockIdx.x == 0) await_earlier_kernels();
   __syncwarp();
   // The other blocks' consumers signal this block's barriers, so it must not exit before they have.
   if (role.multicast_size > 1) {

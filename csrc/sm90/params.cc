@@ -272,6 +272,7 @@ StepParams make_params(const KernelTraits& kernel, const GemmProblem& p, const S
   params.guard = p.guard;
   params.condition = p.condition;
   params.has_successor = p.has_successor;
+  params.is_independent = p.is_independent;
   params.row_mask = p.row_mask;
   params.is_irregular = p.row_mask || p.groups.axis != Groups::Axis::kNone;
   params.rows = p.m();

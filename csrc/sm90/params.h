@@ -78,7 +78,7 @@ struct Params {
   int k_tiles, stages;
   int rows, cols;
   bool is_irregular;  // Whether there are groups or a row mask.
-  bool fuses, b_interleaved, has_successor;
+  bool fuses, b_interleaved, has_successor, is_independent;
   StoreParams store;
   // This and the other offsets are in shared memory. The stages start at kHeaderBytes.
   int slots_offset;

@@ -11,10 +11,11 @@ from jaxgemm._cuda.einsum.offer import EinsumOffer, einsum_offer
 from jaxgemm._cuda.families.memory_bound import Spelling, xla_offer
 from jaxgemm._cuda.families.xla import why_xla_is_quicker
 from jaxgemm._cuda.offers import EINSUM, XLA, Pick
-from jaxgemm._cuda.plan.chains import can_chain
+from jaxgemm._cuda.plan.chains import can_chain, independent_runs
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Offer, Work
 from jaxgemm._cuda.plan.passes import has_kernel, pass_time
+from jaxgemm._cuda.side_by_side import side_by_side
 from jaxgemm._program.op import Op, Repeated, parts_of
 from jaxgemm._program.product import Chain, Product
 from jaxgemm._program.series import Series
@@ -131,9 +132,7 @@ def _has_work(op: Op) -> bool:
 def _in_parts(op: Op, gpu: Gpu, picks: Picks) -> Plan:
     parts = tuple(plan(part, gpu, picks) for part in parts_of(op))
     if isinstance(op, Chain | Series) and can_chain(op.series, [part.offer for part in parts]):
-        text = f"chained: one call runs {f'all {len(parts)}' if parts[2:] else 'both'}"
-        saved = _CHAIN_MICROSECONDS + _LINK_MICROSECONDS * (len(parts) - 2)
-        return Plan(op, (Work(text, -saved),), parts, is_chained=True)
+        return _chained(op, list(parts), gpu, picks)
     if isinstance(op, Product) and op.steps:
         text = f"unfused: the step '{op.steps[-1]}' runs after the product"
         # With only one part, the step has become a term of its Epilogue.
@@ -141,3 +140,17 @@ def _in_parts(op: Op, gpu: Gpu, picks: Picks) -> Plan:
     uses_xla = not parts or (isinstance(op, Product) and (op.epilogue.terms or op.symmetry))
     work = Work("pass: XLA runs it", pass_time(op, gpu))
     return Plan(op, (work,) if uses_xla and _has_work(op) else (), parts)
+
+
+def _chained(op: Chain | Series, parts: list[Plan], gpu: Gpu, picks: Picks) -> Plan:
+    text = f"chained: one call runs {f'all {len(parts)}' if parts[2:] else 'both'}"
+    work = [Work(text, -_CHAIN_MICROSECONDS - _LINK_MICROSECONDS * (len(parts) - 2))]
+    for run in independent_runs(op.series):
+        own = [parts[index] for index in run]
+        if any(isinstance(x.op, Product) and picks(x.op) for x in own):
+            continue
+        found, saved = side_by_side([x.offer for x in own if x.offer], gpu)
+        for index, offer in zip(run, found, strict=True):
+            parts[index] = parts[index]._replace(work=offer.work, offer=offer)
+        work += [Work(f"side by side: {len(run)} products run at once", -saved)] if saved else []
+    return Plan(op, tuple(work), tuple(parts), is_chained=True)

@@ -170,6 +170,19 @@ def test_a_last_result_may_be_transposed(backend, rng):
     assert_alike(fast(small, x), jax.jit(function)(decoded(small, dense), x), BOUND)
 
 
+def test_only_products_that_do_not_read_each_other_run_side_by_side(rng):
+    def function(p, x):
+        h = rms_norm(x @ p["o"], p)
+        q, k = h @ p["q"], h @ p["k"].T
+        return k, h @ p["v"].T, q @ p["up"]
+
+    args = layers_of(rng)[0], normal(rng, (16, WIDTH), BF16)
+    text = lowered(accelerated(function), *args)
+    (reader,) = re.findall(r'(\d+)_a_from"? = "2_out"', text)
+    assert re.findall(r"(\d+)_is_independent", text) == ["3", "4"] and reader == "5"
+    assert "side by side: 3 products" in str(jaxgemm.explain(accelerated(function), *args))
+
+
 def test_explain_lists_the_links(rng):
     args = layers_of(rng), normal(rng, (1, WIDTH), BF16)
     report = str(jaxgemm.explain(accelerated(model), *args))
@@ -369,10 +382,10 @@ def test_an_export_with_a_symbolic_batch(rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", [None, "int4_1x128"])
-def test_the_same_bits_on_every_run_with_and_without_graphs(rng, format):
+@pytest.mark.parametrize(("format", "rows"), [(None, 4), ("int4_1x128", 4), ("mxfp4", 16)])
+def test_the_same_bits_on_every_run_with_and_without_graphs(rng, format, rows):
     """The inputs alternate, so that a link which read too early would see the other's values."""
-    layers, inputs = layers_of(rng) * 2, normal(rng, (2, 4, WIDTH), BF16)
+    layers, inputs = layers_of(rng) * 2, normal(rng, (2, rows, WIDTH), BF16)
     if format:
         layers = jaxgemm.quantize_weights(model, layers, inputs[0], format=format)
     first = None

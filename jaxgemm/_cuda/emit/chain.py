@@ -7,7 +7,7 @@ from jaxgemm._cuda import library
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.emit.call import Buffer, call
 from jaxgemm._cuda.emit.product import Call, call_of, restored
-from jaxgemm._cuda.plan.chains import sources
+from jaxgemm._cuda.plan.chains import independent_runs, sources
 from jaxgemm._cuda.plan.launch import Offer
 from jaxgemm._program.norm import Norm
 from jaxgemm._program.op import Outputs
@@ -19,6 +19,7 @@ _RESULTS = "out", "out_scales"
 
 def emit_chain(offers: list[Offer | None], series: Series, gpu: Gpu) -> Outputs:
     whole = Call({}, {}, {"links": len(offers)})
+    independent = {index for run in independent_runs(series) for index in run[1:]}
     for index, (link, offer) in enumerate(zip(series.links, offers, strict=True)):
         unread = filled(link, lambda x: jnp.zeros(x.shape, x.dtype))
         if isinstance(unread, Norm):
@@ -29,6 +30,8 @@ def emit_chain(offers: list[Offer | None], series: Series, gpu: Gpu) -> Outputs:
         for name, source in sources(link).items():
             del own.arguments[name]
             own.attributes[f"{name}_from"] = f"{source.link}_{_RESULTS[source.leaf]}"
+        if index in independent:
+            own.attributes["is_independent"] = 1
         whole = whole.joined(f"{index}_", own)
     named = call(library.CHAIN, *whole)
 

@@ -39,6 +39,20 @@ def sources(link: Op) -> dict[str, Earlier]:
     return {name: x for name, x in named.items() if isinstance(x, Earlier)}
 
 
+def independent_runs(series: Series) -> list[range]:
+    """The runs of two or more products, none of which reads the result of another in its run."""
+    runs: list[range] = []
+    for index, link in enumerate(series.links):
+        if not isinstance(link, Product):
+            continue
+        follows = runs and runs[-1].stop == index
+        if follows and all(x.link < runs[-1].start for x in sources(link).values()):
+            runs[-1] = range(runs[-1].start, index + 1)
+        else:
+            runs.append(range(index, index + 1))
+    return [run for run in runs if len(run) > 1]
+
+
 def can_chain(series: Series, offers: Sequence[Offer | None]) -> bool:
     """Each link must read the others' results as they are stored. A Norm has no Offer."""
     written: list[_Stored | None] = []
