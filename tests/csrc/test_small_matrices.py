@@ -219,7 +219,7 @@ def test_tiny_float64_matrices_stay_on_a_kernel():
     ("dtype", "precision", "family"),
     [(BF16, None, "small"), (F32, None, "small"), (F32, "highest", "small_f32")],
 )
-@pytest.mark.parametrize("sizes", [(20000, 16, 16, 16), (9000, 27, 30, 19)])
+@pytest.mark.parametrize("sizes", [(20000, 16, 12, 12), (9000, 27, 30, 19)])
 def test_small_matrices_take_the_tensor_cores(dtype, precision, family, sizes):
     product = functools.partial(jaxgemm.matmul, precision=precision)
     assert default_family(*batch_of(dtype, *sizes), product) == family

@@ -357,7 +357,8 @@ def test_a_small_head_takes_three_plain_products(sizes, dtype, kernels):
     """A fused one is lowered twice, for when its offsets fail."""
     text = cuda_text(step(), *types(*sizes, dtype))
     assert text.count("_exponentiating_") == kernels
-    assert kernels or sum("gemm" in call for call in custom_calls(text)) == 3
+    ours = sum("gemm" in call for call in custom_calls(text))
+    assert kernels or ours + text.count("stablehlo.dot_general") == 3
 
 
 @pytest.mark.gpu

@@ -28,6 +28,7 @@ _TINY_SIDE, _MANY_MATRICES = 4, 1024
 _SHORT_SIDE, _LAYER_SIDE = 32, 256
 _LONG_RUN_BYTES = 64
 _READ_EFFICIENCY = 0.95
+_DOT_MARGIN = 0.93  # Where memory sets the pace, our own predictions are often low by this much.
 _NEAR_A_READ = 1.25  # No kernel was measured to be clearly ahead of a dot that is so near.
 # A sum takes about so many times a read. In 16 bits it is slower, above all on separate axes.
 _SUM_FACTOR, _HALF_SUM_FACTORS = 1.1, (1.4, 2)
@@ -76,12 +77,14 @@ def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
     if _operand_elements(gemm) < _LOOPS_BELOW and dtype == F32:
         looping = math.prod(gemm.out.shape) / gpu.sm_count / _LOOP_RATE
         return XlaOffer(Spelling.DOT, max(reading, looping) + copies)
-    if min(sides) > _LAYER_SIDE and dtype != F64:
+    is_thin = min(sides) <= _LAYER_SIDE
+    if not is_thin and dtype != F64:
         return None  # The cores set the pace, and the kernels are level with cuBLAS or ahead.
-    if (width := _long_sizes(_largest(gemm))[-1]) >= _LAYER_SIDE and not is_aligned(width, dtype):
-        return None  # XLA pads such rows first, or reads them an element at a time.
+    if any(_has_awkward_rows(x) for x in gemm.tensors if _is_large(x, gemm)):
+        return None
     time = dot_time(gemm, gpu, fitted_costs())
-    return XlaOffer(Spelling.DOT, (reading if time < _NEAR_A_READ * reading else time) + copies)
+    time = reading if time < _NEAR_A_READ * reading else time
+    return XlaOffer(Spelling.DOT, (time + copies) * (_DOT_MARGIN if is_thin else 1))
 
 
 def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer:
@@ -104,6 +107,12 @@ def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer:
     lies_apart = labels.index(summed[-1]) - labels.index(summed[0]) >= len(summed)
     factor = _HALF_SUM_FACTORS[lies_apart] if largest.dtype.itemsize == 2 else _SUM_FACTOR
     return XlaOffer(Spelling.SUM, factor * reading + copies)
+
+
+def _has_awkward_rows(x: Tensor) -> bool:
+    """XLA pads such rows first, or reads them an element at a time."""
+    width = _long_sizes(x)[-1]
+    return not is_aligned(width if width >= _LAYER_SIDE else 2 * width, x.dtype)
 
 
 def _has_split_rows(x: Tensor, gemm: Gemm) -> bool:
