@@ -28,7 +28,7 @@ from jaxgemm._cuda.emit import chain, conversions, einsum, operands, product, ro
 from jaxgemm._cuda.families import mx
 from jaxgemm._primitives import define, series
 from jaxgemm._transform import sizes
-from tests import emulator, families, gpus, handlers, reference
+from tests import emulator, families, gpus, handlers, reference, thinning
 
 ACCEPTED_CALLS = set()
 PROGRAMS = Path(__file__).parents[1] / "build" / "compilation-cache"
@@ -39,6 +39,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail tests that would need a GPU")
     parser.addoption("--network", action="store_true", help="run tests that download a model")
     parser.addoption("--cases", type=int, default=50, help="how many random cases to check")
+    parser.addoption("--every-case", action="store_true", help="run all combinations on a CPU too")
     parser.addoption("--as-a100", action="store_true", help="use only the kernels that an A100 has")
     parser.addoption(
         "--require-library", action="store_true", help="fail tests that would need the library"
@@ -105,14 +106,14 @@ def put_atomically(cache, put, key, value):
 def compile_quickly():
     """XLA's older CPU emitters compile several times as quickly. Only jax 0.10 still has them.
 
-    They miscompile 4-bit types, so XLA's flag, which holds for every program, will not do.
+    They miscompile FP4, so XLA's flag, which holds for every program, will not do.
     """
     usual = compiler.backend_compile_and_load
 
     def compile_and_load(backend, module, devices, options, callbacks):
         if jax.config.read("jax_disable_most_optimizations"):
             text = module.operation.get_asm(large_elements_limit=1)
-            if not any(name in text for name in ("i4>", "f4E2M1FN")):
+            if "f4E2M1FN" not in text:
                 older = "xla_cpu_use_fusion_emitters", False
                 options.env_option_overrides = [*options.env_option_overrides, older]
         return usual(backend, module, devices, options, callbacks)
@@ -132,7 +133,11 @@ def is_emulated(item):
     return hasattr(item, "callspec") and item.callspec.params.get("backend") == "emulated"
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    names_tests = config.getoption("-k") or any("::" in x for x in config.args)
+    if not (has_gpu() or names_tests or config.getoption("--every-case")):
+        items[:] = thinning.thinned(items)
     # A module's emulated tests run in a row, so that they share what JAX has compiled.
     modules = {path: i for i, path in enumerate(dict.fromkeys(item.path for item in items))}
     items.sort(key=lambda item: (modules[item.path], is_emulated(item)))
