@@ -79,7 +79,7 @@ set_source_files_properties(csrc/ffi/version.cc PROPERTIES COMPILE_DEFINITIONS
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cc csrc/*.cu)
 file(GLOB_RECURSE passes csrc/passes/*.cu)
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
-set_source_files_properties(${generated} ${passes} csrc/einsum/einsum.cu
+set_source_files_properties(${generated} ${passes} csrc/einsum/einsum.cu csrc/unsorted/experts.cu
                             PROPERTIES COMPILE_OPTIONS ${hopper})
 list(FILTER passes EXCLUDE REGEX "/(mx|widen)/[^/]+$")
 set_source_files_properties(${passes} PROPERTIES

@@ -36,6 +36,7 @@ CUDA = (
     "sm90",
     "direct",
     "einsum",
+    "unsorted",
     "passes",
     "ffi",
 )
