@@ -24,7 +24,7 @@ from jax._src import compiler, lru_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxgemm._cuda import device, library, lower, offers
-from jaxgemm._cuda.emit import chain, conversions, einsum, operands, product, routing
+from jaxgemm._cuda.emit import chain, conversions, einsum, operands, product, routing, unsorted
 from jaxgemm._cuda.families import mx
 from jaxgemm._primitives import define, series
 from jaxgemm._transform import sizes
@@ -195,7 +195,7 @@ def backend(request):
     patches = "monkeypatch" in request.fixturenames
     monkeypatch = request.getfixturevalue("monkeypatch") if patches else pytest.MonkeyPatch()
     request.addfinalizer(monkeypatch.undo)
-    for module in (chain, conversions, einsum, operands, product, routing):
+    for module in (chain, conversions, einsum, operands, product, routing, unsorted):
         monkeypatch.setattr(module, "call", call)
     run = functools.partial(lower.run, gpu=device.local_gpu() or device.H100)
     monkeypatch.setattr(define, "in_plain_jax", run)

@@ -201,6 +201,34 @@ def _combine(inputs, results, attributes):
     }
 
 
+def _unsorted(inputs, results, attributes):
+    """Each choice gets a copy of its expert's weights."""
+    x, experts, scores = (inputs[name][0, 0] for name in ("x", "experts", "scores"))
+
+    def chosen(name):
+        return routing.take(inputs[name][0, ..., 0].astype(F32), experts) if name in inputs else 0
+
+    def project(rows, name):
+        w = inputs[name]
+        if (scales := inputs.get(f"{name}_scales")) is not None:
+            w = _plain(w, attributes, name) if attributes[f"{name}_interleaved"] else w
+            blocking = {key: attributes[f"{name}_{key}"] for key in ("block_rows", "block_cols")}
+            zero_points = inputs.get(f"{name}_zero_points")
+            w = dequantize(Blocks(w, scales, None, _format(w, blocking), zero_points), F32)
+        if attributes["quantizes"]:
+            rows = dequantize(quantize(rows, FP8_ROWS, "exact_up"), F32)
+        w = routing.take((w.astype(F32) * inputs.get(f"{name}_factors", 1))[0], experts)
+        return (w @ rows.astype(F32)[..., None])[..., 0]
+
+    gating = Gating(attributes["gating"], attributes.get("limit"))
+    g, u = (project(x[:, None], name) + chosen(f"{name}_biases") for name in ("gate", "up"))
+    hidden = gating.hidden(gating.rounded(g), gating.rounded(u))
+    y = jax.lax.reduce_precision(project(hidden, "down"), 8, 7) + chosen("down_biases")
+    is_chosen = (experts >= 0) & (experts < inputs["up"].shape[1])
+    terms = jnp.where(is_chosen[..., None], y * scores.astype(F32)[..., None], 0)
+    return {"out": terms.sum(1)[None, None]}
+
+
 def _repacked(name, inputs, workspace, attributes):
     x, (*lines, length) = inputs[name], workspace.array.shape
     if (scales := inputs.get(f"{name}_scales")) is not None:
@@ -355,6 +383,7 @@ _TARGETS = {
     library.SORT: _sort,
     library.SPREAD: _spread,
     library.COMBINE: _combine,
+    library.UNSORTED: _unsorted,
     library.REQUANTIZE: _requantize,
     library.RESCALE: _rescale,
     library.EINSUM: _einsum,

@@ -9,7 +9,7 @@ import pytest
 from jaxgemm._cuda import device, offers
 from jaxgemm._cuda.emit import chain
 from jaxgemm._cuda.emit import product as emitter
-from jaxgemm._cuda.families import family_of
+from jaxgemm._cuda.families import family_of, unsorted
 from jaxgemm._cuda.plan.launch import Work
 from jaxgemm._cuda.plan.table import all_kernels, kernel_table
 from jaxgemm._program import experts
@@ -141,4 +141,10 @@ def always_gather(monkeypatch):
     """Also at sizes where copying a layer's rows is quicker."""
     variants = experts._Experts.variants.fget
     monkeypatch.setattr(experts._Experts, "variants", property(lambda op: variants(op)[-1:]))
+    jax.clear_caches()
+
+
+def sorts(monkeypatch, does):
+    """Overrules the price of a layer of experts that could run with or without a sort."""
+    monkeypatch.setattr(unsorted, "_FIXED_MICROSECONDS", 1e9 if does else -1e9)
     jax.clear_caches()

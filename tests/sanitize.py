@@ -23,7 +23,7 @@ from jaxgemm._cuda.plan.table import all_kernels, kernel_table
 from jaxgemm._program.conversions import AS_STORED, BOTH, Affine, QuantizeAndSum
 from jaxgemm._program.gating import Gating
 from tests import gpus
-from tests.csrc import test_einsum, test_norm
+from tests.csrc import test_einsum, test_norm, test_unsorted
 from tests.csrc import test_layer_steps as layer_steps
 from tests.csrc import test_mirroring as mirroring
 from tests.einsums import Case, force_tiling
@@ -36,6 +36,7 @@ from tests.families import (
     host_operand,
     one_kernel_of_each_family,
     precision_for,
+    sorts,
     tile_of,
 )
 from tests.layers.loss_reference import cross_entropy
@@ -278,6 +279,21 @@ def chains(rng, name):
     assert np.isfinite(to_float64(out)).all()
 
 
+def unsorted(rng, name):
+    """Each decoder and layout, and then more steps than a ring has slots, in several passes."""
+    kinds = [*test_unsorted.KINDS[:8], "int4_1x32", "int8_row"]
+    # initcheck counts the zeros that fill a short cp.async as bytes read.
+    count = 16 if IS_INITCHECK else 3
+    cases = [((2, 3, count, 160, 96, 40 + (i > 0)), kind) for i, kind in enumerate(kinds)]
+    cases += [((8, 4, count, 6176, 288, 40), kind) for kind in (kinds[0], "fp8_128x128")]
+    with pytest.MonkeyPatch.context() as patch:
+        sorts(patch, False)
+        for variant, (sizes, kind) in enumerate(cases):
+            recipe = "fp8_block" if kind in ("nvfp4", "fp8_128x128") else None
+            options = {"xla_gpu_enable_command_buffer": ""}
+            test_unsorted.check(rng, sizes, (kind, kind), variant, recipe, **options)
+
+
 def small_matrices(x, w):
     """Each layout has its own loads. An epilogue, sharing and a long K take the longer instance."""
     # initcheck counts the zeros that fill a short cp.async as bytes read.
@@ -343,11 +359,12 @@ if __name__ == "__main__":
     unseen = ("layers", "experts", "loss", "chains") * IS_INITCHECK
     if not unseen:
         pieces._LEAST_WORK = 0
-    others = [name for name in (*OTHERS, "norms", "chains") if name not in unseen]
+    others = [name for name in (*OTHERS, "norms", "chains", "unsorted") if name not in unseen]
     runs = dict.fromkeys(OTHERS, other) | dict.fromkeys(STEP_KERNELS, with_step)
     runs |= dict.fromkeys(layer_steps.WITHOUT_STEP, without_step)
     runs |= dict.fromkeys(mirroring.MIRRORING, mirrored)
     runs |= {"einsum": einsum, "permuting": permuting, "norms": norms, "chains": chains}
+    runs["unsorted"] = unsorted
     for name in sys.argv[1:] or [
         *one_kernel_of_each_family(),
         *steps,

@@ -35,6 +35,7 @@ WIDEN = "jaxgemm_widen_v1"
 SORT = "jaxgemm_sort_v1"
 SPREAD = "jaxgemm_spread_v1"
 COMBINE = "jaxgemm_combine_v1"
+UNSORTED = "jaxgemm_unsorted_experts_v1"
 TARGETS = [x for x in list(vars().values()) if isinstance(x, str) and x.startswith("jaxgemm_")]
 
 _FILE_NAME = "libjaxgemm.so"

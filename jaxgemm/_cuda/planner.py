@@ -9,6 +9,7 @@ from jaxgemm._cuda import offers
 from jaxgemm._cuda.device import Gpu
 from jaxgemm._cuda.einsum.offer import EinsumOffer, einsum_offer
 from jaxgemm._cuda.families.memory_bound import Spelling, xla_offer
+from jaxgemm._cuda.families.unsorted import unsorted_work
 from jaxgemm._cuda.families.xla import why_xla_is_quicker
 from jaxgemm._cuda.offers import EINSUM, XLA, Pick
 from jaxgemm._cuda.plan.chains import can_chain, independent_runs
@@ -16,6 +17,7 @@ from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Offer, Work
 from jaxgemm._cuda.plan.passes import has_kernel, pass_time
 from jaxgemm._cuda.side_by_side import side_by_side
+from jaxgemm._program.experts import Experts
 from jaxgemm._program.op import Op, Repeated, parts_of
 from jaxgemm._program.product import Chain, Product
 from jaxgemm._program.series import Series
@@ -37,7 +39,7 @@ class Plan(NamedTuple):
     parts: tuple["Plan", ...] = ()
     offer: Offer | None = None  # The call runs this one product.
     is_chained: bool = False  # The call runs all the parts.
-    has_kernel: bool = False  # The call runs a pass.
+    has_kernel: bool = False  # The call runs a pass, or a layer of experts with no sort.
     einsum: EinsumOffer | None = None  # The call runs the einsum kernel.
     spelling: Spelling | None = None  # XLA gets the product in this form.
 
@@ -71,6 +73,8 @@ def _ways(op: Op, gpu: Gpu, pick: Pick) -> Iterator[Plan]:
     if has_kernel(op, gpu):
         yield Plan(op, (Work("pass: a kernel runs it", pass_time(op, gpu)),), has_kernel=True)
         return
+    if type(op) is Experts and (unsorted := unsorted_work(op, gpu)):
+        yield Plan(op, (unsorted,), has_kernel=True)
     if type(op) is Product and fits_one_kernel(op):
         gemm = Gemm.of(op)
         if pick == EINSUM and (einsum := einsum_offer(gemm, gpu)):

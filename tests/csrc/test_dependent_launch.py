@@ -34,6 +34,13 @@ def chain(rng):
     return layer, normal(rng, (16, 8192)), normal(rng, (8192, 3072))
 
 
+def unsorted(rng):
+    def layer(x, w):
+        return jaxgemm.moe(x, jnp.arange(2)[None], x[:, :2], w, w, w)
+
+    return layer, normal(rng, (1, 4096)), normal(rng, (2, 4096, 4096))
+
+
 def guarded(rng):
     """Every row is redone, so the call's last kernel is a long one."""
     x = rng.standard_normal((256, DEPTH), np.float32)
@@ -62,7 +69,7 @@ def overlaps(function, *args):
     ]
 
 
-@pytest.mark.parametrize("make", [dense, chain, guarded])
+@pytest.mark.parametrize("make", [dense, chain, unsorted, guarded])
 def test_only_our_own_kernels_start_early(rng, make):
     *inside, (name, overlap) = overlaps(*make(rng))
     # Any kernel's blocks let the next one start as they exit, a moment before its recorded end.

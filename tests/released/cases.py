@@ -497,6 +497,16 @@ LAYERS |= {  # Since 0.3.0.
         **MANY | {"sizes": (300, 256, 384)},
         **FP8,
     ),
+    **{
+        f"moe_unsorted_{name}": layer(kind, (), (3, 256, 160), experts=4, **options)
+        for name, kind, options in (
+            ("dense", BF16, {}),
+            ("mxfp4", scaled("mxfp4", layout=2), GATINGS[2]),
+            ("nvfp4", "nvfp4", {}),
+            ("int4", INT4, {}),
+            ("fp8", "fp8_128x128", FP8),
+        )
+    },
     "loss": loss("half_exponentiating_128x256", z_loss=0.01, label_smoothing=0.1),
     "loss_capped": loss("pingpong_exponentiating_128x128", softcap=3.0),
     "loss_alone": loss("half_exponentiating_128x256", trains=False),

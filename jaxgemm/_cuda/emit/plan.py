@@ -11,9 +11,11 @@ from jaxgemm._cuda.emit.chain import emit_chain
 from jaxgemm._cuda.emit.einsum import emit_einsum
 from jaxgemm._cuda.emit.product import emit_product
 from jaxgemm._cuda.emit.spellings import spelled_out
+from jaxgemm._cuda.emit.unsorted import emit_unsorted
 from jaxgemm._cuda.planner import Plan
 from jaxgemm._program.axpy import Axpy
 from jaxgemm._program.conversions import Dequantize, Quantize, QuantizeAndSum, Requantize
+from jaxgemm._program.experts import Experts
 from jaxgemm._program.op import Op, Result
 from jaxgemm._program.product import Product
 from jaxgemm._program.routing import Combine, Sort, Spread
@@ -23,6 +25,7 @@ _PASSES: dict[type, Callable[..., Any]] = {
     Axpy: conversions.axpy,
     Combine: routing.combine,
     Dequantize: conversions.dequantize,
+    Experts: emit_unsorted,
     Quantize: conversions.quantize,
     QuantizeAndSum: conversions.quantize_and_sum,
     QuantizedGateGradient: conversions.quantized_gate_gradient,

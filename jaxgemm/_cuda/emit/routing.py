@@ -20,7 +20,7 @@ def sort(op: Sort) -> tuple[Order, Operand | None]:
     order, rows = op.outputs
     blocks = min(ceil_div(op.experts.size, _CHOICES_PER_BLOCK), _MAX_BLOCKS)
     results = dict(zip(_ORDER, order, strict=True)) | {"counts": typed((blocks, op.count), I32)}
-    arguments = {"experts": op.experts, "scores": _narrowed(op.scores), "x": op.x}
+    arguments = {"experts": op.experts, "scores": narrowed(op.scores), "x": op.x}
     out = _call(library.SORT, arguments, results, rows, op.rounding, multiple=op.multiple)
     return Order._make(out[name] for name in _ORDER), None if rows is None else _operand(out)
 
@@ -32,13 +32,15 @@ def spread(op: Spread) -> Operand:
 
 
 def combine(op: Combine) -> jax.Array:
-    arguments = {"y": op.y, "rows": op.rows, "scores": _narrowed(op.scores)}
+    scores = None if op.scores is None else narrowed(op.scores)
+    arguments = {"y": op.y, "rows": op.rows, "scores": scores}
     arguments |= {} if op.biases is None else {"experts": op.experts, "biases": op.biases}
     return _call(library.COMBINE, arguments, {"out": op.outputs}, None, None)["out"]
 
 
-def _narrowed(scores: jax.Array | None) -> jax.Array | None:
-    return scores if scores is None or scores.dtype.itemsize <= 4 else scores.astype(F32)
+def narrowed(scores: jax.Array) -> jax.Array:
+    """The kernels read no float64."""
+    return scores if scores.dtype.itemsize <= 4 else scores.astype(F32)
 
 
 def _operand(out: dict[str, jax.Array]) -> Operand:
