@@ -280,6 +280,17 @@ MOE = [
     ),
 ]
 
+FEW_TOKENS = [
+    Case(kind, (count, m, n, d), name, top_k=k)
+    for kind, name, count, k, n, d in (
+        ("mxfp4", "gpt-oss-20b", 32, 4, 2880, 2880),
+        ("fp8_128x128+fp8_block", "Qwen3-30B-A3B", 128, 8, 768, 2048),
+        ("int4_1x128", "Qwen3-30B-A3B", 128, 8, 768, 2048),
+        ("bfloat16", "Qwen3-30B-A3B", 128, 8, 768, 2048),
+    )
+    for m in (1, 2, 4)
+]
+
 ACCELERATE = [
     *(case._replace(label="decoding") for case in DECODING),
     *(

@@ -153,6 +153,15 @@ SUITES = {
     "training": Suite("Forward and both gradients", cases.TRAINING, training.products, ("bf16",)),
     "mlp": Suite("mlp", cases.MLP, whole_layers.mlp, ("jnp",), axes="1 x tokens x n x d"),
     "moe": Suite("moe", cases.MOE, whole_layers.moe, ("JAX",), axes="experts x tokens x n x d"),
+    "moe-decoding": Suite(
+        "moe on a few tokens",
+        cases.FEW_TOKENS,
+        whole_layers.moe,
+        (whole_layers.READ,),
+        axes="experts x tokens x n x d",
+        one_at_a_time=True,
+        in_chart=False,
+    ),
     "loss": Suite(
         "linear_cross_entropy",
         cases.LOSS,

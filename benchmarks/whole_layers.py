@@ -14,7 +14,9 @@ from benchmarks import checks
 from benchmarks.cases import Case
 from benchmarks.contenders import BF16, CUBLAS, F32, OURS, Contender, jitted, normal
 
+READ = "one read"
 _BOUND, _RECIPE_BOUND = 2e-2, 0.1
+_READ_ROW = 2048
 
 
 def _weights(case: Case, *experts: int) -> tuple[list[Any], list[jax.Array], str | None]:
@@ -73,6 +75,15 @@ def _expert_by_expert(experts: np.ndarray, x: jax.Array, scores: jax.Array, *wei
     )
 
 
+def _one_read(size: int) -> Contender:
+    """One kernel of XLA's that reads so many bytes, to the nearest row, and writes next to none."""
+    ones = functools.cache(lambda: jnp.ones((max(round(size / 4 / _READ_ROW), 1), _READ_ROW), F32))
+    summed = jax.jit(lambda x: x.sum(1))
+    return Contender(
+        lambda: summed(ones()).block_until_ready(), lambda out: float(abs(out - _READ_ROW).max())
+    )
+
+
 def moe(case: Case) -> dict[str, Contender]:
     (count, tokens, _, d), rng = case.sizes, np.random.default_rng(0)
     experts = rng.random((tokens, count)).argsort()[:, : case.top_k].astype(np.int32)
@@ -90,4 +101,5 @@ def moe(case: Case) -> dict[str, Contender]:
     return {
         OURS: _checked(_run(case, layer, x, scores, *ours), plain, recipe),
         "JAX": _checked(plain, plain, None),
+        READ: _one_read(sum(x.nbytes for x in jax.tree.leaves(ours)) // count * len(used)),
     }
