@@ -104,6 +104,16 @@ def test_kernels_match_the_cpu_bit_for_bit(rng, format, dtype, shape, axis):
     jax.tree.map(same_bits, round_trip(x), round_trip(jax.device_put(x, jax.devices("cpu")[0])))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("shape", [(3, 528), (150, 1008), (150, 1040), (5, 20000), (140, 50000)])
+def test_rows_of_any_length_are_quantized_as_on_a_cpu(rng, shape, dtype):
+    x = rng.standard_normal(shape).astype(dtype)
+    x[1, -1] = 100
+    quantize = jax.jit(lambda x: jaxgemm.quantize(x, "fp8_row"))
+    jax.tree.map(same_bits, quantize(x), quantize(jax.device_put(x, jax.devices("cpu")[0])))
+
+
 @pytest.mark.parametrize("format", EACH_KIND_OF_FORMAT)
 @pytest.mark.parametrize("shape", [(1,), (101,), (1, 7), (3, 1, 48), (2, 3, 130, 259)])
 def test_round_trip(backend, rng, format, shape):

@@ -1,5 +1,7 @@
-// Quantizes a dense matrix to E4M3, with one scale for each row. A row is read twice, the second
-// time from the cache.
+// Quantizes a dense matrix to E4M3, with one scale for each row. A row waits in registers for its
+// scale, and what does not fit there is read again, from the cache.
+#include <algorithm>
+
 #include "common/device.h"
 #include "formats/scale_rules.cuh"
 #include "passes/quantize/dense_tile.cuh"
@@ -8,22 +10,35 @@
 namespace jaxgemm {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kMaxThreads = 1024, kThreadsForShortRows = 256;
+constexpr int kHeldRuns = 2;
 
 // A warp takes a short row, and the whole block a long one.
 template <DType kDense>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     quantize_rows_kernel(const __grid_constant__ Conversion c, int threads_per_row, int rows) {
-  __shared__ uint32_t warp_amaxes[kThreads / kWarpSize];
-  const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / threads_per_row;
+  __shared__ uint32_t warp_amaxes[kMaxThreads / kWarpSize];
+  const bool is_long = threads_per_row > kWarpSize;
+  const int64_t row =
+      is_long ? blockIdx.x : (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kWarpSize;
   if (row >= rows) return;
+  const int first = (is_long ? threadIdx.x : lane_index()) * kRunLength;
+  const int stride = threads_per_row * kRunLength, cols = c.dense.cols;
+  Vector<kDense, kRunLength> held[kHeldRuns];
+#pragma unroll
+  for (int i = 0; i < kHeldRuns; ++i) {
+    if (first + i * stride < cols) held[i].load(c.dense, row * cols + first + i * stride);
+  }
   const auto for_each_run = [&](auto visit) {
-#pragma unroll 2
-    for (int col = threadIdx.x % threads_per_row * kRunLength; col < c.dense.cols;
-         col += threads_per_row * kRunLength) {
+#pragma unroll
+    for (int i = 0; i < kHeldRuns; ++i) {
+      if (first + i * stride < cols) visit(held[i], row * cols + first + i * stride);
+    }
+#pragma unroll 1
+    for (int64_t col = first + kHeldRuns * stride; col < cols; col += stride) {
       Vector<kDense, kRunLength> run;
-      run.load(c.dense, row * c.dense.cols + col);
-      visit(run, row * c.dense.cols + col);
+      run.load(c.dense, row * cols + col);
+      visit(run, row * cols + col);
     }
   };
 
@@ -33,15 +48,15 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kRunLength; ++i) amax = max(amax, __float_as_uint(run.get(i)) & INT32_MAX);
   });
   amax = __reduce_max_sync(kAllLanes, amax);
-  if (threads_per_row == kThreads) {
+  if (is_long) {
     if (lane_index() == 0) warp_amaxes[threadIdx.x / kWarpSize] = amax;
     __syncthreads();
-#pragma unroll
-    for (uint32_t other : warp_amaxes) amax = max(amax, other);
+    const bool has_warp = lane_index() * kWarpSize < threads_per_row;
+    amax = __reduce_max_sync(kAllLanes, has_warp ? warp_amaxes[lane_index()] : 0);
   }
 
   const Fp8RowRule rule(__uint_as_float(amax));
-  if (threadIdx.x % threads_per_row == 0) static_cast<float*>(c.scales.data)[row] = rule.scale;
+  if (first == 0) static_cast<float*>(c.scales.data)[row] = rule.scale;
   for_each_run([&](const auto& run, int64_t offset) {
     Vector<DType::kE4M3, kRunLength> codes;
 #pragma unroll
@@ -67,9 +82,13 @@ auto loaded_kernel(const Matrix& dense) {
 void load_quantize_rows(const Conversion& c) { loaded_kernel(c.dense); }
 
 void launch_quantize_rows(const Conversion& c, cudaStream_t stream) {
-  const int threads_per_row = c.dense.cols > kThreads * kRunLength / 2 ? kThreads : kWarpSize;
-  const int blocks = ceil_div(c.dense.rows, kThreads / threads_per_row);
-  launch_kernel(loaded_kernel(c.dense), {dim3(blocks), kThreads, stream}, c, threads_per_row,
+  // A few rows leave most SMs idle, and then one run for each thread is quickest.
+  const int runs_each = c.dense.rows <= sm_count() ? 1 : kHeldRuns;
+  const int warps = ceil_div(c.dense.cols, runs_each * kRunLength * kWarpSize);
+  const int threads_per_row = std::clamp(warps, 1, kMaxThreads / kWarpSize) * kWarpSize;
+  const int threads = threads_per_row > kWarpSize ? threads_per_row : kThreadsForShortRows;
+  const int blocks = ceil_div(c.dense.rows, threads / threads_per_row);
+  launch_kernel(loaded_kernel(c.dense), {dim3(blocks), threads, stream}, c, threads_per_row,
                 c.dense.rows);
 }
 
