@@ -171,17 +171,18 @@ struct IntegerFeed {
   }
 
  private:
-  // The usual loops come first, within the code that a launch fetches ahead. int4 that is not
-  // prepared uses only the most general loops.
+  // The usual loops come first, within the code that a launch fetches ahead: ptxas reverses
+  // the order here. int4 that is not prepared uses only the most general loops.
   template <class F>
   static JAXGEMM_DEVICE void with_scales(const Params& params, F&& body) {
     const bool is_coarse =
         params.b_scales.block_cols >= kScaleBlock && (kBits == 8 || params.b_interleaved);
-    with_constant(is_coarse, [&](auto coarse) {
-      with_constant(params.b_scales.scales.dtype == DType::kBF16, [&](auto narrow) {
-        body(std::bool_constant<!coarse>{}, std::bool_constant<!narrow>{});
-      });
-    });
+    const bool is_narrow = params.b_scales.scales.dtype == DType::kBF16;
+    if (!is_coarse) {
+      return with_constant(!is_narrow, [&](auto wide) { body(std::true_type{}, wide); });
+    }
+    if (!is_narrow) return body(std::false_type{}, std::true_type{});
+    body(std::false_type{}, std::false_type{});
   }
 };
 
