@@ -55,9 +55,13 @@ _KINDS = [
     (1, Kind(BF16, "int4_1x128", is_prepared=True), _ANY[1:2] + _LAYERS),
     (0.4, Kind(BF16, "int8_row"), _ANY[1:2] + _LAYERS),
     (1.2, Kind("fp8_1x128", "mxfp4", is_prepared=True), _LAYERS),
+    (1.2, Kind("fp8_row", "mxfp4", is_prepared=True), _LAYERS),
     (0.8, Kind("fp8_1x128", "int4_1x128", is_prepared=True), _LAYERS),
     (2, Kind("fp8_1x128", "fp8_128x128"), (products.like_decoding,)),
-    (1, Kind(BF16, "mxfp4", is_prepared=True), (products.like_decoding,)),
+    *(
+        (1, Kind(BF16, format, is_prepared=True), (products.like_decoding,))
+        for format in ("mxfp4", "int4_1x128")
+    ),
     *(
         (
             0.5,

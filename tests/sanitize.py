@@ -34,6 +34,7 @@ from tests.families import (
     always_gather,
     force,
     host_operand,
+    names_in,
     one_kernel_of_each_family,
     precision_for,
     sorts,
@@ -168,6 +169,24 @@ def integers(x, w):
         for (a, name), b in itertools.product(routes, (q, jaxgemm.prepare(q))):
             outs.append(jaxgemm.matmul(a, b.mT, kernel=name))
     return outs
+
+
+def shifted_weights(x, w):
+    """One wild scale, so that a warpgroup goes on a block at a time, in both orders of codes."""
+    x = jnp.tile(x, 7)
+    q = jaxgemm.quantize(x.at[3, 700].set(1e9), "mxfp4")
+    formats = {"sm90_fp8_weights4_128x128": "fp8_1x128"}
+    formats |= dict.fromkeys(names_in("fp8_row_weights4"), "fp8_row")
+    return [
+        jaxgemm.matmul(jaxgemm.quantize(x, format), form.mT, kernel=name)
+        for name, format in formats.items()
+        for form in (q, jaxgemm.prepare(q))
+    ]
+
+
+def long_rows(x, w):
+    """A block takes each row, and the longest do not fit in its registers."""
+    return [jaxgemm.quantize(jnp.tile(x[:rows], n), "fp8_row") for rows, n in ((136, 7), (2, 210))]
 
 
 def layers(x, w):
@@ -328,6 +347,8 @@ _OTHERS = (
     split_complex,
     unaligned,
     integers,
+    shifted_weights,
+    long_rows,
     layers,
     experts,
     loss,

@@ -22,10 +22,9 @@ JAXGEMM_DEVICE float integer_offset(int zero_point) {
   return fmaf(__int_as_float(0x4B400000 + zero_point), -1 / kIntegerUnit, kRest);
 }
 
-// `kWide` means that the scale has more bits than bf16, and is applied in two parts.
-template <bool kWide>
-struct IntegerBlock {
-  __nv_bfloat162 offset, scale, rest;
+// Decodes a block's codes less their zero point, which is exact.
+struct CenteredBlock {
+  __nv_bfloat162 offset;
 
   // Decodes one of the four pairs of a word that `prepare` has interleaved. Flipping a code's top
   // bit makes it unsigned.
@@ -40,7 +39,7 @@ struct IntegerBlock {
   }
 
   // Decodes the two bytes of a word's lower half, or of its upper half.
-  JAXGEMM_DEVICE uint32_t pair_of_bytes(uint32_t word, bool upper = false) const {
+  JAXGEMM_DEVICE uint32_t pair_of_bytes(uint32_t word, bool upper) const {
     return decode(__byte_perm(word, 0, upper ? 0x4342 : 0x4140) ^ both(0x80));
   }
 
@@ -49,7 +48,30 @@ struct IntegerBlock {
   template <int kShift = 0>
   JAXGEMM_DEVICE uint32_t decode(uint32_t codes) const {
     const auto up = bit_cast<__nv_bfloat162>(both((254 - kShift) << 7));
-    const __nv_bfloat162 centered = __hfma2(bit_cast<__nv_bfloat162>(codes), up, offset);
+    return bit_cast<uint32_t>(__hfma2(bit_cast<__nv_bfloat162>(codes), up, offset));
+  }
+};
+
+// Also applies the scale. `kWide` means that it has more bits than bf16, and so has two parts.
+template <bool kWide>
+struct IntegerBlock {
+  __nv_bfloat162 offset, scale, rest;
+
+  JAXGEMM_DEVICE uint32_t interleaved_pair(uint32_t word, int pair) const {
+    return scaled(CenteredBlock{offset}.interleaved_pair(word, pair));
+  }
+
+  JAXGEMM_DEVICE uint32_t pair_of_nibbles(uint32_t byte) const {
+    return scaled(CenteredBlock{offset}.pair_of_nibbles(byte));
+  }
+
+  JAXGEMM_DEVICE uint32_t pair_of_bytes(uint32_t word, bool upper = false) const {
+    return scaled(CenteredBlock{offset}.pair_of_bytes(word, upper));
+  }
+
+ private:
+  JAXGEMM_DEVICE uint32_t scaled(uint32_t pair) const {
+    const auto centered = bit_cast<__nv_bfloat162>(pair);
     return bit_cast<uint32_t>(kWide ? __hfma2(centered, scale, __hmul2_rn(centered, rest))
                                     : __hmul2_rn(centered, scale));
   }

@@ -217,8 +217,9 @@ void check_problem(const GemmProblem& p) {
           "a symmetric result must be square, with no groups and no row mask, not ", p.out);
 }
 
-void check_weights(const GemmProblem& p, DType a_type, bool knows_format, const char* formats) {
-  require(p.a.dtype == a_type && bool(p.a_scales) == is_fp8(a_type) && p.b_scales && knows_format &&
+void check_weights(const GemmProblem& p, DType a_type, bool knows_format, const char* formats,
+                   bool takes_a_scales) {
+  require(p.a.dtype == a_type && bool(p.a_scales) == takes_a_scales && p.b_scales && knows_format &&
               p.a.row_major() && p.b.row_major() && p.b_scales.col_stride <= 1,
           "this kernel multiplies ", a_type, " by ", formats, " weights, both K-major, not ", p.a,
           " by ", p.b, " in blocks of ", p.b_scale_cols);

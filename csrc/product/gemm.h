@@ -131,8 +131,9 @@ void check_problem(const GemmProblem& problem);
 
 // Throws unless the problem suits a kernel that decodes weights in registers. `knows_format` says
 // whether that kernel takes the weights' format, and `formats` names those that it does.
-void check_weights(const GemmProblem& problem, DType a_type, bool knows_format,
-                   const char* formats);
+// With `takes_a_scales`, `a` must have scales too.
+void check_weights(const GemmProblem& problem, DType a_type, bool knows_format, const char* formats,
+                   bool takes_a_scales = false);
 
 // Throws unless the tile scheduler can walk the result in tiles of this size.
 void check_tiles(const GemmProblem& problem, const Schedule& schedule, int tile_rows,

@@ -6,11 +6,13 @@
 #include "sm90/load/feed_skewed.cuh"
 #include "sm90/load/feed_tf32.cuh"
 #include "sm90/load/feed_weights.cuh"
+#include "sm90/mainloop/coarse.cuh"
 #include "sm90/mainloop/gathering_fp8.cuh"
 #include "sm90/mainloop/half.cuh"
 #include "sm90/mainloop/pingpong.cuh"
 #include "sm90/mainloop/promoted.cuh"
 #include "sm90/mainloop/register.cuh"
+#include "sm90/mainloop/shifted.cuh"
 #include "sm90/mainloop/split.cuh"
 #include "sm90/mainloop/widened.cuh"
 #include "sm90/store/exponentials.cuh"
@@ -93,8 +95,16 @@ template <int kBits, int kRows, int kCols, class Rows = PlainRows>
 using integers = RegisterMainloop<IntegerFeed<kBits, kCols, weight_tile_k(kBits, kRows), Rows>,
                                   kRows, kCols, weight_slices(kBits, kRows, kCols)>;
 
-template <bool kIntegers, int kRows, int kCols, class Rows = PlainRows>
-using widened = WidenedMainloop<WideningFeed<kIntegers, kCols, Rows>, kRows, kCols>;
+template <int kRows, int kCols, class Rows = PlainRows>
+using widened = WidenedMainloop<WideningFeed<kCols, Rows>, kRows, kCols>;
+
+template <int kRows, int kCols, class Rows = PlainRows>
+using shifted = ShiftedMainloop<ShiftingFeed<Rows>, /*kScaled=*/true, kRows, kCols>;
+
+// A taller tile has shared memory for only two slices.
+template <int kRows, int kCols, class Rows = PlainRows>
+using coarse =
+    CoarseMainloop<Rows, weight_tile_k(4, kRows), kRows, kCols, kRows <= 16 ? 256 / kCols : 2>;
 
 template <int kRows, int kCols>
 using weights4 = weights<4, kRows, kCols>;
@@ -106,13 +116,19 @@ template <int kRows, int kCols>
 using integers4 = integers<4, kRows, kCols>;
 
 template <int kRows, int kCols>
+using coarse_integers4 = coarse<kRows, kCols>;
+
+template <int kRows, int kCols>
 using integers8 = integers<8, kRows, kCols>;
 
 template <int kRows, int kCols>
-using fp8_weights4 = widened</*kIntegers=*/false, kRows, kCols>;
+using fp8_weights4 = shifted<kRows, kCols>;
 
 template <int kRows, int kCols>
-using fp8_integers4 = widened</*kIntegers=*/true, kRows, kCols>;
+using fp8_row_weights4 = ShiftedMainloop<ShiftingFeed<>, /*kScaled=*/false, kRows, kCols>;
+
+template <int kRows, int kCols>
+using fp8_integers4 = widened<kRows, kCols>;
 
 template <int kRows, int kCols>
 using fp8_block_transposing = Transposing<fp8_block<kRows, kCols>>;
@@ -177,13 +193,16 @@ template <int kRows, int kCols>
 using integers4_gated = gated<integers<4, kRows, kCols, GatedRows<kCols / 2>>>;
 
 template <int kRows, int kCols>
+using coarse_integers4_gated = gated<coarse<kRows, kCols, GatedRows<kCols / 2>>>;
+
+template <int kRows, int kCols>
 using integers8_gated = gated<integers<8, kRows, kCols, GatedRows<kCols / 2>>>;
 
 template <int kRows, int kCols>
-using fp8_weights4_gated = gated<widened<false, kRows, kCols, GatedRows<kCols / 2>>>;
+using fp8_weights4_gated = gated<shifted<kRows, kCols, GatedRows<kCols / 2>>>;
 
 template <int kRows, int kCols>
-using fp8_integers4_gated = gated<widened<true, kRows, kCols, GatedRows<kCols / 2>>>;
+using fp8_integers4_gated = gated<widened<kRows, kCols, GatedRows<kCols / 2>>>;
 
 // The families from here on serve a layer of experts.
 template <int kRows, int kCols>

@@ -9,12 +9,14 @@ import pytest
 
 import jaxgemm
 from jaxgemm._cuda.plan.problem import Choice
-from tests.families import force, host_operand
+from jaxgemm._cuda.plan.table import kernel_table
+from tests.families import FAMILIES, force, host_operand, names_in
 from tests.layers import reference
 from tests.recipes import LAYER, assert_rows_close, quantized_alike
 from tests.reference import (
     BF16,
     BLOCKS,
+    EXACT,
     F16,
     F32,
     FP8_SUM,
@@ -27,7 +29,12 @@ from tests.reference import (
 
 N = 200
 # These widen the weights in registers, or in a pass with such a kernel as the fallback.
-MX_ON_FP8_CORES = "sm90_fp8_weights4_128x128", "sm90_fp8_block_128x128"
+SHIFTING = names_in("fp8_weights4", "fp8_row_weights4")
+MX_ON_FP8_CORES = *SHIFTING, "sm90_fp8_block_128x128"
+
+
+def activations_for(name):
+    return FAMILIES[kernel_table()[name].family].a
 
 
 def integers(rng, format, k, scale_type, zero_points):
@@ -63,6 +70,17 @@ def test_integers(backend, rng, format, route):
         assert_each_column_close(host_operand(rng, (99, k), BF16), weights, name, ROUNDED_TO_BF16)
 
 
+@pytest.mark.parametrize("format", ["int4_1x128", "int4_row"])
+@pytest.mark.parametrize("name", names_in("coarse_integers4"))
+def test_integers_whose_scales_multiply_the_sums(backend, rng, format, name):
+    kinds = [(BF16, None), (BF16, (-128, 128)), (F16, (-8, 8)), (F32, (-8, 8))]
+    depths = [2048, int(rng.integers(1, 3000)), 32 * int(rng.integers(1, 100))]
+    for k in depths if backend == "kernels" else (100,):
+        weights = [integers(rng, format, k, *kind) for kind in kinds]
+        x = host_operand(rng, (int(rng.integers(8, 100)), k), BF16)
+        assert_each_column_close(x, weights, name, EXACT)
+
+
 @pytest.mark.parametrize(
     "name",
     ["sm90_weights8_128x128", "sm90_weights8_16x64", "sm90_half_64x64", "sm80_weights8_32x64"],
@@ -91,7 +109,7 @@ def with_codes(w, change):
 
 
 @pytest.mark.parametrize("name", MX_ON_FP8_CORES)
-@pytest.mark.parametrize("apart", [8, 16, 20, 60])
+@pytest.mark.parametrize("apart", [7, 8, 16, 20, 60])
 def test_mx_scales_that_lie_far_apart(backend, rng, name, apart):
     """The activations are zero where the weights are large, so only the small ones count."""
     k = 1440
@@ -99,7 +117,7 @@ def test_mx_scales_that_lie_far_apart(backend, rng, name, apart):
     for is_large in (blocks % 3 == 1, blocks < 4, blocks >= 40):
         dense = rng.standard_normal((300, k), np.float32) * ~is_large.repeat(32)
         far = with_codes(w, lambda codes, large=is_large: codes + apart * large)
-        x = jaxgemm.quantize(dense, "fp8_1x128")
+        x = jaxgemm.quantize(dense, activations_for(name))
         assert_each_column_close(x, [far], name, FP8_SUM)
 
 
@@ -110,8 +128,42 @@ def test_mx_scales_of_zero_blocks_and_nan(rng, name):
     dense[::7, :160] = dense[3::7, 640:672] = 0
     dense[5, 3] = dense[70, 900] = np.nan
     w = jax.device_get(jaxgemm.quantize(dense.astype(np.float32), "mxfp4"))
-    x = host_operand(rng, (300, 1440), "fp8_1x128")
+    x = host_operand(rng, (300, 1440), activations_for(name))
     assert_each_column_close(x, [w], name, FP8_SUM)
+
+
+@pytest.mark.parametrize("name", SHIFTING)
+def test_shifted_weights_are_exact_at_every_distance(backend, rng, name):
+    """Each result is one weight. A column's later scales all lie one distance from its first."""
+    k, distances = 1056, np.arange(-24, 24).repeat(64)[:, None]
+    codes = rng.integers(16, size=(len(distances), k), dtype=np.uint8).view(jnp.float4_e2m1fn)
+    scales = (127 + distances * (np.arange(k // 32) % 16 >= 12)).astype(np.uint8)
+    w = jaxgemm.ScaledArray(codes, scales, "mxfp4")
+    x = jaxgemm.quantize(448 * np.eye(k, dtype=F32), activations_for(name))
+    for form in (w, jaxgemm.prepare(w)):
+        out = jaxgemm.matmul(x, form.mT, preferred_element_type=F32, kernel=name)
+        np.testing.assert_array_equal(out, 448 * to_float64(w).T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHIFTING)
+def test_a_long_sum_of_positive_terms_on_fp8_cores(rng, name):
+    """Left on the tensor cores for all of K, these sums would lose a fifth."""
+    x, w = (rng.random((rows, 16384), np.float32) for rows in (40, N))
+    x, w = jaxgemm.quantize(x, activations_for(name)), jaxgemm.quantize(w, "mxfp4")
+    assert_each_column_close(x, [w], name, ROUNDED_TO_BF16)
+
+
+@pytest.mark.parametrize("name", SHIFTING)
+def test_shifted_weights_on_random_shapes(backend, rng, name):
+    for _ in range(3 if backend == "kernels" else 1):
+        m, n, k = map(int, rng.integers((20, 1, 1), (600, 600, 3000)))
+        w = host_operand(rng, (n, k // 32 * 32 + 32 if m % 2 else k), "mxfp4")
+        w = with_codes(
+            w, lambda x: x + rng.integers(-30, 30, x.shape) * (rng.random(x.shape) < 1e-3)
+        )
+        x = host_operand(rng, (m, w.shape[-1]), activations_for(name))
+        assert_each_column_close(x, [w], name, FP8_SUM)
 
 
 @pytest.mark.gpu
@@ -122,6 +174,9 @@ def test_mx_scales_of_zero_blocks_and_nan(rng, name):
         ("sm90_integers8_64x128", (BF16, "int8_1x64")),
         ("sm90_fp8_integers4_128x128", ("fp8_1x128", "int4_row")),
         ("sm90_fp8_weights4_128x128", ("fp8_row", "mxfp4")),
+        ("sm90_coarse_integers4_16x64", (BF16, "int4_1x128")),
+        ("sm90_coarse_integers4_16x128", (BF16, "int4_row")),
+        ("sm90_fp8_row_weights4_256x128", ("fp8_row", "mxfp4")),
         ("sm90_fp8_128x128", ("fp8_row", "mxfp4")),
     ],
 )
@@ -132,6 +187,16 @@ def test_prepared_weights_with_a_split_k(rng, monkeypatch, name, kinds):
         jax.clear_caches()
         out = jaxgemm.matmul(x, jaxgemm.prepare(w).mT, preferred_element_type=F32)
         assert_close(out, to_float64(x) @ to_float64(w).mT, ROUNDED_TO_BF16)
+
+
+@pytest.mark.parametrize("name", [*SHIFTING, *names_in("coarse_integers4")])
+def test_four_bits_in_groups(backend, rng, monkeypatch, name):
+    family, sizes = FAMILIES[kernel_table()[name].family], np.int32([20, 0, 270])
+    x, w = host_operand(rng, (300, 672), family.a), host_operand(rng, (3, N, 672), family.b)
+    force(monkeypatch, Choice(name))
+    out = jaxgemm.ragged_dot(x, jaxgemm.prepare(w).mT, sizes, preferred_element_type=F32)
+    each = to_float64(x) @ to_float64(w).mT
+    assert_close(out, np.vstack([each[0, :20], each[2, 20:290], np.zeros((10, N))]), family.bound)
 
 
 @pytest.mark.parametrize("apart", [0, 20])

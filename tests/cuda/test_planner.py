@@ -209,3 +209,19 @@ def test_a_forced_kernel_that_cannot_run_fails(monkeypatch):
     with pytest.raises(AssertionError, match="cannot run"):
         planner.plan(product(8, 8, 8), H100)
     assert NEVER_RAN.pop().kernel == "sm80_f32_128x64"
+
+
+@pytest.mark.parametrize(
+    ("m", "a", "b", "family"),
+    [
+        (1, None, "int4_1x128", "coarse_integers4"),
+        (1, None, "int4_1x32", "integers4"),
+        (512, None, "int4_1x128", "integers4"),
+        (16, "fp8_row", "mxfp4", "weights4"),
+        (512, "fp8_row", "mxfp4", "fp8_row_weights4"),
+        (4096, "fp8_row", "mxfp4", "fp8"),
+    ],
+)
+def test_the_rows_decide_where_four_bits_meet_their_scales(m, a, b, family):
+    plan = planner.plan(product(m, 8192, 8192, a, b), H100)
+    assert family_of(plan.offer.choice.kernel).name == family

@@ -79,6 +79,8 @@ FAMILIES = {
     "small_f32": (F32, F32, 1e-5, "highest"),
     "small_f64": (F64, F64, 1e-13, None),
     "tiny": (BF16, BF16, EXACT, None),
+    "coarse_integers4": (BF16, scaled("int4_1x128", layout=2, zero_points=True), EXACT, None),
+    "fp8_row_weights4": ("fp8_row", scaled("mxfp4", layout=2), FP8_SUM, None),
 }
 
 
@@ -478,6 +480,12 @@ LAYERS |= {  # Since 0.3.0.
             ("128x256", ["fp8_block_differentiating_128x256", "fp8_block_transposing_128x256"]),
             ("128x128", []),
         )
+    },
+    **{
+        f"mlp_coarse_integers4_{tile}": layer(
+            INT4._replace(format="int4_1x128"), [f"coarse_integers4_gated_{tile}"]
+        )
+        for tile in ("16x128", "16x64")
     },
     "mlp_fp8_biases": layer(BF16, ["fp8_block_gated_128x256"], (256, 256, 256), trains=True, **FP8),
     "moe_fp8_narrow": layer(

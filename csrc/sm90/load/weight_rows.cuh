@@ -27,6 +27,9 @@ struct PlainRows {
   // Returns the stage's first row of the fragment that starts at `down`.
   static JAXGEMM_DEVICE int first(int down) { return down; }
 
+  // Returns how far a stage's row lies from the tile's first, in its own matrix.
+  static JAXGEMM_DEVICE int in_matrix(int row) { return row; }
+
   // These give the array that has the scales of a stage's row, and their offset in it, in bytes.
   // Rows past the edge use the last row's scales.
   static JAXGEMM_DEVICE const void* start(const ScaleParams& b, int) { return b.scales.data; }
@@ -46,13 +49,15 @@ struct GatedRows {
 
   static JAXGEMM_DEVICE int first(int down) { return down / 2; }
 
+  static JAXGEMM_DEVICE int in_matrix(int row) { return row < kHalf ? row : row - kHalf; }
+
   static JAXGEMM_DEVICE const void* start(const ScaleParams& b, int row) {
     return row < kHalf ? b.of_gate : b.scales.data;
   }
 
   static JAXGEMM_DEVICE int64_t offset(const ScaleParams& b, const Params& params, const Tile& tile,
                                        int row) {
-    return PlainRows::offset(b, params, tile, row < kHalf ? row : row - kHalf);
+    return PlainRows::offset(b, params, tile, in_matrix(row));
   }
 };
 
@@ -77,6 +82,11 @@ class NibbleRows {
   template <class T>
   JAXGEMM_DEVICE T read(int run, int lower, int byte = 0) const {
     return *reinterpret_cast<const T*>(run_of(run) + lower * Rows::kLower * kRowBytes + byte);
+  }
+
+  JAXGEMM_DEVICE uint4 read_whole(int run, int lower) const {
+    return *reinterpret_cast<const uint4*>(stage_ + (first_ / 16 ^ run) * 16 +
+                                           lower * Rows::kLower * kRowBytes);
   }
 
   // `prepare` has gathered a thread's eight codes of a run in one word. The words of the upper and

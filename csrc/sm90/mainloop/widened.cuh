@@ -1,4 +1,4 @@
-// Multiplies block FP8 by 4-bit weights, on FP8 tensor cores. The operands swap sides, a Feed
+// Multiplies block FP8 by int4 weights, on FP8 tensor cores. The operands swap sides, a Feed
 // widens the weights in registers, and both operands' scales multiply each k-tile's partial sums.
 //
 // It is exact for any scales, but slower than bf16, since two warps for each scheduler cannot hide
@@ -35,6 +35,18 @@ class BothScalesWriter {
   ScaleWriter<Scales, 1> a_;
   WeightWriter b_;
 };
+
+// Calls visit(index, its row's scale of A) for each of a thread's accumulators.
+template <int kCount, class F>
+JAXGEMM_DEVICE void for_each_row_scale(const float* a_scales, F&& visit) {
+#pragma unroll
+  for (int first = 0; first < kCount; first += 8) {
+    const float4 four = reinterpret_cast<const float4*>(a_scales)[first / 2 + lane_index() % 4];
+    const float a[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) visit(first + i, a[i / 4 * 2 + i % 2]);
+  }
+}
 
 template <class Feed, int kRows, int kCols>
 class WidenedMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> {
@@ -111,16 +123,9 @@ class WidenedMainloop : public TileShape<kRows, kCols, /*kSwapsOperands=*/true> 
   static JAXGEMM_DEVICE void promote(typename Shape::Fragment& accum,
                                      const typename Shape::Fragment& partial, const float* a_scales,
                                      float2 b_scales) {
-#pragma unroll
-    for (int first = 0; first < kRows / 2; first += 8) {
-      const float4 four = reinterpret_cast<const float4*>(a_scales)[first / 2 + lane_index() % 4];
-      const float a[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        accum[first + i] +=
-            partial[first + i] * (a[i / 4 * 2 + i % 2] * (i & 2 ? b_scales.y : b_scales.x));
-      }
-    }
+    for_each_row_scale<kRows / 2>(a_scales, [&](int i, float a) {
+      accum[i] += partial[i] * (a * (i & 2 ? b_scales.y : b_scales.x));
+    });
   }
 
   const Params& params_;

@@ -13,9 +13,10 @@ from jaxgemm._cuda.plan.family import ranked
 from jaxgemm._cuda.plan.gemm import Gemm
 from jaxgemm._cuda.plan.launch import Launch, Work, arrange
 from jaxgemm._cuda.plan.table import Kernel
-from jaxgemm._spec.formats import E2M1, E4M3, E5M2, I4, I8
+from jaxgemm._spec.formats import E2M1, E4M3, E5M2, FORMATS, FP8_WHOLE_ROWS, I4, I8
 
 _LAUNCH_MICROSECONDS = 2.9
+_COARSE = FORMATS["int4_1x128"], FORMATS["int4_row"]
 
 
 class _Weights(Persistent):
@@ -61,25 +62,61 @@ class Integers4(_Weights):
     name, bits, elements, priced_as = "integers4", (16, 4), (I4,), Weights4.name
 
 
-class _Widened(_Weights):
-    """Block FP8 times 4-bit weights, exactly: see csrc/sm90/mainloop/widened.cuh."""
+class CoarseIntegers4(_Weights):
+    """A few rows, whose sums take the scales: see csrc/sm90/mainloop/coarse.cuh."""
 
-    bits, rate = (8, 4), 4096
-    rounds_to_bf16, backs_up_widening = False, True
+    name, bits, elements = "coarse_integers4", (16, 4), (I4,)
+
+    def tile(self, kernel: Kernel) -> Tile:
+        tile = super().tile(kernel)
+        return tile._replace(slices=max(tile.slices, 2))
+
+    def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+        for launch in super().launches(gemm, gpu):
+            if launch.b.tensor.format in _COARSE:
+                yield launch
+
+
+class _OnFp8Cores(_Weights):
+    """FP8 times 4-bit weights that are widened in registers, exactly for any scales."""
+
+    bits, rate, rounds_to_bf16 = (8, 4), 4096, False
+
+    def orders(self, gemm: Gemm) -> Iterator[Gemm]:
+        for order in forms.with_four_bits_second(gemm):
+            if order.b.dtype in self.elements:
+                yield order.replace(b=forms.readable(order.b, True))
+
+
+class _WithBlockFp8(_OnFp8Cores):
+    backs_up_widening = True
 
     def tile(self, kernel: Kernel) -> Tile:
         return super().tile(kernel)._replace(scale_bytes=64 * kernel.tile_m)
 
     def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
-        for order in forms.with_four_bits_second(gemm):
-            if order.b.dtype in self.elements:
-                form = order.replace(a=forms.in_blocks(order.a), b=forms.readable(order.b, True))
-                yield arrange(form, k_major="ab", free_result=True)
+        for order in self.orders(gemm):
+            yield arrange(order.replace(a=forms.in_blocks(order.a)), k_major="ab", free_result=True)
 
 
-class Fp8Weights4(_Widened):
+class Fp8Weights4(_WithBlockFp8):
+    """See csrc/sm90/mainloop/shifted.cuh."""
+
     name, elements = "fp8_weights4", (E2M1,)
 
 
-class Fp8Integers4(_Widened):
-    name, elements, priced_as = "fp8_integers4", (I4,), Fp8Weights4.name
+class Fp8Integers4(_WithBlockFp8):
+    """See csrc/sm90/mainloop/widened.cuh."""
+
+    name, elements = "fp8_integers4", (I4,)
+
+
+class Fp8RowWeights4(_OnFp8Cores):
+    """With no scales of its own to apply, Fp8Weights4's mainloop promotes less often."""
+
+    name, elements = "fp8_row_weights4", (E2M1,)
+
+    def launches(self, gemm: Gemm, gpu: Gpu) -> Iterator[Launch]:
+        for order in self.orders(gemm):
+            if order.a.format == FP8_WHOLE_ROWS:
+                yield arrange(forms.with_factors(order), k_major="ab", free_result=True)
