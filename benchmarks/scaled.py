@@ -84,15 +84,17 @@ def four_bits(case: Case) -> dict[str, Contender]:
     _, m, n, k = case.sizes
     x, w = normal((m, k)), normal((n, k), seed=1)
 
-    def from_fp8(x: jax.Array, w: jaxgemm.ScaledArray) -> jax.Array:
-        return _ours(jaxgemm.quantize(x, "fp8_1x128"), w)
+    def from_fp8(format: str, q: jaxgemm.ScaledArray) -> Contender:
+        run = jitted(lambda x, q: _ours(jaxgemm.quantize(x, format), q), x, q)
+        return Contender(run, checks.error_of_product(jaxgemm.quantize(x, format), q))
 
     contenders = {"bf16": Contender(jitted(jnp.inner, x, w), checks.error_of_product(x, w))}
     for name, format in (("mxfp4", "mxfp4"), ("int4", "int4_1x128")):
         q = _prepared(w, format)
         contenders[name] = Contender(jitted(_ours, x, q), checks.error_of_product(x, q))
-        error = checks.error_of_product(jaxgemm.quantize(x, "fp8_1x128"), q)
-        contenders[f"FP8 x {name}"] = Contender(jitted(from_fp8, x, q), error)
+        contenders[f"FP8 x {name}"] = from_fp8("fp8_1x128", q)
+        if name == "mxfp4":
+            contenders["fp8_row x mxfp4"] = from_fp8("fp8_row", q)
     return contenders
 
 

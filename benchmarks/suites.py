@@ -115,7 +115,7 @@ SUITES = {
         cases.FOUR_BITS,
         scaled.four_bits,
         ("bf16",),
-        ours=("mxfp4", "int4", "FP8 x mxfp4", "FP8 x int4"),
+        ours=("mxfp4", "int4", "fp8_row x mxfp4", "FP8 x mxfp4", "FP8 x int4"),
     ),
     "row-scales": Suite(
         "FP8 with a scale for each row",
