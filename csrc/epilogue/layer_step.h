@@ -44,7 +44,7 @@ struct LayerStep {
     // The product is the gradient of the hidden rows. The result gets the gradient of u, and
     // `g_gradient` gets that of g.
     kGateDerivative,
-    kPair,  // Adds the product of `gate_a` and `gate_b` to that of a and b.
+    kPair,          // Adds the product of `gate_a` and `gate_b` to that of a and b.
     kExponentials,  // See Exponentials, which has all but its `row_sums` and `out_scales`.
     kActivation,    // This and the next are kGate and kGateDerivative for a layer that has no gate.
     kActivationDerivative,
