@@ -28,7 +28,6 @@ _LEAF_NAMES = ("values", "scales", "tensor_scale", "zero_points", "order")
 _Static = tuple[Any, ...]
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class ScaledArray(NoArray):
     """Narrow values, with a scale for each block of them. `quantize` makes one from an array.
 
@@ -57,7 +56,8 @@ class ScaledArray(NoArray):
         Array([[64, 256]], dtype=bfloat16)
     """
 
-    __slots__ = ("_blocks", "_dense_dtype", "_transposed")
+    __slots__ = ("_blocks", "_dense_dtype", "_flat", "_transposed")
+    _flat: tuple[list[Leaf], _Static]  # The first call of `_flatten` sets it.
 
     _matmul: ClassVar[Callable[..., jax.Array]]  # `_api/products.py`, a layer above, sets it.
 
@@ -274,6 +274,13 @@ class ScaledArray(NoArray):
         static = StaticWithShape.of(static, blocks.values)
         return [(jax.tree_util.GetAttrKey(prefix + x), getattr(blocks, x)) for x in names], static
 
+    def _flatten(self) -> tuple[list[Leaf], _Static]:
+        """Each call of a jitted model flattens hundreds of these, while the GPU may be waiting."""
+        if not hasattr(self, "_flat"):
+            keyed, static = self.tree_flatten_with_keys()
+            self._flat = [leaf for _, leaf in keyed], static
+        return self._flat
+
     @classmethod
     def tree_unflatten(cls, static: _Static, leaves: Iterable[Leaf]) -> "ScaledArray":
         """Puts an array together again, for `jax.tree` and `pickle`.
@@ -312,6 +319,12 @@ class ScaledArray(NoArray):
         return cls._wrap(blocks, bool(transposed), dense_dtype)  # Old pickles may hold np.bool_.
 
 
+jax.tree_util.register_pytree_with_keys(
+    ScaledArray,
+    ScaledArray.tree_flatten_with_keys,
+    ScaledArray.tree_unflatten,
+    ScaledArray._flatten,
+)
 jax.export.register_pytree_node_serialization(
     ScaledArray,
     serialized_name="jaxgemm.ScaledArray",

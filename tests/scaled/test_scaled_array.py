@@ -162,3 +162,13 @@ def test_concatenate_refuses_what_is_not_exact(rng):
     ):
         with pytest.raises(ValueError, match=message):
             jaxgemm.concatenate(arrays, axis)
+
+
+def test_a_jitted_call_takes_an_array_apart_only_once(monkeypatch):
+    q, function = (
+        jaxgemm.quantize(np.ones((2, 64), np.float32), "mxfp4"),
+        jax.jit(lambda q: q @ q.mT),
+    )
+    first = function(q)
+    monkeypatch.delattr(jaxgemm.ScaledArray, "tree_flatten_with_keys")
+    np.testing.assert_array_equal(function(q), first)
