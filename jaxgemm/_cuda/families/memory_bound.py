@@ -37,6 +37,7 @@ _FEW_OUTPUTS = 8
 # Where a matrix's operands have fewer elements than the first, XLA's float32 dot is a plain loop.
 # Below the second, XLA itself turns a product with a vector into a multiply-and-sum.
 _LOOPS_BELOW, _SUMS_BELOW = 100, 1e7
+_FEW_TERMS = 5  # XLA unrolls so short a sum, and so can run it in any order at the speed of memory.
 _LOOP_RATE = 1550  # In a microsecond an SM makes so many elements of such a loop's result.
 
 
@@ -70,7 +71,8 @@ def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
         return XlaOffer(spelling, reading) if not _crossing(gemm) else None
     if min(sides) == 1:
         return _times_a_vector(gemm, gpu, reading)
-    copies = sum(streaming_time(gpu, 2 * x.bytes) for x in copied_for_a_dot(gemm))
+    copied = copied_for_a_dot(gemm)
+    copies = sum(streaming_time(gpu, 2 * x.bytes) for x in copied)
     if gemm.epilogue:  # Ours is fused, and XLA's may be a pass over the accumulators.
         each = accumulator_dtype(dtype).itemsize + gemm.c_bytes
         copies += streaming_time(gpu, gemm.out.bytes + each * math.prod(gemm.out.shape))
@@ -80,7 +82,7 @@ def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
     is_thin = min(sides) <= _LAYER_SIDE
     if not is_thin and dtype != F64:
         return None  # The cores set the pace, and the kernels are level with cuBLAS or ahead.
-    if any(_has_awkward_rows(x) for x in gemm.tensors if _is_large(x, gemm)):
+    if any(_has_awkward_rows(x) for x in gemm.tensors if _is_large(x, gemm) and x not in copied):
         return None
     time = dot_time(gemm, gpu, fitted_costs())
     time = reading if time < _NEAR_A_READ * reading else time
@@ -97,16 +99,21 @@ def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer:
     if gemm.rows == gemm.cols:  # Both operands are as large, so it is no matter which is copied.
         is_direct = True
     elif sums:  # XLA's own sum may follow a small array's order, and transpose the large one.
-        is_direct = not copied and len(summed) == 1 and gemm.out not in crossing
+        is_simple = not copied and len(summed) == 1 and gemm.out not in crossing
+        is_direct = is_simple or _have_one_order(gemm.a, gemm.b) or gemm.depth <= _FEW_TERMS
     else:
         is_direct = (gemm.depth > _SHORT_SIDE and not copied) or _has_split_rows(largest, gemm)
     if is_direct:
         is_slow = not sums and math.prod(gemm.out.shape) < _FEW_OUTPUTS
-        return XlaOffer(Spelling.DOT, reading * (1 + is_slow) + copies)
+        return XlaOffer(Spelling.DOT, reading * (2 if is_slow else _DOT_MARGIN) + copies)
     labels = _in_order(largest, largest.labels)
     lies_apart = labels.index(summed[-1]) - labels.index(summed[0]) >= len(summed)
     factor = _HALF_SUM_FACTORS[lies_apart] if largest.dtype.itemsize == 2 else _SUM_FACTOR
     return XlaOffer(Spelling.SUM, factor * reading + copies)
+
+
+def _have_one_order(a: Tensor, b: Tensor) -> bool:
+    return _in_order(a, b.labels) == _in_order(b, a.labels)
 
 
 def _has_awkward_rows(x: Tensor) -> bool:
