@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import Suite
-from benchmarks.page import has_table, read_table
+from benchmarks.page import BY_XLA, has_table, read_table
 from benchmarks.suites import SUITES
 
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8, "font.family": "sans-serif"}
@@ -36,7 +36,7 @@ def _summed_up(suite: Suite, heading: list[str], *rows: list[str]) -> SpeedUp | 
         averaged, worst = timed[-1:], heading.index("worst")
     else:
         apart = {case.name for case in suite.cases if not case.in_mean}
-        averaged, worst = [row for row in timed if row[0] not in apart], -1
+        averaged, worst = [row for row in timed if row[0] not in apart and BY_XLA not in row[2]], -1
     if not averaged:
         return None
     mean = statistics.geometric_mean(_ratio(row[-1]) for row in averaged)

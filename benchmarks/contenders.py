@@ -45,6 +45,17 @@ def jitted(function: Callable[..., Any], *args: Any, **options: Any) -> Callable
     return lambda: jax.block_until_ready(compiled(*args))
 
 
+def may_yield(function: Callable[..., Any], *args: Any, error: Callable[[Any], float]) -> Contender:
+    """Our contender, for a product that the planner may leave to XLA."""
+    return Contender(
+        jitted(function, *args),
+        error,
+        is_left_to_xla=lambda: (
+            "custom_call @jaxgemm" not in jax.jit(function).lower(*args).as_text()
+        ),
+    )
+
+
 def peak_bytes(compiled: Any) -> int:
     use = compiled.memory_analysis()
     held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes

@@ -10,7 +10,7 @@ import numpy as np
 import jaxgemm
 from benchmarks import checks, cublas
 from benchmarks.cases import Case
-from benchmarks.contenders import F32, OURS, Contender, carrying, jitted, normal
+from benchmarks.contenders import F32, OURS, Contender, carrying, jitted, may_yield, normal
 
 _PRODUCT_BOUNDS = {"float32": 1e-3, "float64": 1e-13}  # float32 runs as TF32.
 LAYER_PRODUCTS = {"y": "tk,kn->tn", "dx": "tn,kn->tk", "dw": "tk,tn->kn"}
@@ -20,9 +20,11 @@ def matmul(case: Case) -> dict[str, Contender]:
     batch, m, n, k = case.sizes
     a, b = normal((batch, m, k), case.kind), normal((batch, k, n), case.kind, seed=1)
     error = checks.error_of_product(a, b.mT, _PRODUCT_BOUNDS.get(case.kind, checks.BF16_BOUND))
-    runs = {OURS: jitted(jaxgemm.matmul, a, b), "jnp.matmul": jitted(jnp.matmul, a, b)}
-    runs["cuBLAS"] = cublas.bmm(a, b)
-    return {name: Contender(run, error) for name, run in runs.items()}
+    return {
+        OURS: may_yield(jaxgemm.matmul, a, b, error=error),
+        "jnp.matmul": Contender(jitted(jnp.matmul, a, b), error),
+        "cuBLAS": Contender(cublas.bmm(a, b), error),
+    }
 
 
 def layer(case: Case) -> dict[str, Contender]:
@@ -37,12 +39,11 @@ def layer(case: Case) -> dict[str, Contender]:
             @ checks.sampled_rows(b, transposed=not flips[1]).T
         )
     )
-    runs = {
-        OURS: jitted(functools.partial(jaxgemm.einsum, subscripts), a, b),
-        "JAX": jitted(functools.partial(jnp.einsum, subscripts), a, b),
-        "cuBLAS": cublas.mm(a, b, *flips),
+    return {
+        OURS: may_yield(functools.partial(jaxgemm.einsum, subscripts), a, b, error=error),
+        "JAX": Contender(jitted(functools.partial(jnp.einsum, subscripts), a, b), error),
+        "cuBLAS": Contender(cublas.mm(a, b, *flips), error),
     }
-    return {name: Contender(run, error) for name, run in runs.items()}
 
 
 def accumulate(case: Case) -> dict[str, Contender]:

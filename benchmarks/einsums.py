@@ -18,7 +18,7 @@ import numpy as np
 import jaxgemm
 from benchmarks import checks, cublas
 from benchmarks.cases import Case
-from benchmarks.contenders import COPY, OURS, Contender, jitted, normal
+from benchmarks.contenders import COPY, OURS, Contender, jitted, may_yield, normal
 
 CALLS = ("matmul", "einsum", "nested vmap")  # A batch can be called so, besides through "vmap".
 _BOUNDS = {
@@ -112,13 +112,8 @@ def contenders(case: Case) -> dict[str, Contender]:
         errors = [np.linalg.norm(x - right) / np.linalg.norm(right) for x, right in pairs]
         return float(np.max(errors)) / _BOUNDS[case.kind]
 
-    ours = jax.jit(function(case, jaxgemm))
     return {
-        OURS: Contender(
-            lambda: jax.block_until_ready(ours(*arrays)),
-            error,
-            is_left_to_xla=lambda: "custom_call @jaxgemm" not in ours.lower(*arrays).as_text(),
-        ),
+        OURS: may_yield(function(case, jaxgemm), *arrays, error=error),
         "JAX": Contender(jitted(function(case, jnp), *arrays), error),
         "cuBLAS": Contender(cublas.einsums(products, case.kind == "float32"), error),
         COPY: _copy(len(products) * _bytes(case)),

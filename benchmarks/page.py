@@ -2,6 +2,8 @@
 
 _START, _END = "<!-- {} -->\n", "<!-- end -->\n"
 
+BY_XLA = " (by XLA)"  # This follows a time that does not count as ours.
+
 
 def row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"

@@ -18,12 +18,11 @@ import jax
 from benchmarks import cublas
 from benchmarks.cases import Case, shrunk
 from benchmarks.contenders import COPY, OURS, Contender, Suite
-from benchmarks.page import row
+from benchmarks.page import BY_XLA, row
 from jaxgemm._cuda.tuning.timing import REPEATS, Timing, time_in_turns
 
 _SHORTEST = 10  # Microseconds. A drawn case that is quicker than this times mostly its launch.
 _THREADS = 8
-_BY_XLA = " (by XLA)"
 _Prepared = tuple[Case, dict[str, Contender]]  # It has the contenders whose results are right.
 
 
@@ -57,7 +56,10 @@ class Runner:
         peers = [name for name in suite.peers if name in columns]
         yield row("case", suite.axes, *columns, f"over {' or '.join(peers) or '(no peer)'}")
         yield row(*["---"] * 2, *["---:"] * (len(columns) + 1))
+        own_cases = [case for case in suite.cases if case.in_mean]
         for case, cells, times in self._measured(suite):
+            if BY_XLA in cells[ours] and case.in_mean:
+                own_cases.remove(case)
             # Without its fastest peer a case would look better than it is.
             if all(name in times for name in peers) and peers:
                 for name in times.keys() & speed_ups.keys():
@@ -71,7 +73,7 @@ class Runner:
         yield ""
         without = "".join(f", without {case.label}" for case in suite.cases if not case.in_mean)
         for name, own in speed_ups.items():
-            averaged = [own.get(case, 0) for case in suite.cases if case.in_mean]
+            averaged = [own.get(case, 0) for case in own_cases]
             if len(averaged) > 1 and all(averaged):
                 of = f" of {name}" * (len(speed_ups) > 1)
                 yield f"Geometric mean{of}{without}: {statistics.geometric_mean(averaged):.3f}x."
@@ -86,7 +88,7 @@ class Runner:
             is_whole = peers and all(name in times for name in (OURS, *peers))
             if is_whole and (quickest := min(times[name] for name in peers)) >= _SHORTEST:
                 ratios = (x / times[OURS] for x in (quickest, times.get(COPY, math.nan)))
-                rows[case.kind].append(_Draw(*ratios, is_ours=_BY_XLA not in cells[OURS]))
+                rows[case.kind].append(_Draw(*ratios, is_ours=BY_XLA not in cells[OURS]))
         if len(rows) > 1:
             rows["all"] = list(itertools.chain(*rows.values()))
         columns: dict[str, Callable[[list[_Draw]], str]] = {
@@ -163,7 +165,7 @@ class Runner:
                     times[name], cells[name] = timing.microseconds, f"{timing.microseconds:.1f}"
                     if contender.peak_bytes:
                         cells[name] += f" (peak {contender.peak_bytes() / 2**30:.2f} GiB)"
-                    cells[name] += _BY_XLA * contender.is_left_to_xla() + contender.remark()
+                    cells[name] += BY_XLA * contender.is_left_to_xla() + contender.remark()
                     if self.show_kernels and name in suite.ours:
                         for kernel, microseconds in timing.kernels:
                             print(f"    {microseconds:8.1f}  {kernel[:150]}", file=sys.stderr)
