@@ -23,8 +23,6 @@ from jaxgemm._cuda import library
 from tests.gpu_compiler import compiled_for_gpu, needs_plugin
 from tests.reference import assert_close, to_float64
 
-pytestmark = pytest.mark.optimized
-
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -66,6 +64,7 @@ def test_tuning(tmp_path):
 
 
 @pytest.mark.network
+@pytest.mark.optimized
 def test_gpt2(capsys):
     load("gpt2")["main"](["--formats", "mxfp8", "--tokens", "2"])
     rows = [line.split(maxsplit=4) for line in capsys.readouterr().out.splitlines()[-3:]]
@@ -161,6 +160,7 @@ def write_llama(folder):
 
 
 @pytest.mark.network
+@pytest.mark.optimized
 def test_llama(capsys):
     from huggingface_hub import errors, snapshot_download
 

@@ -6,7 +6,7 @@ three parameters or more, every pair of values.
 
 import collections
 
-_MANY_CASES = 8
+_MANY_CASES = 6
 
 
 def thinned(items):

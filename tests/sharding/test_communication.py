@@ -47,6 +47,8 @@ def on_eight_devices(measure):
     program = f"{imports}{measure}print(json.dumps(found))"
     settings = {"NUM_CPU_DEVICES": "8", "PLATFORMS": "cpu", "DISABLE_MOST_OPTIMIZATIONS": "1"}
     environment = os.environ | {f"JAX_{name}": value for name, value in settings.items()}
+    if jax.__version_info__ < (0, 11):  # As in conftest.py. These programs are only compiled.
+        environment["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     root = Path(__file__).parents[2]
     return json.loads(
         subprocess.check_output([sys.executable, "-c", program], cwd=root, env=environment)
