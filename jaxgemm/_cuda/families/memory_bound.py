@@ -29,6 +29,8 @@ _SHORT_SIDE, _LAYER_SIDE = 32, 256
 _LONG_RUN_BYTES = 64
 _READ_EFFICIENCY = 0.95
 _DOT_MARGIN = 0.93  # Where memory sets the pace, our own predictions are often low by this much.
+# XLA may fuse a transposition into a neighbour, or read its result back from L2.
+_COPYING_MARGIN = 0.85
 _NEAR_A_READ = 1.25  # No kernel was measured to be clearly ahead of a dot that is so near.
 # A sum takes about so many times a read. In 16 bits it is slower, above all on separate axes.
 _SUM_FACTOR, _HALF_SUM_FACTORS = 1.1, (1.4, 2)
@@ -80,13 +82,16 @@ def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
         looping = math.prod(gemm.out.shape) / gpu.sm_count / _LOOP_RATE
         return XlaOffer(Spelling.DOT, max(reading, looping) + copies)
     is_thin = min(sides) <= _LAYER_SIDE
-    if not is_thin and dtype != F64:
-        return None  # The cores set the pace, and the kernels are level with cuBLAS or ahead.
-    if any(_has_awkward_rows(x) for x in gemm.tensors if _is_large(x, gemm) and x not in copied):
+    # On one large matrix the kernels are only level with cuBLAS, so they must save a copy to gain.
+    if not (is_thin or dtype == F64 or (copied and gemm.batch_size == 1)):
+        return None
+    in_place = (x for x in gemm.tensors if _is_large(x, gemm) and x not in copied)
+    if any(_has_awkward_rows(x, gemm) for x in in_place):
         return None
     time = dot_time(gemm, gpu, fitted_costs())
     time = reading if time < _NEAR_A_READ * reading else time
-    return XlaOffer(Spelling.DOT, (time + copies) * (_DOT_MARGIN if is_thin else 1))
+    margin = (_DOT_MARGIN if is_thin else 1) * (_COPYING_MARGIN if copied else 1)
+    return XlaOffer(Spelling.DOT, (time + copies) * margin)
 
 
 def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer:
@@ -100,12 +105,14 @@ def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer:
         is_direct = True
     elif sums:  # XLA's own sum may follow a small array's order, and transpose the large one.
         is_simple = not copied and len(summed) == 1 and gemm.out not in crossing
-        is_direct = is_simple or _have_one_order(gemm.a, gemm.b) or gemm.depth <= _FEW_TERMS
+        is_simple |= _have_one_order(gemm.a, gemm.b) or _sums_long_rows(largest, gemm)
+        is_direct = is_simple or gemm.depth <= _FEW_TERMS
     else:
         is_direct = (gemm.depth > _SHORT_SIDE and not copied) or _has_split_rows(largest, gemm)
     if is_direct:
         is_slow = not sums and math.prod(gemm.out.shape) < _FEW_OUTPUTS
-        return XlaOffer(Spelling.DOT, reading * (2 if is_slow else _DOT_MARGIN) + copies)
+        time = reading * (2 if is_slow else _DOT_MARGIN) + copies
+        return XlaOffer(Spelling.DOT, time * (_COPYING_MARGIN if copies else 1))
     labels = _in_order(largest, largest.labels)
     lies_apart = labels.index(summed[-1]) - labels.index(summed[0]) >= len(summed)
     factor = _HALF_SUM_FACTORS[lies_apart] if largest.dtype.itemsize == 2 else _SUM_FACTOR
@@ -116,9 +123,18 @@ def _have_one_order(a: Tensor, b: Tensor) -> bool:
     return _in_order(a, b.labels) == _in_order(b, a.labels)
 
 
-def _has_awkward_rows(x: Tensor) -> bool:
+def _sums_long_rows(x: Tensor, gemm: Gemm) -> bool:
+    """Whether its contiguous axis is long and summed, and both operands sum in one order."""
+    last, summed = _in_order(x, x.labels)[-1], gemm.axes.summed
+    is_alike = _in_order(gemm.a, summed) == _in_order(gemm.b, summed)
+    return is_alike and last in summed and x.sizes[last] > _SHORT_SIDE
+
+
+def _has_awkward_rows(x: Tensor, gemm: Gemm) -> bool:
     """XLA pads such rows first, or reads them an element at a time."""
-    width = _long_sizes(x)[-1]
+    labels = reversed(_in_order(x, x.labels))
+    _, merged = next(itertools.groupby(labels, lambda label: [label in y for y in gemm.axes]))
+    width = math.prod(x.sizes[label] for label in merged)
     return not is_aligned(width if width >= _LAYER_SIDE else 2 * width, x.dtype)
 
 
