@@ -208,7 +208,8 @@ def cross_entropy(
     more = jax.tree.map(of_tokens, (results.totals.label, results.totals.argmax))
     if results.total is not None:
         return Loss(results.total, *more)
-    losses = of_tokens(results.losses) * weights
+    # A token that does not count passes on no cotangent, not even one that is not finite.
+    losses = jnp.where(counts, of_tokens(results.losses), 0) * weights
     return Loss(losses if reduction == "none" else losses.sum(), *more)
 
 

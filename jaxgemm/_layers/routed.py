@@ -63,7 +63,7 @@ class Routed(Op[jax.Array]):
 
     @property
     def outputs(self) -> jax.Array:
-        (operands, (out,), _), sizes = self.labelled(), {G: self.count or 0}
+        (operands, (out,), *_), sizes = self.labelled(), {G: self.count or 0}
         for x, own in operands:
             sizes.update(zip(own, x.shape, strict=True))
         return typed(tuple(sizes[label] for label in out), self.dtype)

@@ -9,11 +9,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.meshes import explicit_spec, may_cut, mesh_of, sharding_like
+from jaxgemm._cuda import device
 from jaxgemm._primitives.bilinear import jvp_of
 from jaxgemm._primitives.define import Labelled, Operation, Sharding, ToFront, is_mapped, labelled
 from jaxgemm._program.loss.gradients import Gradients
 from jaxgemm._program.loss.head import Tokens
 from jaxgemm._program.loss.op import CrossEntropy, Results
+from jaxgemm._program.loss.saving import PARTS, Saving
 from jaxgemm._program.loss.sweep import summed
 from jaxgemm._program.op import Run
 from jaxgemm._sharding.shard import Shard
@@ -21,6 +23,7 @@ from jaxgemm._spec.axes import N
 from jaxgemm._spec.formats import F32
 
 AxisLabels = tuple[int | None, ...]  # An axis with no label is never split.
+_WHOLE = Saving((PARTS,))
 
 
 def cross_entropy(op: CrossEntropy) -> Results:
@@ -65,10 +68,9 @@ def _result_labels(op: CrossEntropy) -> Results:
     outputs, batch = op.outputs, tuple(range(op.batch_axes))
     labels = jax.tree.map(functools.partial(_of_tokens, op), outputs, is_leaf=_is_blocks)
     every = {"x": labels.gradients.x, "w": (*batch, None, N), "bias": (*batch, N), "factor": batch}
-    if softmax := outputs.softmax:
-        matrix = _of_tokens(op, softmax.values, is_softmax=True)
-        labels = labels._replace(softmax=labels.softmax._replace(values=matrix))
+    pairs = zip(labels.softmax, outputs.softmax, strict=True)
     return labels._replace(
+        softmax=tuple(x._replace(values=_of_tokens(op, y.values, True)) for x, y in pairs),
         # The label past the last axis says that `_on_shard` itself sums along the vocabulary.
         losses=(*labels.losses, N),
         total=None if outputs.total is None else batch,
@@ -83,13 +85,14 @@ def _labelled(op: CrossEntropy) -> Labelled:
         (Epilogue(bias=head.bias), (*batch, N)),
         (Epilogue(alpha=head.factor), batch),
     ]
-    matrix = op.tokens.softmax and op.tokens.softmax.values
-    for x in jax.tree.leaves(op.tokens, _is_blocks):
+    for x in jax.tree.leaves((op.tokens, op.saved), _is_blocks):
         # As an Epilogue's terms, the small arrays follow the splits of the large ones.
-        is_large = x is matrix or x is op.tokens.x
-        pairs.append((x if is_large else Epilogue(c=x), _of_tokens(op, x, x is matrix)))
+        is_matrix = any(x is portion.values for portion in op.saved)
+        is_large = is_matrix or x is op.tokens.x
+        pairs.append((x if is_large else Epilogue(c=x), _of_tokens(op, x, is_matrix)))
     results = jax.tree.structure(op.outputs, _is_blocks).flatten_up_to(_result_labels(op))  # type: ignore[attr-defined]
-    return labelled(*pairs, results=results)  # type: ignore[arg-type]
+    units = [(op.tokens.x.ndim - 1 + op.saving.axis, PARTS)] * op.saving.cuts
+    return labelled(*pairs, results=results)._replace(units=units)  # type: ignore[arg-type]
 
 
 def _on_shard(run: Run, shard: Shard, op: CrossEntropy) -> Results:
@@ -103,12 +106,13 @@ def _on_shard(run: Run, shard: Shard, op: CrossEntropy) -> Results:
 
 def _batch(to_front: ToFront, op: CrossEntropy, dims: CrossEntropy, _: Sharding) -> Results:
     """Batch elements that share the head become more tokens, unless each needs its gradients."""
-    tokens = to_front(op.tokens, dims.tokens)
-    if op.wanted or op.batch_axes or is_mapped(dims.head):
+    tokens, saved = to_front((op.tokens, op.saved), (dims.tokens, dims.saved))
+    if op.wanted or op.saving.cuts or op.batch_axes or is_mapped(dims.head):
         head = jax.tree.map(
             lambda x, dim: x[None] if dim is None else to_front(x, dim), op.head, dims.head
         )
-        return cross_entropy(op.replace(head=head, tokens=tokens, batch_axes=op.batch_axes + 1))
+        op = op.replace(head=head, tokens=tokens, saved=saved)
+        return cross_entropy(op.replace(batch_axes=op.batch_axes + 1))
     results = cross_entropy(op.replace(tokens=tokens._replace(weights=None)))
     if tokens.weights is None:
         return results
@@ -161,25 +165,39 @@ def _with_gradients(wanted: tuple[str, ...], _: _Types, op: CrossEntropy) -> Res
 
 
 def _forward(
-    wanted: tuple[str, ...], _: _Types, op: CrossEntropy
+    wanted: tuple[str, ...], types: _Types, op: CrossEntropy
 ) -> tuple[Results, Gradients | CrossEntropy]:
     """A sum's gradients are known but for one factor, so they are made while the logits last."""
     if op.tokens.weights is not None:
         results = cross_entropy(op.replace(wanted=wanted))
         return results._replace(gradients=Gradients()), results.gradients
-    saving = op.replace(saves=True).routed
-    results = cross_entropy(op := saving if _can_save(saving) else op)
-    tokens = op.tokens._replace(totals=results.totals, softmax=results.softmax)
-    return results._replace(softmax=None), op.replace(tokens=tokens, wanted=wanted, saves=False)
+    routed = op.replace(saving=_WHOLE).routed
+    if (saving := _saving(routed, wanted)) != _WHOLE and wanted == ("x",):
+        # So is each row of x's gradient, for a factor of its own.
+        tokens = op.tokens._replace(weights=jnp.ones_like(op.tokens.labels, F32))
+        results, gradients = _forward(wanted, types, op.replace(tokens=tokens))
+        return results._replace(total=None), gradients
+    results = cross_entropy(op := routed.replace(saving=saving) if saving.ends else op)
+    tokens = op.tokens._replace(totals=results.totals)
+    backward = op.replace(tokens=tokens, wanted=wanted, saved=results.softmax)
+    return results._replace(softmax=()), backward
 
 
-def _can_save(op: CrossEntropy) -> bool:
-    """Otherwise the backward pass computes the logits again."""
-    method, size, w = op.method, op.head.size, jax.tree.leaves(op.head.w)[0]
+def _saving(op: CrossEntropy, wanted: tuple[str, ...]) -> Saving:
+    """The backward pass computes the logits again for the tokens that this leaves out."""
+    x, w = op.tokens.x, jax.tree.leaves(op.head.w)[0]
     mesh = mesh_of([jax.typeof(leaf) for leaf in jax.tree.leaves(op)])
-    is_cut = may_cut(size, explicit_spec(w)[op.head.labels.index(N) - 2], mesh, method.unit)
-    fits = method.is_fused or op.may_keep_logits
-    return fits and not op.is_bounded and not is_cut
+    split = explicit_spec(w)[op.head.labels.index(N) - 2]
+    if op.is_bounded or may_cut(op.head.size, split, mesh, op.method.unit):
+        return Saving()
+    gpu = device.local_gpu() or device.H100
+    if not (saving := Saving(op.portion_ends(wanted, gpu.is_hopper))).cuts:
+        return saving
+    for axis in reversed(range(op.batch_axes, x.ndim - 1)):
+        size = x.shape[axis]
+        if size >= PARTS and not may_cut(size, explicit_spec(x)[axis], mesh, PARTS):
+            return saving._replace(axis=axis + 1 - x.ndim)
+    return Saving()
 
 
 def _backward(
@@ -189,7 +207,8 @@ def _backward(
         tokens = saved.tokens._replace(weights=cotangents.losses)
         gradients, scale = cross_entropy(saved.replace(tokens=tokens)).gradients, None
     else:
-        gradients, scale = saved, cotangents.total
+        gradients = saved
+        scale = cotangents.losses if cotangents.total is None else cotangents.total
     op = types.op
 
     def like(gradient: jax.Array | None, primal: jax.Array | None) -> jax.Array | None:

@@ -34,6 +34,8 @@ class Labelled(NamedTuple):
     # The mesh axes that split the first labels may all move to one of the second labels, if devices
     # then receive less data.
     detour: tuple[Labels, Labels] = (), ()
+    # Some labels, each with a unit that no split may cut. Blocks have their own.
+    units: Sequence[tuple[int, int]] = ()
 
 
 class LabelledLeaf(NamedTuple):
@@ -53,7 +55,7 @@ class LabelledOperation:
 
     def __init__(self, labelled: Labelled, outputs: object) -> None:
         self.sizes: dict[int, int] = {}
-        self.units: dict[int, int] = {}
+        self.units = dict(labelled.units)
         arrays = jax.tree.leaves(outputs, lambda x: isinstance(x, Blocks))
         results = list(zip(arrays, labelled.results, strict=True))
         for x, labels in (*labelled.operands, *results):

@@ -18,9 +18,14 @@ LOSS, GRADIENT, RECIPE = 1e-4, 1e-2, 0.1
 
 
 def take_route(monkeypatch, route):
-    """Takes the "fused" route and its kernels, or the "plain" one, whatever the sizes."""
+    """Takes the "fused" route and its kernels, or the "plain" one, whatever the sizes.
+
+    "portions" is the fused route, with two portions of the softmax saved and the rest not.
+    """
+    if route == "portions":
+        monkeypatch.setattr(op.Footprint, "ends", lambda _: (5, 11))
     time = WithExponentials.time
-    monkeypatch.setattr(op, "fusing_pays", lambda *_: route == "fused")
+    monkeypatch.setattr(op, "fusing_pays", lambda *_: route != "plain")
     monkeypatch.setattr(WithExponentials, "time", lambda *args: time(*args) / 1000)
     monkeypatch.setattr(offers, "ranked", offers.ranked.__wrapped__)
     monkeypatch.setattr(op, "parts_of", planner.parts_of.__wrapped__)

@@ -10,6 +10,7 @@ import pytest
 import jaxgemm
 from jaxgemm._cuda.plan.problem import Choice
 from jaxgemm._program.loss import op
+from tests import gpus
 from tests.families import STEP_KERNELS, force
 from tests.gpu_compiler import compiled_for_gpu, needs_plugin
 from tests.layers.loss_reference import (
@@ -100,6 +101,31 @@ def test_chunks_and_slabs(route, monkeypatch, rng, reduction, budget):
     set_budget(monkeypatch, budget)
     given, labels = with_extras(rng, *arrays(rng, (700,), 128, 601))
     check(given, labels, reduction=reduction, label_smoothing=0.1, finds_argmax=True, table=True)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_a_softmax_that_is_saved_in_portions(backend, monkeypatch, rng, recipe):
+    take_route(monkeypatch, "portions")
+    set_budget(monkeypatch, 2**19)
+    given, labels = with_extras(rng, *arrays(rng, (3, 233), 128, 601, spread=1))
+    bounds = (RECIPE, RECIPE) if recipe else (LOSS, GRADIENT)
+    check(given, labels, bounds, recipe=recipe, label_smoothing=0.1, finds_argmax=True, table=True)
+
+
+def test_the_gradient_of_x_alone_is_made_in_the_forward_pass(backend, monkeypatch, rng):
+    take_route(monkeypatch, "portions")
+    given, labels = arrays(rng, (3, 50), 64, 601)
+    labels[0, :7], cotangent = -1, rng.uniform(0.5, 2, labels.shape).astype(F32)
+    wanted = expected(given, labels, cotangent)[1]["x"]
+    cotangent[0, :7] = np.inf
+
+    @jax.jit
+    def gradient(x):
+        loss = functools.partial(jaxgemm.linear_cross_entropy, w=given["w"], labels=labels)
+        return jax.vjp(loss, x)[1](cotangent)[0]
+
+    assert relative_error(gradient(given["x"]), wanted) <= GRADIENT
+    assert str(jaxgemm.explain(gradient, given["x"])).count("cross-entropy:") == 1
 
 
 def test_logits_that_are_computed_again_come_in_slabs(backend, monkeypatch, rng):
@@ -270,11 +296,11 @@ def test_bad_arguments(changes, error, text):
         jaxgemm.linear_cross_entropy(**given | changes)
 
 
-def step(**options):
+def step(moving=(0, 1), **options):
     def loss(x, table, labels):
         return jaxgemm.linear_cross_entropy(x, table.T, labels, **options).sum()
 
-    return jax.value_and_grad(loss, (0, 1))
+    return jax.value_and_grad(loss, moving)
 
 
 def types(tokens, d, size, dtype=BF16):
@@ -317,19 +343,55 @@ def test_memory_is_bounded_on_a_gpu(sizes, dtype, recipe):
 
 @needs_plugin
 @pytest.mark.parametrize(
-    ("sizes", "dtype"),
+    ("sizes", "dtype", "options"),
     [
-        ((8192, 1024, 151936), BF16),
-        ((81920, 4096, 128256), BF16),
-        ((8192, 4096, 32000), BF16),
-        ((4096, 2048, 32000), F32),
-        ((2048, 512, 20000), F32),
+        ((8192, 1024, 151936), BF16, {}),
+        ((81920, 1024, 151936), BF16, {}),
+        ((81920, 4096, 128256), BF16, {}),
+        ((8192, 4096, 32000), BF16, {"label_smoothing": 0.1}),
+        ((8184, 768, 50257), BF16, {}),
+        ((8192, 1024, 151936), BF16, {"moving": 0}),
+        ((8192, 4096, 128256), "int4_1x128", {"moving": 0}),
+        ((8192, 4096, 128256), F16, {}),
+        ((81920, 1024, 151936), BF16, {"recipe": "fp8_block"}),
+        ((8192, 4096, 128256), BF16, {"recipe": "fp8_block"}),
+        ((1024, 4096, 128256), BF16, {"recipe": "fp8_block"}),
+        ((4095, 2048, 32000), BF16, {"recipe": "mxfp8"}),
+        ((4096, 2048, 32000), F32, {}),
+        ((2048, 512, 20000), F32, {}),
     ],
 )
-def test_none_takes_two_bytes_a_logit_and_a_few_numbers_a_token(sizes, dtype):
-    tokens, _, size = sizes
-    compiled = compiled_for_gpu(step(), *types(*sizes, dtype))
+def test_none_takes_two_bytes_a_logit_and_a_few_numbers_a_token(sizes, dtype, options):
+    (tokens, _, size), is_format = sizes, isinstance(dtype, str)
+    x, table, labels = types(*sizes, BF16 if is_format else dtype)
+    table = jax.eval_shape(lambda x: jaxgemm.quantize(x, dtype), table) if is_format else table
+    compiled = compiled_for_gpu(step(**options), x, table, labels)
     assert compiled.memory_analysis().temp_size_in_bytes <= tokens * (2 * size + 80)
+
+
+@needs_plugin
+def test_none_keeps_that_bound_on_an_a100(monkeypatch):
+    gpus.pretend(monkeypatch, gpus.A100)
+    compiled = compiled_for_gpu(step(), *types(8184, 768, 50257), gpu=gpus.A100)
+    assert compiled.memory_analysis().temp_size_in_bytes <= 2 * 8184 * 50257
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("sizes", "options", "text", "products"),
+    [
+        ((8192, 1024, 151936), {}, "saving the softmax;", 1),
+        ((8192, 4096, 128256), {"recipe": "fp8_block"}, "saving the softmax;", 1),
+        ((8192, 1024, 151936), {"recipe": "fp8_block"}, "softmax of 4096 + 4096 tokens", 1),
+        ((8192, 768, 50257), {}, "saving the softmax of 5632 tokens", 2),
+        ((8192, 1024, 151936), {"moving": 0}, "with the gradients of x;", 1),
+    ],
+)
+def test_none_computes_few_logits_again(sizes, options, text, products):
+    report = str(jaxgemm.explain(step(**options), *types(*sizes)))
+    passes = report.split("cross-entropy:")[1:]
+    assert text in passes[0]
+    assert sum("a softmax's exponentials" in each for each in passes) == products
 
 
 @needs_plugin

@@ -24,7 +24,7 @@ from tests.primitives.test_export import reloaded
 from tests.reference import F32, cuda_text, normal, relative_error, to_float64
 
 
-@pytest.fixture(params=["none, fused", "sum, fused", "none, plain"])
+@pytest.fixture(params=["none, fused", "sum, fused", "none, plain", "none, portions"])
 def reduction(request, monkeypatch):
     """It also sets the route."""
     reduction, route = request.param.split(", ")

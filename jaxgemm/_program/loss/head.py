@@ -106,9 +106,8 @@ class Tokens(NamedTuple):
     labels: jax.Array  # A token that does not count has -1.
     weights: jax.Array | None = None
     is_bare: jax.Array | None = None  # See `Objective`.
-    # A backward pass has the totals of the forward pass, and perhaps its softmax.
-    totals: Totals | None = None
-    softmax: Softmax | None = None
+    totals: Totals | None = None  # A backward pass has those of the forward pass.
+    softmax: Softmax | None = None  # Only a chunk has this, once it is computed or was saved.
 
 
 class Slab(NamedTuple):

@@ -16,7 +16,8 @@ from jaxgemm._program.conversions import Quantize
 from jaxgemm._program.loss.gradients import Gradients
 from jaxgemm._program.loss.head import Head, Method, Softmax, Tokens
 from jaxgemm._program.loss.pieces import BUDGET, LEAST_BUDGET, LEAST_GPU_BUDGET, Pieces, Sizes
-from jaxgemm._program.loss.sweep import Sweep
+from jaxgemm._program.loss.saving import PARTS, Footprint, Saving
+from jaxgemm._program.loss.sweep import Portion, Sweep
 from jaxgemm._program.op import Op, Repeated, Run, parts_of, repeated, type_name
 from jaxgemm._program.product import Product
 from jaxgemm._program.softmax import Totals
@@ -47,7 +48,7 @@ class Kernels(enum.Enum):
 
 
 class Results(NamedTuple):
-    softmax: Softmax | None  # It comes first, so that a mesh's splits follow it and never move it.
+    softmax: tuple[Softmax, ...]  # It comes first, so that a mesh's splits never move it.
     losses: jax.Array
     total: jax.Array | None  # With weights, this is the weighted sum of the losses.
     totals: Totals
@@ -64,7 +65,9 @@ class CrossEntropy(Op[Results]):
     is_bounded: bool = static()
     spares_memory: bool = static()  # If not, it may take as much memory as JAX does.
     wanted: tuple[str, ...] = static(default=())  # These name the gradients to compute.
-    saves: bool = static(default=False)  # Whether the results include the softmax.
+    # A forward pass has those portions of the softmax among its results, and a backward one here.
+    saving: Saving = static(default=Saving())
+    saved: tuple[Softmax, ...] = ()
     batch_axes: int = static(default=0)
     kernels: Kernels = static(default=Kernels.NONE)
 
@@ -75,6 +78,10 @@ class CrossEntropy(Op[Results]):
     @property
     def token_count(self) -> int:
         return math.prod(self.tokens.x.shape[self.batch_axes : -1])
+
+    @property
+    def saves(self) -> bool:
+        return bool(self.saving.ends) and not self.wanted
 
     @property
     def is_large(self) -> bool:
@@ -109,12 +116,7 @@ class CrossEntropy(Op[Results]):
         objective, column = self.method.objective, typed((*tokens, 1), F32)
         largest = (column, typed(column.shape, I32)) if objective.finds_argmax else (None, None)
         totals = Totals(column, column, column if objective.label_smoothing else None, *largest)
-        matrix = typed((*tokens, self.method.padded_size(size)), F32)
-        softmax = Softmax(matrix)
-        if self.method.is_fused:
-            blocks = Quantize(matrix, FP8_ROWS, "nearest").outputs[0]
-            values = blocks if self.method.quantizes else typed(matrix.shape, BF16)
-            softmax = Softmax(values, column)
+        softmax = tuple(map(self._softmax_type, self.saving.shapes((*tokens,)) * self.saves))
         x, w = map(self._gradient_dtype, (self.tokens.x, jax.tree.leaves(self.head.w)[0]))
         every = {
             "x": typed(self.tokens.x.shape, x),
@@ -124,7 +126,31 @@ class CrossEntropy(Op[Results]):
         }
         total = None if self.tokens.weights is None else typed(batch, F32)
         gradients = Gradients(**{name: every[name] for name in self.wanted})
-        return Results(softmax if self.saves else None, column, total, totals, gradients)
+        return Results(softmax, column, total, totals, gradients)
+
+    def _softmax_type(self, tokens: tuple[int, ...]) -> Softmax:
+        matrix = typed((*tokens, self.method.padded_size(self.head.size)), F32)
+        if not self.method.is_fused:
+            return Softmax(matrix)
+        blocks = Quantize(matrix, FP8_ROWS, "nearest").outputs[0]
+        values = blocks if self.method.quantizes else typed(matrix.shape, BF16)
+        return Softmax(values, typed((*tokens, 1), F32))
+
+    def portion_ends(self, wanted: tuple[str, ...], has_kernel: bool) -> tuple[int, ...]:
+        """How this forward pass can save the softmax for those gradients, within its bound.
+
+        Without a kernel for the exponentials, their float32 logits leave no room for them.
+        """
+        method, x, w = self.method, self.tokens.x, self.head.w
+        if not (method.is_fused and has_kernel):
+            return (PARTS,) * self.may_keep_logits
+        sizes = self.token_count, x.shape[-1], self.head.size
+        if not self.spares_memory or any(map(jax.export.is_symbolic_dim, sizes)):
+            return (PARTS,)
+        dw = None if isinstance(w, Blocks) or "w" not in wanted else w.dtype
+        copies = self.replace(kernels=Kernels.EXPONENTIATING)._bytes_of_copies(dw)
+        is_wide = x.dtype != BF16 or bool(method.objective.label_smoothing)
+        return Footprint(*sizes, method.quantizes, copies, is_wide, dw.itemsize if dw else 0).ends()
 
     def __str__(self) -> str:
         text = f"cross-entropy: {type_name(self.tokens.x)} x {type_name(self.head.w)}"
@@ -132,6 +158,9 @@ class CrossEntropy(Op[Results]):
         text += ", through float32 logits" * (not self.method.is_fused)
         text += ", from the saved softmax" * self._uses_saved_softmax
         text += ", saving the softmax" * self._saves_softmax
+        if self._portions[1:]:
+            counts = (str(x.length) for x in self._portions if x.saves or x.saved)
+            text += f" of {' + '.join(counts)} tokens"
         return f"{text}; {self._pieces.chunk} tokens and {self._pieces.slab} logits at a time"
 
     def untransposed(self, operand: object, order: Labels) -> Self | None:
@@ -161,7 +190,20 @@ class CrossEntropy(Op[Results]):
 
     @property
     def _uses_saved_softmax(self) -> bool:
-        return self.tokens.softmax is not None and self.kernels is not Kernels.NONE
+        return bool(self.saved) and self.kernels is not Kernels.NONE
+
+    @property
+    def _portions(self) -> tuple[Portion, ...]:
+        shapes = self.saving.shapes(self.tokens.x.shape[self.batch_axes : -1])
+        first, portions = 0, []
+        for i, shape in enumerate(
+            shapes if self._saves_softmax or self._uses_saved_softmax else ()
+        ):
+            saved = self.saved[i] if self.saved else None
+            portions.append(Portion(first, math.prod(shape), self.saves, saved))
+            first += math.prod(shape)
+        rest = self.token_count - first
+        return (*portions, Portion(first, rest)) if rest != 0 or not portions else tuple(portions)
 
     @property
     def _pieces(self) -> Pieces:
@@ -171,8 +213,9 @@ class CrossEntropy(Op[Results]):
             dw = self._gradient_dtype(w)
         is_tight = not self.may_keep_logits or (self.spares_memory and self.kernels is Kernels.NONE)
         is_whole = self.kernels is Kernels.EXPONENTIATING or not is_tight
-        if self._uses_saved_softmax or (self._saves_softmax and is_whole):
-            return Pieces(count, size, dx, dw if dw is not None and dw.itemsize == 2 else F32, dw)
+        dw_sum, last = dw if dw is not None and dw.itemsize == 2 else F32, self._portions[-1]
+        if last.saved or (self._saves_softmax and is_whole):
+            return Pieces(max(x.length for x in self._portions), size, dx, dw_sum, dw)
         budget: float = BUDGET
         if is_tight and not self.is_bounded and not jax.export.is_symbolic_dim(n := count * size):
             # A softmax that is saved takes nearly all of the 2 bytes.
@@ -185,6 +228,8 @@ class CrossEntropy(Op[Results]):
         copies = self._bytes_of_copies(dw)
         costs = of_logit, of_feature, copies
         sizes = Sizes(count, x.shape[-1], size, budget, *costs, dx, dw, bool(self.tokens.totals))
+        if self._uses_saved_softmax:
+            return sizes._replace(tokens=last.length).in_chunks(size, copies, dw_sum)
         return sizes.in_chunks(size) if self._saves_softmax else sizes.pieces()
 
     def _bytes_of_copies(self, dw: np.dtype | None) -> int:
@@ -198,7 +243,9 @@ class CrossEntropy(Op[Results]):
             return method.dtype.itemsize + is_padded + decoded
         cast = method.dtype.itemsize * (w.dtype != method.dtype and not method.quantizes)
         padded = w.dtype.itemsize * (1 + (dw is not None)) * is_padded
-        return cast + (2 + decoded) * bool(method.recipe) + padded
+        # A recipe has two forms of the weight, or else one and a kernel's workspace for it.
+        forms = 2 + (decoded or not method.quantizes)
+        return cast + forms * bool(method.recipe) + padded
 
     def expand(self, run: Run) -> Results:
         if not self._has_work:
@@ -207,17 +254,17 @@ class CrossEntropy(Op[Results]):
             return self.routed.expand(run)
         if self.batch_axes:
             return self._for_each_batch_element(run)
-        tokens = self.tokens if self._uses_saved_softmax else self.tokens._replace(softmax=None)
-        tokens = jax.tree.map(lambda x: x.reshape(self.token_count, x.shape[-1]), tokens)
+        tokens, saved = jax.tree.map(_as_matrix, (self.tokens, self.saved))
         method = self.method._replace(spares_memory=self.spares_memory)
-        sweep = Sweep(self.head, tokens, method, self._pieces, self.wanted, self._saves_softmax)
+        portions = self.replace(saved=saved)._portions
+        sweep = Sweep(self.head, tokens, method, self._pieces, self.wanted, portions)
         totals, softmax, (dx, dw, dbias, dfactor) = sweep.over_slabs(run)
         assert totals
         losses = self.method.objective.losses(totals, tokens.is_bare)
         losses = jnp.where(tokens.labels >= 0, losses, 0)
         total = None if tokens.weights is None else (losses * tokens.weights).sum()
         dw = dw.T if dw is not None and self.head.labels == (N, K) else dw
-        if self.saves and softmax is None:  # Nothing reads these, so XLA never makes them.
+        if not softmax:  # Nothing reads these, so XLA never makes them.
             softmax = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.outputs.softmax)
         results = Results(softmax, losses, total, totals, Gradients(dx, dw, dbias, dfactor))
         return jax.tree.map(lambda x, y: x.reshape(y.shape).astype(y.dtype), results, self.outputs)
@@ -230,3 +277,7 @@ class CrossEntropy(Op[Results]):
         count = self.batch_shape[0]
         each = repeated(run, 1 if jax.export.is_symbolic_dim(count) else count)
         return lax.map(of_element, jnp.arange(count))
+
+
+def _as_matrix(x: jax.Array) -> jax.Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

@@ -124,17 +124,24 @@ def in_pieces(
     size: int,
     length: int,
     body: Callable[[Run, Index, int, Tree | None], Tree],
+    carry: Tree | None = None,
 ) -> Tree:
     """Folds `body(run, start, length, carry)` over the pieces of an axis.
 
-    The last piece, which may be shorter, comes first and gets no carry. So no sum starts as zeros.
+    The last piece, which may be shorter, comes first, so that no sum has to start as zeros.
     """
-    if size == length:
-        return body(run, 0, size, None)
+    if jax.core.min_dim(size, length) == size:
+        return body(run, 0, size, carry)
     count = (size - 1) // length
-    carry = body(run, count * length, (size - 1) % length + 1, None)
+    carry = body(run, count * length, (size - 1) % length + 1, carry)
     each = repeated(run, 1 if jax.export.is_symbolic_dim(count) else count)
-    return lax.fori_loop(0, count, lambda i, so_far: body(each, i * length, length, so_far), carry)
+
+    def step(i: jax.Array, so_far: Tree) -> Tree:
+        # XLA unrolls a loop of one step, and could then hold two pieces at once.
+        start, so_far = lax.optimization_barrier((i * length, so_far))
+        return body(each, start, length, so_far)
+
+    return lax.fori_loop(0, count, step, carry)
 
 
 def taken(whole: jax.Array, start: Index, length: int, axis: int = 0) -> jax.Array:

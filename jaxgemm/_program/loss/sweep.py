@@ -21,8 +21,17 @@ from jaxgemm._spec.formats import F32
 
 class Found(NamedTuple):
     totals: Totals | None = None
-    softmax: Softmax | None = None
+    softmax: tuple[Softmax, ...] = ()  # It has the portions that are to be saved.
     gradients: Gradients = Gradients()  # The weight's has the weight's own order of axes.
+
+
+class Portion(NamedTuple):
+    """Some consecutive tokens, whose softmax is to be saved, or was saved, or neither."""
+
+    first: int
+    length: int
+    saves: bool = False
+    saved: Softmax | None = None
 
 
 class Sweep(NamedTuple):
@@ -31,7 +40,7 @@ class Sweep(NamedTuple):
     method: Method
     pieces: Pieces
     wanted: tuple[str, ...]
-    saves: bool
+    portions: tuple[Portion, ...]  # Together they have all the tokens.
 
     @property
     def _needs_dx(self) -> bool:
@@ -46,7 +55,7 @@ class Sweep(NamedTuple):
         if not self.wanted:
             return Found(totals)
         of_gradients = self._replace(tokens=tokens._replace(totals=totals))
-        return Found(totals, None, in_pieces(run, size, width, of_gradients._add_gradients))
+        return Found(totals, (), in_pieces(run, size, width, of_gradients._add_gradients))
 
     def _add_totals(self, run: Run, start: Index, width: int, so_far: Totals | None) -> Totals:
         totals = self._over_chunks(run, start, width).totals
@@ -67,39 +76,49 @@ class Sweep(NamedTuple):
         self, run: Run, first: Index, width: int, dx_so_far: jax.Array | None = None
     ) -> Found:
         """One slab's part. Its part of the gradient of x is added to `dx_so_far`."""
-        head, axes, (count, features) = self.head, self.method.vocabulary_axes, self.tokens.x.shape
+        head, axes, features = self.head, self.method.vocabulary_axes, self.tokens.x.shape[1]
         start = first + (lax.axis_index(axes) * head.size if axes else 0)
-        uses = self.tokens.softmax is None, self._needs_dx
+        uses = not all(portion.saved for portion in self.portions), self._needs_dx
         slab = Slab.of(run, self.method, head.columns(first, width), start, *uses)
-        add_chunk = functools.partial(self._add_chunk, slab, dx_so_far)
-        totals, softmax, (dx, dw, dbias, dfactor) = in_pieces(
-            run, count, self.pieces.chunk, add_chunk
-        )
+        found, softmax, own = Found(gradients=Gradients(x=dx_so_far)), list[Softmax](), self
+        for portion in self.portions:
+            if portion.first:  # It may then use the memory of the portion before it.
+                found, tokens, saved = lax.optimization_barrier((found, own.tokens, portion.saved))
+                own, portion = own._replace(tokens=tokens), portion._replace(saved=saved)
+            add_chunk = functools.partial(own._add_chunk, slab, portion, dx_so_far is not None)
+            chunk = portion.length if portion.saved else self.pieces.chunk
+            found = in_pieces(run, portion.length, chunk, add_chunk, found)
+            softmax += found.softmax
+            found = found._replace(softmax=())
+        totals, _, (dx, dw, dbias, dfactor) = found
         sizes = {N: width, K: features}
         dw = None if dw is None else cropped(dw, [sizes[label] for label in head.labels])
         dbias = None if dbias is None else cropped(dbias, [width])
-        return Found(totals or self.tokens.totals, softmax, Gradients(dx, dw, dbias, dfactor))
+        gradients = Gradients(dx, dw, dbias, dfactor)
+        return Found(totals or self.tokens.totals, tuple(softmax), gradients)
 
     def _add_chunk(
         self,
         slab: Slab,
-        dx_of_other_slabs: jax.Array | None,
+        portion: Portion,
+        adds_to_dx: bool,
         run: Run,
-        start: Index,
+        offset: Index,
         length: int,
         so_far: Found | None,
     ) -> Found:
         count, own, slab = self.tokens.x.shape[0], self.tokens, slab._replace(run=run)
         route, axes = fused if self.method.is_fused else plain, self.method.vocabulary_axes
+        start = portion.first + offset
         own = own if length == count else jax.tree.map(lambda x: taken(x, start, length), own)
-        softmax, totals = own.softmax, own.totals
+        softmax, totals = portion.saved, own.totals
         if not softmax:
-            softmax, totals = route.softmax(slab, own, bool(self.wanted) or self.saves)
-        so_far = so_far or Found(gradients=Gradients(x=dx_of_other_slabs))
-        found = Found(
-            None if own.totals else placed(so_far.totals, totals, start, count),
-            placed(so_far.softmax, softmax, start, count) if self.saves else None,
-        )
+            softmax, totals = route.softmax(slab, own, bool(self.wanted) or portion.saves)
+        assert so_far
+        found = Found(None if own.totals else placed(so_far.totals, totals, start, count))
+        if softmax and portion.saves:
+            saved = placed(so_far.softmax or None, (softmax,), offset, portion.length)
+            found = found._replace(softmax=saved)
         if not self.wanted:
             return found
 
@@ -111,7 +130,7 @@ class Sweep(NamedTuple):
         dx, dw, dbias, dfactor = so_far.gradients
         if "w" in self.wanted:
             dw = of_logits.of_weight(own.x, self.head.labels, self.pieces.w_sum_dtype, dw)
-            if self.tokens.softmax and not self.method.quantizes:
+            if portion.saved and not self.method.quantizes:
                 # That product reads a copy of x, which can now lie where x's gradient will.
                 dw, matrix = lax.optimization_barrier((dw, of_logits.matrix))
                 of_logits = of_logits._replace(matrix=matrix)
@@ -122,7 +141,7 @@ class Sweep(NamedTuple):
         if "x" in self.wanted:
             part = part if factor is None else part * factor
             part = summed(part.astype(self.pieces.x_sum_dtype), axes)
-            if dx is not None and dx_of_other_slabs is not None:
+            if dx is not None and adds_to_dx:
                 part = _plus_rows(part, dx, start)
             dx = placed(dx, part, start, count)
         if "bias" in self.wanted:
