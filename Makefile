@@ -24,7 +24,8 @@ TOOLCHAIN_PACKAGES := import tomllib; \
 
 # initcheck does not see TMA's stores, so it would blame every copy of a result to the host. The
 # tools themselves crash at random unless launches block and modules load eagerly.
-SANITIZER_FLAGS := --check-api-memory-access no --force-blocking-launches --report-api-errors no
+SANITIZER_FLAGS := --check-api-memory-access no --force-blocking-launches --report-api-errors no \
+	--target-processes application-only
 OUR_KERNELS := --kernel-name kns=jaxgemm
 
 .PHONY: demo test benchmark sanitize lint docs wheel kernels clean

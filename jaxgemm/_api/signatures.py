@@ -96,8 +96,8 @@ def einsum_labels(
                 f"{sizes[letter]} and {size}, which must be equal or 1."
             )
     labels = [i if size == 1 and x in sizes else x for i, (x, size) in enumerate(sized)]
-    # Labels are numbered by first appearance, so that equal products share one trace.
-    number = {label: position for position, label in enumerate(dict.fromkeys(labels))}
+    # They are numbered in the alphabet's order, in which `jnp.einsum` gives XLA the summed axes.
+    number = {label: position for position, label in enumerate(sorted(set(labels), key=str))}
     numbers = map(number.__getitem__, labels)
     terms = tuple(tuple(itertools.islice(numbers, len(shape))) for shape in shapes)
     return terms, tuple(number[label] for label in out)

@@ -58,6 +58,11 @@ def positions(labels: Sequence[int], within: Sequence[int]) -> tuple[int, ...]:
     return tuple(within.index(label) for label in labels)
 
 
+def are_adjacent(labels: Labels, within: Labels) -> bool:
+    places = positions(labels, within)
+    return not places or max(places) - min(places) < len(places)
+
+
 def dot_general_order(lhs: Labels, rhs: Labels, shared: Labels) -> Labels:
     """The labels of `lax.dot_general`'s result."""
     return shared + tuple(label for label in lhs + rhs if (label in lhs) != (label in rhs))

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -157,6 +158,9 @@ def test_what_is_left_to_xla_is_rounded_only_once(rng, case, dtype):
         ("bm,bn->bmn", {"b": 2000, "m": 96, "n": 192}, Spelling.DOT),
         ("bmk,bkn->bmn", {"b": 7000, "m": 48, "k": 32, "n": 32}, Spelling.DOT),
         ("tk,tn->kn", {"t": 32, "k": 2048, "n": 7168}, Spelling.DOT),
+        ("kt,kn->tn", {"t": 2, "k": 16384, "n": 4096}, Spelling.DOT),
+        ("cbda,acd->bc", {"a": 4096, "b": 5, "c": 16, "d": 48}, Spelling.DOT),
+        ("adc,bac->bd", {"a": 12, "b": 4096, "c": 512, "d": 1024}, Spelling.DOT),
         ("k,kn->n", {"k": 4096, "n": 14336}, None),
         ("mk,kn->mn", {"m": 16, "k": 4096, "n": 4096}, None),
         ("bmk,bkn->bmn", {"b": 30000, "m": 20, "k": 24, "n": 12}, None),
@@ -167,6 +171,21 @@ def test_explain_says_what_is_left_to_xla(subscripts, sizes, spelling):
     report = str(jaxgemm.explain(einsum_of(case), *case.types))
     assert (spelling.value if spelling else "kernel: sm") in report
     assert bool(custom_calls(cuda_text(einsum_of(case), *case.types))) == (spelling is None)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("subscripts", "sizes", "is_jaxs"),
+    [
+        ("cabe,edab->dc", {"a": 192, "b": 5, "c": 32, "d": 64, "e": 192}, True),
+        ("cba,ab->c", {"a": 384, "b": 512, "c": 128}, False),
+    ],
+)
+def test_xla_gets_jaxs_own_dot_unless_that_would_copy_a_large_operand(subscripts, sizes, is_jaxs):
+    case = Case(subscripts, sizes, BF16)
+    texts = (cuda_text(f, *case.types) for f in (einsum_of(case), partial(jnp.einsum, subscripts)))
+    ours, jaxs = (re.findall(r"contracting_dims = (.*?\]) x", text) for text in texts)
+    assert len(ours) == 1 and (ours == jaxs) == is_jaxs
 
 
 @pytest.mark.hopper

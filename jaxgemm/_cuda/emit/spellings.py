@@ -13,7 +13,7 @@ from jax import lax
 from jaxgemm._arrays.epilogue import accumulator_dtype
 from jaxgemm._cuda.families.memory_bound import Spelling
 from jaxgemm._program.product import Product
-from jaxgemm._spec.axes import Labels, dot_general_order, positions
+from jaxgemm._spec.axes import Labels, are_adjacent, dot_general_order, positions
 
 
 class _Labelled(NamedTuple):
@@ -48,12 +48,14 @@ def spelled_out(op: Product, spelling: Spelling) -> jax.Array:
 
 
 def _dot(op: Product, a: _Labelled, b: _Labelled) -> _Labelled:
-    """It is the dot that `jnp.einsum` makes, but that K has the larger operand's order."""
+    """It is the dot that `jnp.einsum` makes, unless another order of K spares a large copy."""
     shared = op.axes.shared
     if dot_general_order(a.labels, b.labels, shared) != op.out_labels:
         a, b = b, a
-    larger = max(a, b, key=lambda x: x.array.size)
+    smaller, larger = sorted((a, b), key=lambda x: x.array.size)
     summed = tuple(label for label in larger.labels if label not in op.out_labels)
+    if larger.array.size < 2 * smaller.array.size or not are_adjacent(summed, larger.labels):
+        summed = tuple(sorted(summed))
     numbers = tuple((positions(x, a.labels), positions(x, b.labels)) for x in (summed, shared))
     dtype = accumulator_dtype(a.array.dtype) if op.epilogue.or_none() else op.dtype
     out = lax.dot_general(a.array, b.array, (numbers[0], numbers[1]), op.precision, dtype)

@@ -14,19 +14,20 @@ from typing import NamedTuple
 
 from jaxgemm._arrays.epilogue import accumulator_dtype
 from jaxgemm._cuda.device import Gpu
+from jaxgemm._cuda.families.xla import peak_time
 from jaxgemm._cuda.families.xla_dot import dot_time
 from jaxgemm._cuda.plan.costs import fitted_costs, streaming_time
 from jaxgemm._cuda.plan.gemm import Gemm, Tensor
 from jaxgemm._cuda.plan.launch import is_aligned
 from jaxgemm._cuda.plan.layout import copied_for_a_dot
-from jaxgemm._spec.axes import Labels
+from jaxgemm._spec.axes import Labels, are_adjacent
 from jaxgemm._spec.formats import F32, F64
 
 _LEAST_BYTES = 16e6  # With fewer, a launch takes much of the time, and these prices say little.
 _MOST_ELEMENTS = 2**30  # With more, XLA may need 64-bit indices, which were not measured.
 _TINY_SIDE, _MANY_MATRICES = 4, 1024
-_SHORT_SIDE, _LAYER_SIDE = 32, 256
-_LONG_RUN_BYTES = 64
+_SHORT_SIDE, _LAYER_SIDE, _LONG_SIDE = 32, 256, 512
+_LONG_RUN_BYTES = 32
 _READ_EFFICIENCY = 0.95
 _DOT_MARGIN = 0.93  # Where memory sets the pace, our own predictions are often low by this much.
 # XLA may fuse a transposition into a neighbour, or read its result back from L2.
@@ -39,7 +40,6 @@ _FEW_OUTPUTS = 8
 # Where a matrix's operands have fewer elements than the first, XLA's float32 dot is a plain loop.
 # Below the second, XLA itself turns a product with a vector into a multiply-and-sum.
 _LOOPS_BELOW, _SUMS_BELOW = 100, 1e7
-_FEW_TERMS = 5  # XLA unrolls so short a sum, and so can run it in any order at the speed of memory.
 _LOOP_RATE = 1550  # In a microsecond an SM makes so many elements of such a loop's result.
 
 
@@ -82,13 +82,15 @@ def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
         looping = math.prod(gemm.out.shape) / gpu.sm_count / _LOOP_RATE
         return XlaOffer(Spelling.DOT, max(reading, looping) + copies)
     is_thin = min(sides) <= _LAYER_SIDE
-    # On one large matrix the kernels are only level with cuBLAS, so they must save a copy to gain.
-    if not (is_thin or dtype == F64 or (copied and gemm.batch_size == 1)):
+    # On large matrices the kernels are only level with cuBLAS, so they must save a copy to gain.
+    is_large = gemm.batch_size == 1 or max(sides) > _LONG_SIDE
+    if not (is_thin or dtype == F64 or (copied and is_large)):
         return None
     in_place = (x for x in gemm.tensors if _is_large(x, gemm) and x not in copied)
     if any(_has_awkward_rows(x, gemm) for x in in_place):
         return None
-    time = dot_time(gemm, gpu, fitted_costs())
+    is_fitted = is_thin or dtype == F64
+    time = dot_time(gemm, gpu, fitted_costs()) if is_fitted else peak_time(gemm, gpu)
     time = reading if time < _NEAR_A_READ * reading else time
     margin = (_DOT_MARGIN if is_thin else 1) * (_COPYING_MARGIN if copied else 1)
     return XlaOffer(Spelling.DOT, (time + copies) * margin)
@@ -99,35 +101,16 @@ def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer:
     largest, crossing = _largest(gemm), _crossing(gemm)
     summed = _in_order(largest, gemm.axes.summed)
     copies = sum(streaming_time(gpu, 2 * x.bytes) for x in crossing if x is not gemm.out)
+    # How XLA lays out its own multiply-and-sum is hard to foresee, so that counts as one read.
     sums = _operand_elements(gemm) < _SUMS_BELOW or gemm.rows == gemm.cols
-    copied = [x for x in copied_for_a_dot(gemm, batch_anywhere=sums) if _is_large(x, gemm)]
-    if gemm.rows == gemm.cols:  # Both operands are as large, so it is no matter which is copied.
-        is_direct = True
-    elif sums:  # XLA's own sum may follow a small array's order, and transpose the large one.
-        is_simple = not copied and len(summed) == 1 and gemm.out not in crossing
-        is_simple |= _have_one_order(gemm.a, gemm.b) or _sums_long_rows(largest, gemm)
-        is_direct = is_simple or gemm.depth <= _FEW_TERMS
-    else:
-        is_direct = (gemm.depth > _SHORT_SIDE and not copied) or _has_split_rows(largest, gemm)
-    if is_direct:
+    copies_none = not any(_is_large(x, gemm) for x in copied_for_a_dot(gemm))
+    if sums or (gemm.depth >= _SHORT_SIDE and copies_none) or _has_split_rows(largest, gemm):
         is_slow = not sums and math.prod(gemm.out.shape) < _FEW_OUTPUTS
         time = reading * (2 if is_slow else _DOT_MARGIN) + copies
         return XlaOffer(Spelling.DOT, time * (_COPYING_MARGIN if copies else 1))
-    labels = _in_order(largest, largest.labels)
-    lies_apart = labels.index(summed[-1]) - labels.index(summed[0]) >= len(summed)
+    lies_apart = not are_adjacent(summed, _in_order(largest, largest.labels))
     factor = _HALF_SUM_FACTORS[lies_apart] if largest.dtype.itemsize == 2 else _SUM_FACTOR
     return XlaOffer(Spelling.SUM, factor * reading + copies)
-
-
-def _have_one_order(a: Tensor, b: Tensor) -> bool:
-    return _in_order(a, b.labels) == _in_order(b, a.labels)
-
-
-def _sums_long_rows(x: Tensor, gemm: Gemm) -> bool:
-    """Whether its contiguous axis is long and summed, and both operands sum in one order."""
-    last, summed = _in_order(x, x.labels)[-1], gemm.axes.summed
-    is_alike = _in_order(gemm.a, summed) == _in_order(gemm.b, summed)
-    return is_alike and last in summed and x.sizes[last] > _SHORT_SIDE
 
 
 def _has_awkward_rows(x: Tensor, gemm: Gemm) -> bool:
@@ -151,7 +134,10 @@ def _is_a_layer(gemm: Gemm) -> bool:
     width = (1, *_long_sizes(gemm.out))[-1]
     is_wide = gemm.batch_size == 1 and min(gemm.depth, width) >= _LAYER_SIDE
     is_weight = _largest(gemm) is not gemm.out and len(_long_sizes(_largest(gemm))) == 2
-    return is_wide and is_weight and gemm.a.dtype.itemsize == 2 and not copied_for_a_dot(gemm)
+    tokens = min(gemm.a, gemm.b, key=lambda x: x.bytes)
+    has_rows = {*_in_order(tokens, tokens.labels)[-1:]} <= {*gemm.axes.summed}
+    is_half = gemm.a.dtype.itemsize == 2
+    return is_wide and is_weight and has_rows and is_half and not copied_for_a_dot(gemm)
 
 
 def _in_order(x: Tensor, labels: Labels) -> Labels:

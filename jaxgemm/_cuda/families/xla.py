@@ -46,16 +46,22 @@ def time_to_beat(gemm: Gemm, gpu: Gpu) -> float:
     """
     highest, dtypes = is_highest(gemm.precision), {gemm.a.dtype, gemm.b.dtype}
     has_model = gpu.is_hopper or (highest and gpu.compute_capability == (8, 0))
-    rate = _ON_CUDA_CORES if highest else _IN_COMPLEX_TF32 if gemm.is_complex else _IN_TF32
     if gemm.symmetry and gemm.a.dtype in _IN_OTHER_TYPES:
-        has_model, rate = gpu.is_hopper, _IN_OTHER_TYPES[gemm.a.dtype]
+        has_model = gpu.is_hopper
     else:
         has_model &= dtypes <= {*PRICED}
     if not has_model:
         return 0
-    terms = gemm.batch_size * gemm.rows * gemm.cols * gemm.depth * (4 if gemm.is_complex else 1)
-    time = terms / gpu.sm_count / rate
+    time = peak_time(gemm, gpu)
     return time / _MARGIN if time >= _LEAST_PRICED_MICROSECONDS else 0
+
+
+def peak_time(gemm: Gemm, gpu: Gpu) -> float:
+    """cuBLAS's microseconds at its best rate."""
+    rate = _IN_COMPLEX_TF32 if gemm.is_complex else _IN_TF32
+    rate = _IN_OTHER_TYPES.get(gemm.a.dtype, _ON_CUDA_CORES if is_highest(gemm.precision) else rate)
+    terms = gemm.batch_size * gemm.rows * gemm.cols * gemm.depth * (4 if gemm.is_complex else 1)
+    return terms / gpu.sm_count / rate
 
 
 def why_xla_is_quicker(offer: Offer, gpu: Gpu) -> str | None:

@@ -86,7 +86,7 @@ def folds(gemm: Gemm) -> Iterator[Gemm]:
             yield form
 
 
-def copied_for_a_dot(gemm: Gemm, batch_anywhere: bool = False) -> list[Tensor]:
+def copied_for_a_dot(gemm: Gemm) -> list[Tensor]:
     """The least that XLA transposes for its dot.
 
     M, N and K must each merge into one axis, and no batch axis may be contiguous. The dot's result
@@ -104,7 +104,7 @@ def copied_for_a_dot(gemm: Gemm, batch_anywhere: bool = False) -> list[Tensor]:
         groups = _merge(tensors, kept, [])
         counts = (sum(group[0] not in labels for group in groups) for labels in tensors.values())
         ends = {tensors[name][-1] for name in kept if tensors[name][1:]}
-        return max(counts) <= 1 and (batch_anywhere or ends.isdisjoint(gemm.axes.shared))
+        return max(counts) <= 1 and ends.isdisjoint(gemm.axes.shared)
 
     fitting = filter(fits, _subsets(list(tensors)))
     copies = ([x for name, x in arrays.items() if name not in kept] for kept in fitting)
