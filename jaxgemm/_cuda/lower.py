@@ -4,6 +4,7 @@ import contextvars
 import functools
 import os
 import warnings
+from typing import cast
 
 from jaxgemm._arrays.node import types_of
 from jaxgemm._cuda import device, planner
@@ -11,7 +12,7 @@ from jaxgemm._cuda.emit.plan import emit
 from jaxgemm._cuda.offers import Pick
 from jaxgemm._cuda.plan.table import kernels
 from jaxgemm._cuda.tuning import search, timing
-from jaxgemm._program.op import Op, Result, Run, parts_of
+from jaxgemm._program.op import AnOp, Op, Result, Run, parts_of
 from jaxgemm._program.product import Product
 
 # While this holds a list, the plan of each Op that is lowered joins it, and nothing is tuned.
@@ -28,6 +29,11 @@ def run(op: Op[Result], gpu: device.Gpu) -> Result:
     if (listener := lowered.get()) is not None:
         listener.append(plan)
     return emit(plan, op, gpu)
+
+
+def as_planned(op: AnOp) -> AnOp:
+    """The Op's types, in the form that the GPU that functions are being lowered for runs."""
+    return cast(AnOp, planner.plan(types_of(op), device.lowering_target()).op)
 
 
 def is_one_call(op: Op) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxgemm._arrays.meshes import mesh_of, unmarked, varying_alike, with_partit
 from jaxgemm._arrays.node import Tree
 from jaxgemm._cuda import lower
 from jaxgemm._primitives import prologues, transposes
-from jaxgemm._program.op import Op, Run, in_plain_jax
+from jaxgemm._program.op import AnOp, Op, Run, in_plain_jax
 from jaxgemm._program.product import Product
 from jaxgemm._sharding.partitioning import Partitioned
 from jaxgemm._sharding.shard import Shard
@@ -32,7 +32,6 @@ NOT_DIFFERENTIABLE = (
     "through quantization, use `jaxgemm.quantized_dot_general(recipe)` on the dense arrays."
 )
 
-AnOp = TypeVar("AnOp", bound=Op)
 Sharding = NamedSharding | None  # Only Explicit mesh axes show in it.
 Context = mlir.LoweringRuleContext
 

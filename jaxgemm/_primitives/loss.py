@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxgemm._arrays.blocks import Blocks
 from jaxgemm._arrays.epilogue import Epilogue
 from jaxgemm._arrays.meshes import explicit_spec, may_cut, mesh_of, sharding_like
-from jaxgemm._cuda import device
+from jaxgemm._cuda import lower
 from jaxgemm._primitives.bilinear import jvp_of
 from jaxgemm._primitives.define import Labelled, Operation, Sharding, ToFront, is_mapped, labelled
 from jaxgemm._program.loss.gradients import Gradients
@@ -190,8 +190,7 @@ def _saving(op: CrossEntropy, wanted: tuple[str, ...]) -> Saving:
     split = explicit_spec(w)[op.head.labels.index(N) - 2]
     if op.is_bounded or may_cut(op.head.size, split, mesh, op.method.unit):
         return Saving()
-    gpu = device.local_gpu() or device.H100
-    if not (saving := Saving(op.portion_ends(wanted, gpu.is_hopper))).cuts:
+    if not (saving := Saving(op.portion_ends(wanted, lower.as_planned))).cuts:
         return saving
     for axis in reversed(range(op.batch_axes, x.ndim - 1)):
         size = x.shape[axis]

@@ -12,6 +12,7 @@ from jaxgemm._arrays.node import Node, static, types_of
 from jaxgemm._spec.axes import Labels
 
 Result = TypeVar("Result")
+AnOp = TypeVar("AnOp", bound="Op")
 Outputs = tuple[Any, ...]  # Arrays, or Blocks where the Op quantizes.
 
 

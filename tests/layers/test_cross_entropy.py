@@ -106,7 +106,6 @@ def test_chunks_and_slabs(route, monkeypatch, rng, reduction, budget):
 @pytest.mark.parametrize("recipe", [None, "fp8_block"])
 def test_a_softmax_that_is_saved_in_portions(backend, monkeypatch, rng, recipe):
     take_route(monkeypatch, "portions")
-    set_budget(monkeypatch, 2**19)
     given, labels = with_extras(rng, *arrays(rng, (3, 233), 128, 601, spread=1))
     bounds = (RECIPE, RECIPE) if recipe else (LOSS, GRADIENT)
     check(given, labels, bounds, recipe=recipe, label_smoothing=0.1, finds_argmax=True, table=True)

@@ -136,19 +136,21 @@ class CrossEntropy(Op[Results]):
         values = blocks if self.method.quantizes else typed(matrix.shape, BF16)
         return Softmax(values, typed((*tokens, 1), F32))
 
-    def portion_ends(self, wanted: tuple[str, ...], has_kernel: bool) -> tuple[int, ...]:
-        """How this forward pass can save the softmax for those gradients, within its bound.
-
-        Without a kernel for the exponentials, their float32 logits leave no room for them.
-        """
+    def portion_ends(
+        self, wanted: tuple[str, ...], as_planned: Callable[[Self], Self]
+    ) -> tuple[int, ...]:
+        """How this forward pass can save the softmax for those gradients, within its bound."""
         method, x, w = self.method, self.tokens.x, self.head.w
-        if not (method.is_fused and has_kernel):
+        if not method.is_fused:
             return (PARTS,) * self.may_keep_logits
         sizes = self.token_count, x.shape[-1], self.head.size
         if not self.spares_memory or any(map(jax.export.is_symbolic_dim, sizes)):
             return (PARTS,)
+        # Without a kernel for the exponentials, their float32 logits leave no room for them.
+        if (planned := as_planned(self)).kernels is not Kernels.EXPONENTIATING:
+            return (PARTS,) * self.may_keep_logits
         dw = None if isinstance(w, Blocks) or "w" not in wanted else w.dtype
-        copies = self.replace(kernels=Kernels.EXPONENTIATING)._bytes_of_copies(dw)
+        copies = planned._bytes_of_copies(dw)
         is_wide = x.dtype != BF16 or bool(method.objective.label_smoothing)
         return Footprint(*sizes, method.quantizes, copies, is_wide, dw.itemsize if dw else 0).ends()
 
