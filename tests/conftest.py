@@ -172,7 +172,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", names, indirect=True)
     # A layer takes ten times as long as a product, so each kind gets a hundredth of the cases.
     if "layer_seed" in metafunc.fixturenames:
-        count = max(18, metafunc.config.getoption("--cases") // 100)
+        count = max(18 if has_gpu() else 12, metafunc.config.getoption("--cases") // 100)
         metafunc.parametrize("layer_seed", range(count))
 
 

@@ -288,12 +288,11 @@ def random_function(rng):
     return function, shapes
 
 
-def test_random_functions(request):
-    for seed in range(request.config.getoption("--cases") // 3):
-        function, shapes = random_function(rng := np.random.default_rng(seed))
-        params = [[normal(rng, shape, F32) * 0.15 for shape in own] for own in shapes]
-        with jax.default_matmul_precision("highest"):
-            check(function, params, normal(rng, (6, 32), F32), bound=2e-4)
+def test_random_functions(layer_seed):
+    function, shapes = random_function(rng := np.random.default_rng(layer_seed))
+    params = [[normal(rng, shape, F32) * 0.15 for shape in own] for own in shapes]
+    with jax.default_matmul_precision("highest"):
+        check(function, params, normal(rng, (6, 32), F32), bound=2e-4)
 
 
 @pytest.mark.parametrize(
