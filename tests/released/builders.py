@@ -362,20 +362,22 @@ def loss_with_accuracy(kernel):
     return Case(jaxgemm.accelerate(plain), reference, (w, x, labels), 1e-4, None, (kernel,))
 
 
-def decoding(kind, has_bias):
-    """A projection, its residual, a norm and another projection, which `accelerate` chains."""
+def decoding(kind, has_bias, widths=(136,)):
+    """A projection, its residual, a norm and more projections, which `accelerate` chains."""
+    count = 1 + len(widths)
 
     def model(weights, x, *terms, xp=jnp):
         x = x + x @ weights[0].T
         wide = x.astype(jnp.promote_types(x.dtype, F32))
-        return x, layers.norm(wide, *terms, xp=xp).astype(x.dtype) @ weights[1].T
+        normal = layers.norm(wide, *terms, xp=xp).astype(x.dtype)
+        return x, *(normal @ w.T for w in weights[1:])
 
-    def function(first, second, *rest):
-        return jaxgemm.accelerate(model)((first, second), *rest)
+    def function(*operands):
+        return jaxgemm.accelerate(model)(operands[:count], *operands[count:])
 
-    def reference(first, second, *rest):
-        return model((first, second), *rest, xp=np)
+    def reference(*operands):
+        return model(operands[:count], *operands[count:], xp=np)
 
-    weights = (operand(kind, rows, 1024)._replace(exponents=-4) for rows in (1024, 136))
+    weights = (operand(kind, rows, 1024)._replace(exponents=-4) for rows in (1024, *widths))
     specs = *weights, Dense(BF16, (3, 1024)), *[Dense(BF16, (1024,))] * (1 + has_bias)
     return Case(function, reference, specs, 1e-2)

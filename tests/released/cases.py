@@ -523,6 +523,7 @@ LAYERS |= {  # Since 0.3.0.
     "loss_fp8_capped": loss("fp8_block_exponentiating_128x128", softcap=3.0, **FP8),
     "decoding_rms_norm": decoding(INT4, has_bias=False),
     "decoding_layer_norm": decoding(scaled("mxfp4", layout=2), has_bias=True),
+    "decoding_side_by_side": decoding(INT4, has_bias=False, widths=(256, 128, 128)),
 }
 
 EXPORTS = {
