@@ -23,7 +23,8 @@ TOOLCHAIN_PACKAGES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["tool"]["scikit-build"]["build"]["requires"])
 
 # initcheck does not see TMA's stores, so it would blame every copy of a result to the host. The
-# tools themselves crash at random unless launches block and modules load eagerly.
+# tools themselves crash or hang at random unless launches block, modules load eagerly, and they
+# leave alone the compilers that XLA starts.
 SANITIZER_FLAGS := --check-api-memory-access no --force-blocking-launches --report-api-errors no \
 	--target-processes application-only
 OUR_KERNELS := --kernel-name kns=jaxgemm

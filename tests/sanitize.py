@@ -146,11 +146,10 @@ def split_complex(x, w):
 
 def unaligned(x, w):
     """Every kind of operand, ending in the middle of a word."""
-    names = "sm90_vector_1x8", "sm90_light_64x64", "sm80_small_16x16", "sm90_half_64x64"
-    pairs = [(w, name) for name in names]
+    names = ["sm90_vector_1x8", "sm90_light_64x64", "sm90_half_64x64"]
     # initcheck counts the zeros that fill a short cp.async as bytes read.
-    if not IS_INITCHECK:
-        pairs.append((w, "sm90_half_skewed_16x64"))
+    names += ["sm80_small_16x16"] * (not IS_INITCHECK)
+    pairs = [(w, name) for name in names + ["sm90_half_skewed_16x64"] * (not IS_INITCHECK)]
     for format in ("mxfp4", "fp8_1x128"):
         pairs += [(jaxgemm.quantize(w.T, format).mT, name) for name in names]
     return [jaxgemm.matmul(x, b, kernel=name) for b, name in pairs]
