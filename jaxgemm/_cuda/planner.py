@@ -29,6 +29,8 @@ _CHAIN_MICROSECONDS, _LINK_MICROSECONDS = 2, 0.6
 # Predictions are off by up to this much, and a pass by XLA is priced at the speed of memory. So
 # a product leaves all its steps unfused only if that is predicted to win by more.
 _UNFUSED_MARGIN = 1.1
+# The einsum kernel's price is the least sure, and it must not be slower than JAX's own dot.
+_EINSUM_MARGIN = 1.12
 
 
 class Plan(NamedTuple):
@@ -113,7 +115,8 @@ def _rivals(op: Product, gemm: Gemm, gpu: Gpu, to_beat: float) -> Iterator[Plan]
     if xla := xla_offer(gemm, gpu):
         work = Work(f"{_BY_XLA} {xla.spelling.value}", xla.microseconds)
         yield Plan(op, (work,), spelling=xla.spelling)
-        to_beat = min(to_beat, xla.microseconds)
+        margin = _EINSUM_MARGIN if xla.spelling is Spelling.DOT else 1
+        to_beat = min(to_beat, xla.microseconds / margin)
     if einsum := einsum_offer(gemm, gpu, to_beat):
         yield Plan(op, einsum.work, einsum=einsum)
 

@@ -78,7 +78,7 @@ def _dense(op: Product, out_sharding: object) -> Outputs:
         lower.check_kernel(op.with_operands(lhs, rhs))
     params = {x: getattr(op, x) for x in ("axes", "dtype", "precision", "kernel", "coarse_scales")}
     params |= {} if op.rounded_to is None else {"rounded_to": op.rounded_to}
-    params |= {"yields": True} if op.yields else {}
+    params |= {flag: True for flag in ("yields", "is_gradient") if getattr(op, flag)}
     params |= {"symmetry": op.symmetry} if op.symmetry else {}
     return plain(lhs, rhs, *filter(None, [op.epilogue.or_none()]), out_sharding=sharding, **params)
 
@@ -152,7 +152,8 @@ def _transpose(op: Product, cotangent: jax.Array) -> Iterator[tuple[object, jax.
         factors = gradient_operands(cotangent, other, dtype, op.precision)
         gradient = Product.of(*factors, Axes(axes.out, axes.rhs, axes.lhs), dtype, op.precision)
         alpha = jax.tree.map(lambda x: x.astype(accumulator_dtype(dtype)), alpha or Epilogue())
-        yield own, bind(gradient.with_epilogue(alpha, yields=op.yields), sharding)[0]
+        gradient = gradient.with_epilogue(alpha, yields=op.yields, is_gradient=True)
+        yield own, bind(gradient, sharding)[0]
 
 
 def _batch_block(to_front: ToFront, op: Product | Chain, dims: Any, sharding: Sharding) -> object:

@@ -57,10 +57,10 @@ class Product(Op[Outputs]):
     coarse_scales: bool = static(default=False)
     # This is the final dtype, where `dtype` is wider only for the sake of what follows.
     rounded_to: np.dtype | None = static(default=None)
-    yields: bool = static(
-        default=False
-    )  # It was JAX's, and goes back to XLA where that is quicker.
+    # It was JAX's, and goes back to XLA where that is quicker.
+    yields: bool = static(default=False)
     spares_c: bool = static(default=False)  # Nothing else needs the Epilogue's `c`.
+    is_gradient: bool = static(default=False)  # Its input is a cotangent. Only XLA's dot minds.
     spares_memory: bool = static(default=False)  # Its caller's bound has no room for a workspace.
     symmetry: Symmetry | None = static(default=None)  # It goes with no steps and no groups.
     # Whether it multiplies by the conjugate of each operand. Only a lowering rule sets this.

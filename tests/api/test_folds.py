@@ -2,7 +2,6 @@
 
 import functools
 import re
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -34,14 +33,7 @@ def einsum_of(case):
     return functools.partial(jaxgemm.einsum, case.subscripts, precision=case.precision)
 
 
-@pytest.mark.parametrize("seed", range(100, 115))
-def test_every_fold_gives_the_product_and_its_gradients(backend, monkeypatch, rng, seed):
-    def one_fold(gemm):
-        found = list(layout.folds(gemm))
-        return [found[-1 - seed // 5 % len(found)]]
-
-    monkeypatch.setattr(offers, "folds", one_fold)
-    case = drawn(seed, sides=(2, 3, 5, 8, 12, 16))
+def check_with_gradients(case, rng):
     (a, b), cotangent = case.operands(rng), rng.standard_normal(case.shapes[2]).astype(case.dtype)
 
     def with_gradients(a, b, cotangent):
@@ -58,6 +50,17 @@ def test_every_fold_gives_the_product_and_its_gradients(backend, monkeypatch, rn
     )
     for result, (subscripts, *operands) in zip(results, products, strict=True):
         assert_close(result, np.einsum(subscripts, *map(to_float64, operands)), case.bound)
+
+
+@pytest.mark.parametrize("seed", range(100, 115))
+def test_every_fold_gives_the_product_and_its_gradients(backend, monkeypatch, rng, seed):
+    def one_fold(gemm):
+        found = list(layout.folds(gemm))
+        return [found[-1 - seed // 5 % len(found)]]
+
+    monkeypatch.setattr(offers, "folds", one_fold)
+    case = drawn(seed, sides=(2, 3, 5, 8, 12, 16))
+    check_with_gradients(case, rng)
 
 
 @pytest.mark.gpu
@@ -108,14 +111,12 @@ def test_every_way_to_call_a_batch_has_the_same_plan():
 
 @pytest.mark.parametrize("spelling", Spelling, ids=lambda x: x.name)
 @pytest.mark.parametrize("seed", range(300, 305))
-def test_each_spelling_for_xla_is_the_product(backend, monkeypatch, rng, seed, spelling):
+def test_each_spelling_gives_the_product_and_gradients(backend, monkeypatch, rng, seed, spelling):
     monkeypatch.setattr(planner, "xla_offer", lambda gemm, gpu: XlaOffer(spelling, -1))
     case = drawn(seed, sides=(1, 2, 3, 5, 8), most=2e4)
     if spelling is Spelling.DOT and backend == "emulated" and case.dtype == BF16:
         case = case._replace(dtype=F16)  # The CPU has no such dot for some layouts.
-    operands = case.operands(rng)
-    with jax.enable_x64(case.dtype == np.float64):
-        assert_close(jax.jit(einsum_of(case))(*operands), case.expected(*operands), case.bound)
+    check_with_gradients(case, rng)
 
 
 def test_tiny_matrices_keep_their_epilogue_and_sum_in_float32(backend, rng):
@@ -183,9 +184,25 @@ def test_explain_says_what_is_left_to_xla(subscripts, sizes, spelling):
 )
 def test_xla_gets_jaxs_own_dot_unless_that_would_copy_a_large_operand(subscripts, sizes, is_jaxs):
     case = Case(subscripts, sizes, BF16)
-    texts = (cuda_text(f, *case.types) for f in (einsum_of(case), partial(jnp.einsum, subscripts)))
+    texts = (
+        cuda_text(f, *case.types)
+        for f in (einsum_of(case), functools.partial(jnp.einsum, subscripts))
+    )
     ours, jaxs = (re.findall(r"contracting_dims = (.*?\]) x", text) for text in texts)
     assert len(ours) == 1 and (ours == jaxs) == is_jaxs
+
+
+@pytest.mark.hopper
+def test_xla_gets_jaxs_own_dots_for_the_gradients_too():
+    case = Case("acd,cdbea->bce", {"a": 20, "b": 4, "c": 256, "d": 32, "e": 48}, BF16)
+
+    def dots(einsum):
+        cotangent = jax.eval_shape(einsum, *case.types)
+        text = cuda_text(lambda a, b, g: jax.vjp(einsum, a, b)[1](g), *case.types, cotangent)
+        return sorted(re.findall(r"dot_general .*?, (batching_dims.*)", text))
+
+    assert len(ours := dots(einsum_of(case))) == 2
+    assert ours == dots(functools.partial(jnp.einsum, "acd,cdbea->bce"))
 
 
 @pytest.mark.hopper

@@ -48,14 +48,21 @@ def spelled_out(op: Product, spelling: Spelling) -> jax.Array:
 
 
 def _dot(op: Product, a: _Labelled, b: _Labelled) -> _Labelled:
-    """It is the dot that `jnp.einsum` makes, unless another order of K spares a large copy."""
-    shared = op.axes.shared
-    if dot_general_order(a.labels, b.labels, shared) != op.out_labels:
+    """It is the dot that JAX would make, unless another order of K spares a large copy."""
+    shared, usual = op.axes.shared, tuple(sorted(op.axes.summed))
+    if op.is_gradient:
+        # JAX first gives the cotangent's axes the order that they have in the operands.
+        usual = tuple(label for label in b.labels if label not in op.out_labels)
+        own = tuple(label for label in op.out_labels if label not in b.labels)
+        shared = tuple(label for label in a.labels if label in shared)
+        order = a.labels if a.labels == shared + usual + own else shared + own + usual
+        a = _Labelled(a.array.transpose(positions(order, a.labels)), order)
+    elif dot_general_order(a.labels, b.labels, shared) != op.out_labels:
         a, b = b, a
-    smaller, larger = sorted((a, b), key=lambda x: x.array.size)
-    summed = tuple(label for label in larger.labels if label not in op.out_labels)
-    if larger.array.size < 2 * smaller.array.size or not are_adjacent(summed, larger.labels):
-        summed = tuple(sorted(summed))
+    stored = (op.lhs.size, op.axes.lhs), (op.rhs.size, op.axes.rhs)
+    (least, _), (most, larger) = sorted(stored)
+    summed = tuple(label for label in larger if label not in op.out_labels)
+    summed = summed if most >= 2 * least and are_adjacent(summed, larger) else usual
     numbers = tuple((positions(x, a.labels), positions(x, b.labels)) for x in (summed, shared))
     dtype = accumulator_dtype(a.array.dtype) if op.epilogue.or_none() else op.dtype
     out = lax.dot_general(a.array, b.array, (numbers[0], numbers[1]), op.precision, dtype)

@@ -71,8 +71,8 @@ def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
     if is_tiny:
         spelling = Spelling.UNROLLED if min(sides) > 1 else Spelling.SUM
         return XlaOffer(spelling, reading) if not _crossing(gemm) else None
-    if min(sides) == 1:
-        return _times_a_vector(gemm, gpu, reading)
+    if min(sides) == 1 and (offer := _times_a_vector(gemm, gpu, reading)):
+        return offer
     copied = copied_for_a_dot(gemm)
     copies = sum(streaming_time(gpu, 2 * x.bytes) for x in copied)
     if gemm.epilogue:  # Ours is fused, and XLA's may be a pass over the accumulators.
@@ -96,7 +96,7 @@ def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
     return XlaOffer(Spelling.DOT, (time + copies) * margin)
 
 
-def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer:
+def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer | None:
     """The dot is JAX's own program. It is spelled out only where that would be the slower one."""
     largest, crossing = _largest(gemm), _crossing(gemm)
     summed = _in_order(largest, gemm.axes.summed)
@@ -108,7 +108,10 @@ def _times_a_vector(gemm: Gemm, gpu: Gpu, reading: float) -> XlaOffer:
         is_slow = not sums and math.prod(gemm.out.shape) < _FEW_OUTPUTS
         time = reading * (2 if is_slow else _DOT_MARGIN) + copies
         return XlaOffer(Spelling.DOT, time * (_COPYING_MARGIN if copies else 1))
-    lies_apart = not are_adjacent(summed, _in_order(largest, largest.labels))
+    labels = _in_order(largest, largest.labels)
+    if labels[-1] not in summed and largest.sizes[labels[-1]] < _FEW_OUTPUTS:
+        return None  # A sum down such narrow columns takes several times a read.
+    lies_apart = not are_adjacent(summed, labels)
     factor = _HALF_SUM_FACTORS[lies_apart] if largest.dtype.itemsize == 2 else _SUM_FACTOR
     return XlaOffer(Spelling.SUM, factor * reading + copies)
 
