@@ -119,6 +119,14 @@ def test_each_spelling_gives_the_product_and_gradients(backend, monkeypatch, rng
     check_with_gradients(case, rng)
 
 
+@pytest.mark.hopper
+def test_float16_terms_may_exceed_its_range_in_a_product_with_a_vector(backend):
+    a, b = jnp.full((20000, 20, 24), 300, F16), jnp.tile(jnp.array([300, -300], F16), (20000, 12))
+    product = functools.partial(jaxgemm.einsum, "bmk,bk->bm")
+    assert "-> tensor<20000x20xf32>" in cuda_text(product, a, b)
+    assert not jax.jit(product)(a, b).any()
+
+
 def test_tiny_matrices_keep_their_epilogue_and_sum_in_float32(backend, rng):
     a, b, c = (normal(rng, (2000, *shape)) for shape in ((3, 4), (4, 2), (3, 2)))
     gemm = functools.partial(jaxgemm.gemm, alpha=0.5, activation="relu", preferred_element_type=F32)

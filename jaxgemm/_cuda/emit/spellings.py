@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from jaxgemm._arrays.epilogue import accumulator_dtype
 from jaxgemm._cuda.families.memory_bound import Spelling
 from jaxgemm._program.product import Product
 from jaxgemm._spec.axes import Labels, are_adjacent, dot_general_order, positions
+from jaxgemm._spec.formats import F16
 
 
 class _Labelled(NamedTuple):
@@ -64,7 +66,11 @@ def _dot(op: Product, a: _Labelled, b: _Labelled) -> _Labelled:
     summed = tuple(label for label in larger if label not in op.out_labels)
     summed = summed if most >= 2 * least and are_adjacent(summed, larger) else usual
     numbers = tuple((positions(x, a.labels), positions(x, b.labels)) for x in (summed, shared))
-    dtype = accumulator_dtype(a.array.dtype) if op.epilogue.or_none() else op.dtype
+    # With a vector, XLA rounds each term to the result's type, and float16 could overflow there.
+    of_both = math.prod(n for n, x in zip(a.array.shape, a.labels, strict=True) if x in b.labels)
+    has_vector = of_both in (a.array.size, b.array.size)
+    is_wide = op.epilogue.or_none() or (has_vector and op.dtype == F16)
+    dtype = accumulator_dtype(a.array.dtype) if is_wide else op.dtype
     out = lax.dot_general(a.array, b.array, (numbers[0], numbers[1]), op.precision, dtype)
     return _Labelled(out, dot_general_order(a.labels, b.labels, shared))
 
