@@ -36,6 +36,9 @@ class _Labelled(NamedTuple):
         return _Labelled(array, labels)
 
 
+_Dot = tuple[_Labelled, _Labelled, Labels, Labels]  # The operands, the batch axes and the summed.
+
+
 def spelled_out(op: Product, spelling: Spelling) -> jax.Array:
     sizes = op.axes.sizes(op.lhs.shape, op.rhs.shape)
 
@@ -51,28 +54,34 @@ def spelled_out(op: Product, spelling: Spelling) -> jax.Array:
 
 def _dot(op: Product, a: _Labelled, b: _Labelled) -> _Labelled:
     """It is the dot that JAX would make, unless another order of K spares a large copy."""
-    shared, usual = op.axes.shared, tuple(sorted(op.axes.summed))
-    if op.is_gradient:
-        # JAX first gives the cotangent's axes the order that they have in the operands.
-        usual = tuple(label for label in b.labels if label not in op.out_labels)
-        own = tuple(label for label in op.out_labels if label not in b.labels)
-        shared = tuple(label for label in a.labels if label in shared)
-        order = a.labels if a.labels == shared + usual + own else shared + own + usual
-        a = _Labelled(a.array.transpose(positions(order, a.labels)), order)
-    elif dot_general_order(a.labels, b.labels, shared) != op.out_labels:
-        a, b = b, a
-    stored = (op.lhs.size, op.axes.lhs), (op.rhs.size, op.axes.rhs)
-    (least, _), (most, larger) = sorted(stored)
-    summed = tuple(label for label in larger if label not in op.out_labels)
-    summed = summed if most >= 2 * least and are_adjacent(summed, larger) else usual
+    smaller, larger = sorted((a, b), key=lambda x: x.array.size)
+    a, b, shared, summed = (_as_in_a_gradient if op.is_gradient else _as_in_einsum)(op, a, b)
+    if larger.array.size >= 2 * smaller.array.size and are_adjacent(summed, larger.labels):
+        summed = tuple(label for label in larger.labels if label in summed)
     numbers = tuple((positions(x, a.labels), positions(x, b.labels)) for x in (summed, shared))
     # With a vector, XLA rounds each term to the result's type, and float16 could overflow there.
     of_both = math.prod(n for n, x in zip(a.array.shape, a.labels, strict=True) if x in b.labels)
-    has_vector = of_both in (a.array.size, b.array.size)
-    is_wide = op.epilogue.or_none() or (has_vector and op.dtype == F16)
+    is_wide = op.epilogue.or_none() or (op.dtype == F16 and of_both == smaller.array.size)
     dtype = accumulator_dtype(a.array.dtype) if is_wide else op.dtype
     out = lax.dot_general(a.array, b.array, (numbers[0], numbers[1]), op.precision, dtype)
     return _Labelled(out, dot_general_order(a.labels, b.labels, shared))
+
+
+def _as_in_einsum(op: Product, a: _Labelled, b: _Labelled) -> _Dot:
+    shared, summed = op.axes.shared, tuple(sorted(op.axes.summed))
+    is_in_order = dot_general_order(a.labels, b.labels, shared) == op.out_labels
+    return (a, b, shared, summed) if is_in_order else (b, a, shared, summed)
+
+
+def _as_in_a_gradient(op: Product, cotangent: _Labelled, b: _Labelled) -> _Dot:
+    """JAX first gives the cotangent's axes the order that they have in the operands."""
+    shared = tuple(label for label in cotangent.labels if label in op.axes.shared)
+    summed = tuple(label for label in b.labels if label not in op.out_labels)
+    own = tuple(label for label in op.out_labels if label not in b.labels)
+    if cotangent.labels != shared + summed + own:
+        order = shared + own + summed
+        cotangent = _Labelled(cotangent.array.transpose(positions(order, cotangent.labels)), order)
+    return cotangent, b, shared, summed
 
 
 def _sum(op: Product, a: _Labelled, b: _Labelled) -> _Labelled:

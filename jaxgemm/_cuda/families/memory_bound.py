@@ -82,14 +82,14 @@ def xla_offer(gemm: Gemm, gpu: Gpu) -> XlaOffer | None:
         looping = math.prod(gemm.out.shape) / gpu.sm_count / _LOOP_RATE
         return XlaOffer(Spelling.DOT, max(reading, looping) + copies)
     is_thin = min(sides) <= _LAYER_SIDE
+    is_fitted = is_thin or dtype == F64
     # On large matrices the kernels are only level with cuBLAS, so they must save a copy to gain.
-    is_large = gemm.batch_size == 1 or max(sides) > _LONG_SIDE
-    if not (is_thin or dtype == F64 or (copied and is_large)):
+    is_level = gemm.batch_size == 1 or max(sides) > _LONG_SIDE
+    if not (is_fitted or (copied and is_level)):
         return None
     in_place = (x for x in gemm.tensors if _is_large(x, gemm) and x not in copied)
     if any(_has_awkward_rows(x, gemm) for x in in_place):
         return None
-    is_fitted = is_thin or dtype == F64
     time = dot_time(gemm, gpu, fitted_costs()) if is_fitted else peak_time(gemm, gpu)
     time = reading if time < _NEAR_A_READ * reading else time
     margin = (_DOT_MARGIN if is_thin else 1) * (_COPYING_MARGIN if copied else 1)

@@ -196,11 +196,9 @@ class CrossEntropy(Op[Results]):
 
     @property
     def _portions(self) -> tuple[Portion, ...]:
-        shapes = self.saving.shapes(self.tokens.x.shape[self.batch_axes : -1])
+        saving = self.saving if self.kernels is not Kernels.NONE else Saving()
         first, portions = 0, []
-        for i, shape in enumerate(
-            shapes if self._saves_softmax or self._uses_saved_softmax else ()
-        ):
+        for i, shape in enumerate(saving.shapes(self.tokens.x.shape[self.batch_axes : -1])):
             saved = self.saved[i] if self.saved else None
             portions.append(Portion(first, math.prod(shape), self.saves, saved))
             first += math.prod(shape)
