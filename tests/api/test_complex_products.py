@@ -93,6 +93,7 @@ def test_results_and_gradients_are_jaxs(backend, monkeypatch, rng, name):
 
 @typed_modes
 @pytest.mark.parametrize("specs", [(P("x", None), P(None, "y")), (P(None, "x"), P("x", None))])
+@pytest.mark.hopper
 def test_meshes(rng, mode, specs):
     mesh, arrays = cpu_mesh(mode), (draw(rng, 8, 12), draw(rng, 12, 16))
     sharded = [
@@ -112,6 +113,7 @@ def test_meshes(rng, mode, specs):
 
 
 @pytest.mark.parametrize(("size", "calls"), [("2048", ["split_gemm"]), ("n", [])])
+@pytest.mark.hopper
 def test_export(rng, size, calls):
     checks = [export.DisabledSafetyCheck.custom_call(library.SPLIT_GEMM)]
     exporter = export.export(jax.jit(highest), platforms=["cuda"], disabled_checks=checks)

@@ -100,6 +100,7 @@ def test_the_mirrored_axes_may_be_several_and_anywhere(backend, rng, spec):
     assert_close(function(x, x), np.einsum(spec, *[to_float64(x)] * 2))
 
 
+@pytest.mark.hopper
 def test_two_vmaps_make_a_gram_matrix_too():
     def gram(x):
         return jax.vmap(jax.vmap(jaxgemm.matmul, (None, 0)), (0, None))(x, x)
@@ -227,6 +228,7 @@ def test_a_promise_needs_square_matrices(a, b):
     ],
 )
 @pytest.mark.parametrize("weights", [0, ()])
+@pytest.mark.hopper
 def test_accelerate_finds_a_gram_matrix_of_a_weight_or_of_data(function, weights):
     x, fast = (
         jax.ShapeDtypeStruct((8192, 4096), BF16),

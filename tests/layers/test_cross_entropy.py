@@ -111,6 +111,7 @@ def test_a_softmax_that_is_saved_in_portions(backend, monkeypatch, rng, recipe):
     check(given, labels, bounds, recipe=recipe, label_smoothing=0.1, finds_argmax=True, table=True)
 
 
+@pytest.mark.hopper
 def test_the_gradient_of_x_alone_is_made_in_the_forward_pass(backend, monkeypatch, rng):
     take_route(monkeypatch, "portions")
     given, labels = arrays(rng, (3, 50), 64, 601)

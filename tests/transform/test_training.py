@@ -192,6 +192,7 @@ def relu_layer(p, x):
 
 
 @pytest.mark.parametrize(("tokens", "width", "is_ours"), [(128, 64, False), (8192, 2048, True)])
+@pytest.mark.hopper
 def test_xla_keeps_what_it_runs_as_quickly(tokens, width, is_ours):
     shapes = {"up": (width, 4 * width), "b": (4 * width,), "down": (4 * width, width)}
     p = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in shapes.items()}
